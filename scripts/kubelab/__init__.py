@@ -1,0 +1,1 @@
+"""Real kubeadm clusters on one Linux machine, without Docker. See docs/lab.md."""

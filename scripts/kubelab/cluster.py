@@ -1,0 +1,219 @@
+"""One named cluster: starting, stopping and copying it, and running commands in it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from . import container
+from .layout import (
+    API_PORT,
+    GATEWAY,
+    HOME,
+    ROOTFS,
+    SAVED,
+    address,
+    is_control_plane,
+    number,
+    pod_subnet,
+)
+from .process import LabError, attempt, once, remove, run, wait_for
+
+LOAD_BALANCER = f"""\
+global
+  maxconn 1000
+defaults
+  mode tcp
+  retries 3
+  option redispatch 1
+  timeout connect 1s
+  timeout client 1h
+  timeout server 1h
+listen api
+  bind {GATEWAY}:{API_PORT}
+  option httpchk GET /readyz
+  default-server check check-ssl verify none inter 500 fall 2 rise 2
+"""
+
+
+class Cluster:
+    def __init__(self, default_name: str = "lab") -> None:
+        self.name = os.environ.get("LAB", default_name)
+        self.state = HOME / "clusters" / self.name
+        self.kubeconfig = self.state / "admin.conf"
+        self.netns = Path(f"/run/netns/kube-{self.name}")
+
+    def nodes(self) -> list[str]:
+        return sorted(path.name for path in self.state.glob("nodes/*"))
+
+    def control_planes(self) -> list[str]:
+        return list(filter(is_control_plane, self.nodes()))
+
+    def folder(self, node: str) -> Path:
+        return self.state / "nodes" / node
+
+    def path(self, node: str, inside: str) -> Path:
+        """Where this machine sees a running node's file. Its /run and /tmp are not there."""
+        return self.folder(node) / "root" / inside.lstrip("/")
+
+    def runc_argv(self, *argv: object) -> list[str]:
+        return ["runc", "--root", f"/run/kube-lab/{self.name}", *map(str, argv)]
+
+    def exec_argv(self, *node_and_argv: object) -> list[str]:
+        return self.runc_argv("exec", *node_and_argv)
+
+    def net_argv(self, *argv: object) -> list[str]:
+        return ["nsenter", f"--net={self.netns}", *map(str, argv)]
+
+    def kubectl_argv(self, *argv: object) -> list[str]:
+        options = [f"--kubeconfig={self.kubeconfig}", f"--cache-dir={self.state}/kubectl-cache"]
+        return self.net_argv(self.state / "kubectl", *options, *argv)
+
+    def on(self, node: str, *argv: object, stdin: str = "") -> str:
+        return run(*self.exec_argv(node, *argv), stdin=stdin)
+
+    def net(self, *argv: object) -> str:
+        return run(*self.net_argv(*argv))
+
+    def kubectl(self, *argv: object, stdin: str = "") -> str:
+        return run(*self.kubectl_argv(*argv), stdin=stdin)
+
+    def containers(self, node: str, *names: str) -> set[str]:
+        """The ids of a node's running containers: all of them, or those with these names."""
+        ctr = partial(self.on, node, "ctr", "-n", "k8s.io")
+        tasks = (line.split() for line in ctr("tasks", "ls").splitlines())
+        running = {task for task, _, status in tasks if status == "RUNNING"}
+        filters = (f'labels."io.kubernetes.container.name"=={name}' for name in names)
+        return running & set(ctr("containers", "ls", "-q", *filters).split())
+
+    def install(self, program: Path, name: str = "") -> None:
+        """Puts a program on every node's PATH."""
+        run("install", "-m", "755", program, self.state / "bin" / (name or program.name))
+
+    def daemon(self, name: str, *argv: object) -> None:
+        """Runs a program on the bridge until the cluster stops."""
+        with (self.state / f"{name}.log").open("w") as log:
+            child = subprocess.Popen(
+                self.net_argv(*argv),
+                cwd=Path(__file__).parents[1],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        (self.state / f"{name}.pid").write_text(str(child.pid))
+
+    def start_network(self) -> None:
+        """A bridge in a namespace of its own with no uplink: no packet can leave the lab."""
+        run("ip", "netns", "add", self.netns.name)
+        self.net("ip", "link", "set", "lo", "up")
+        self.net("ip", "link", "add", "br0", "up", "type", "bridge")
+        self.net("ip", "addr", "add", f"{GATEWAY}/24", "dev", "br0")
+        # Unthrottled ICMP makes name look-ups, which nothing here answers, fail at once.
+        self.net("sh", "-c", "cd /proc/sys/net/ipv4 && echo 1 >ip_forward && echo 0 >icmp_ratemask")
+        self.daemon("registry", sys.executable, "-m", "kubelab.serve")
+        servers = (f"  server {n} {address(n)}:{API_PORT}\n" for n in self.control_planes())
+        (self.state / "haproxy.cfg").write_text(LOAD_BALANCER + "".join(servers))
+        self.daemon("haproxy", "haproxy", "-db", "-f", self.state / "haproxy.cfg")
+
+    def pid(self, node: str) -> int:
+        return int(json.loads(run(*self.runc_argv("state", node)))["pid"])
+
+    def plug_in(self, node: str) -> None:
+        pid = self.pid(node)
+        attempt(*self.net_argv("ip", "link", "del", node))
+        self.net("ip", "link", "add", node, "type", "veth", "peer", "name", "eth0", "netns", pid)
+        self.net("ip", "link", "set", node, "master", "br0", "up")
+        self.net("ip", "route", "replace", pod_subnet(node), "via", address(node))
+        for words in (
+            f"link set eth0 address 02:00:00:00:00:{number(node):02x} up",
+            "link set lo up",
+            f"addr add {address(node)}/24 dev eth0",
+            f"route add default via {GATEWAY}",
+        ):
+            run("nsenter", "-t", pid, "-n", "ip", *words.split())
+
+    def boot(self, node: str) -> None:
+        folder = self.folder(node)
+        for name in ("upper", "work", "root"):
+            (folder / name).mkdir(parents=True, exist_ok=True)
+        if not (folder / "root").is_mount():
+            layers = f"lowerdir={ROOTFS},upperdir={folder}/upper,workdir={folder}/work"
+            run("mount", "-t", "overlay", "overlay", "-o", layers, folder / "root")
+        spec = container.spec(node, folder, self.state / "bin", f"kube-{self.name}-{node}")
+        (folder / "config.json").write_text(json.dumps(spec))
+        with (folder / "console.log").open("w") as log:
+            argv = self.runc_argv("run", "-d", "--no-new-keyring", "-b", folder, node)
+            subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
+        self.plug_in(node)
+        active = partial(self.on, node, "systemctl", "is-active", "containerd")
+        wait_for(f"containerd on {node}", active, 60)
+
+    def halt(self, node: str) -> None:
+        attempt(*self.runc_argv("kill", node, "KILL"))
+        attempt(*self.runc_argv("delete", "--force", node))
+
+    def start(self) -> None:
+        self.start_network()
+        for node in self.nodes():
+            self.boot(node)
+
+    def wait_for_api(self, node: str, seconds: float = 240) -> None:
+        url = f"https://{address(node)}:{API_PORT}/readyz"
+        ready = partial(self.net, "curl", "-fsSk", "--max-time", 5, url)
+        wait_for(f"the API server on {node}", ready, seconds)
+
+    def leases_renewed(self, since: str, namespace: str, *names: str) -> bool:
+        query = "jsonpath={.items[*].spec.renewTime}"
+        times = self.kubectl("get", "leases", "-n", namespace, *names, "-o", query)
+        return min(times.split(), default="") >= since
+
+    def settle(self) -> None:
+        since = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime())
+        for node in self.control_planes():
+            self.wait_for_api(node)
+        # After a restart, Ready conditions are stale until the leaders and kubelets work again.
+        renewed = partial(self.leases_renewed, since)
+        leaders = ("kube-controller-manager", "kube-scheduler")
+        wait_for("working controllers", partial(renewed, "kube-system", *leaders))
+        wait_for("working kubelets", partial(renewed, "kube-node-lease"))
+        ready = partial(self.kubectl, "wait", "--for=condition=Ready", "--all", "--timeout=5s")
+        wait_for("Ready nodes", partial(ready, "nodes"))
+        wait_for("Ready pods", partial(ready, "pods", "-A"))
+
+    def stop(self) -> None:
+        for node in self.nodes():
+            self.halt(node)
+            attempt("umount", self.folder(node) / "root")
+        # Only while the namespace still holds them: a recorded id may be another process's by now.
+        inside = attempt("ip", "netns", "pids", self.netns.name).stdout.split()
+        for record in self.state.glob("*.pid"):
+            if record.read_text() in inside:
+                os.kill(int(record.read_text()), signal.SIGKILL)
+            record.unlink()
+        attempt("ip", "netns", "del", self.netns.name)
+
+    def down(self) -> None:
+        if self.state.exists():
+            self.stop()
+            remove(self.state)
+
+    def save(self, name: str) -> None:
+        if not self.state.exists():
+            raise LabError(f"there is no cluster named {self.name}")
+        self.stop()
+        remove(SAVED / name)
+        once(SAVED / name, lambda out: run("cp", "-a", self.state, out))
+
+    def restore(self, name: str) -> None:
+        if not (SAVED / name).exists():
+            raise LabError(f"nothing is saved as {name}")
+        self.down()
+        self.state.parent.mkdir(parents=True, exist_ok=True)
+        run("cp", "-a", SAVED / name, self.state)
+        self.start()
+        self.settle()

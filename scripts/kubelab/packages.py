@@ -1,0 +1,90 @@
+"""Fetches the programs that the lab is made of, from Debian and conda-forge."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+
+from .layout import FILES, HOME
+from .process import attempt, once, remove, run
+
+HOST_PACKAGES = [
+    "busybox-static",
+    "ca-certificates",
+    "curl",
+    "debian-archive-keyring",
+    "gcc",
+    "haproxy",
+    "iproute2",
+    "libc6-dev",
+    "mmdebstrap",
+    "mount",
+    "openssh-client",
+    "runc",
+]
+RATTLER = "py-rattler==0.28.0"
+RATTLER_INSTALL = """
+import asyncio, sys, rattler
+prefix, *specs = sys.argv[1:]
+host = rattler.VirtualPackage.detect()
+records = asyncio.run(rattler.solve(["conda-forge"], specs, virtual_packages=host))
+asyncio.run(rattler.install(records, prefix, show_progress=False))
+"""
+
+
+def install_on_host(packages: list[str]) -> None:
+    def absent(package: str) -> bool:
+        status = attempt("dpkg-query", "-Wf", "${db:Status-Status}", package).stdout
+        # Docker's containerd.io package brings a runc, and conflicts with Debian's.
+        return status != "installed" and not (package == "runc" and shutil.which("runc"))
+
+    if missing := list(filter(absent, packages)):
+        env = {**os.environ, "DEBIAN_FRONTEND": "noninteractive"}
+        run("apt-get", "update")
+        run("apt-get", "install", "-y", "--no-install-recommends", *missing, env=env)
+
+
+def debian(name: str, suite: str, variant: str, packages: str) -> Path:
+    options = ["--mode=root", f"--variant={variant}", f"--include={packages}"]
+    return once(HOME / "debian" / name, lambda out: run("mmdebstrap", *options, suite, out))
+
+
+def trixie(program: str) -> Path:
+    root = debian("trixie", "trixie", "extract", "containerd,etcd-server,etcd-client")
+    return root / "usr/bin" / program
+
+
+def rattler_python() -> Path:
+    """A Python with conda's own installer library, since Debian packages no conda client."""
+
+    def build(out: Path) -> None:
+        install_on_host(["python3-venv"])
+        run(sys.executable, "-m", "venv", out)
+        run(out / "bin/python", "-m", "pip", "install", RATTLER)
+
+    return once(HOME / "rattler", build) / "bin/python"
+
+
+def conda(package: str, version: str, *more: str) -> Path:
+    prefix = HOME / "conda" / f"{package}-{version}"
+    specs = [f"{name}={version}" for name in (package, *more)]
+    if not (prefix / "bin").exists():
+        # A conda prefix cannot be renamed, so it is built in place and removed on failure.
+        try:
+            if shutil.which("micromamba"):
+                run("micromamba", "create", "-qy", "-p", prefix, "-c", "conda-forge", *specs)
+            else:
+                run(rattler_python(), "-c", RATTLER_INSTALL, prefix, *specs)
+        except BaseException:
+            remove(prefix)
+            raise
+    return prefix / "bin"
+
+
+def kubernetes(version: str) -> Path:
+    return conda("kubernetes-server", version, "kubernetes-client")
+
+
+def compiled(name: str) -> Path:
+    source = FILES / f"{name}.c"
+    return once(HOME / name, lambda out: run("gcc", "-static", "-Os", "-o", out, source))

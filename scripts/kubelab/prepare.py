@@ -1,0 +1,86 @@
+"""Builds, once, what every cluster shares: the nodes' root file system, images and binaries."""
+
+import fcntl
+import hashlib
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from . import images
+from .layout import FILES, HOME, RELEASES, ROOTFS, SSH_KEY
+from .packages import HOST_PACKAGES, debian, install_on_host, kubernetes, trixie
+from .process import once, run
+
+NODE_PACKAGES = (
+    "systemd,systemd-sysv,dbus,runc,iptables,conntrack,ethtool,iproute2,procps,mount,"
+    "containernetworking-plugins,openssh-server,sudo,curl,ca-certificates,openssl"
+)
+# These units would change kernel settings that the nodes share with the host.
+MASKED_UNITS = (
+    "systemd-sysctl.service",
+    "systemd-modules-load.service",
+    "systemd-binfmt.service",
+    "proc-sys-fs-binfmt_misc.automount",
+    "sys-kernel-debug.mount",
+    "sys-kernel-tracing.mount",
+    "sys-kernel-config.mount",
+    "systemd-pstore.service",
+    "getty.target",
+    "console-getty.service",
+    "systemd-journald-audit.socket",
+    "apt-daily.timer",
+    "apt-daily-upgrade.timer",
+    "fstrim.timer",
+)
+NODE_PROGRAMS = ("kubeadm", "kubelet", "kubectl")
+
+
+def build_rootfs(out: Path) -> None:
+    run("cp", "-a", debian("node", "bookworm", "minbase", NODE_PACKAGES), out)
+    for name in ("containerd", "containerd-shim-runc-v2", "ctr", "etcdctl"):
+        shutil.copy2(trixie(name), out / "usr/bin")
+    shutil.copytree(FILES / "node", out, dirs_exist_ok=True)
+    units = out / "etc/systemd/system"
+    for unit in MASKED_UNITS:
+        (units / unit).symlink_to("/dev/null")
+    for unit in ("containerd.service", "kubelet.service"):
+        (units / "multi-user.target.wants" / unit).symlink_to(f"../{unit}")
+    (out / "etc/machine-id").write_text("")
+
+
+def publish_release(version: str) -> None:
+    """Publishes one release's images, and its binaries in the layout of Kubernetes' own server."""
+    binaries = kubernetes(version)
+    listing = ("config", "images", "list", f"--kubernetes-version=v{version}")
+    for image in run(binaries / "kubeadm", *listing).split():
+        images.publish(image.split("/", 1)[1])
+    folder = RELEASES / f"v{version}/bin/linux/amd64"
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in NODE_PROGRAMS:
+        checksum = folder / f"{name}.sha256"
+        if not checksum.exists():
+            shutil.copy2(binaries / name, folder)
+            checksum.write_text(hashlib.sha256((folder / name).read_bytes()).hexdigest())
+
+
+def publish_channels() -> None:
+    """Writes stable.txt and stable-1.N.txt, each naming the newest release that is published."""
+    versions = (tuple(map(int, path.name[1:].split("."))) for path in RELEASES.glob("v*"))
+    for major, minor, patch in sorted(versions):
+        for channel in ("stable", f"stable-{major}.{minor}"):
+            (RELEASES / f"{channel}.txt").write_text(f"v{major}.{minor}.{patch}")
+
+
+def prepare(versions: Iterable[str]) -> None:
+    HOME.mkdir(parents=True, exist_ok=True)
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        install_on_host(HOST_PACKAGES)
+        once(ROOTFS, build_rootfs)
+        if not SSH_KEY.exists():
+            run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", SSH_KEY)
+        for reference in ("pause:3.10", "busybox:1", "etcd:3.4.23-0"):
+            images.publish(reference)
+        for version in versions:
+            publish_release(version)
+        publish_channels()

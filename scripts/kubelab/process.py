@@ -1,0 +1,54 @@
+"""Running programs, and waiting for them to give the right answer."""
+
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+
+class LabError(Exception):
+    """A failure whose message is all that the user needs."""
+
+
+def attempt(
+    *argv: object, stdin: str = "", env: Mapping[str, str] | None = None
+) -> subprocess.CompletedProcess[str]:
+    words = [str(word) for word in argv]
+    return subprocess.run(words, input=stdin, env=env, text=True, capture_output=True, check=False)
+
+
+def run(*argv: object, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    done = attempt(*argv, stdin=stdin, env=env)
+    if done.returncode:
+        raise LabError(f"{' '.join(done.args)}\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
+    return done.stdout
+
+
+def wait_for(what: str, holds: Callable[[], object], seconds: float = 240) -> None:
+    """Polls until `holds` answers something true. A command that fails inside it means not yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        last = ""
+        try:
+            if holds():
+                return
+        except LabError as error:
+            last = f": {error}"
+        if time.monotonic() > deadline:
+            raise LabError(f"gave up after {seconds} s waiting for {what}{last}")
+        time.sleep(0.3)
+
+
+def remove(path: Path) -> None:
+    run("rm", "-rf", "--one-file-system", path)
+
+
+def once(target: Path, build: Callable[[Path], object]) -> Path:
+    """Builds beside `target` and renames, so that an interrupted build is never taken for whole."""
+    if not target.exists():
+        partial = target.with_name(target.name + ".partial")
+        remove(partial)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        build(partial)
+        partial.rename(target)
+    return target

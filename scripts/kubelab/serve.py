@@ -1,0 +1,48 @@
+"""Serves the lab's images (OCI distribution API, pulls only) and release binaries on its bridge."""
+
+import hashlib
+import re
+import shutil
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from .images import MANIFEST_TYPE
+from .layout import GATEWAY, REGISTRY, REGISTRY_PORT, RELEASES
+
+
+def locate(url: str) -> Path | None:
+    url = url.split("?", maxsplit=1)[0]
+    if ".." in url:
+        return None
+    if found := re.fullmatch(r"/v2/.+/(?:blobs|manifests)/(sha256:\w+)", url):
+        return REGISTRY / "blobs" / found[1]
+    if found := re.fullmatch(r"/v2/(?:library/)?(\w.*)/manifests/([\w.-]+)", url):
+        return REGISTRY / "tags" / found[1] / found[2]
+    if found := re.fullmatch(r"/release/(\w.*)", url):
+        return RELEASES / found[1]
+    return None
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self) -> Path | None:
+        path = locate(self.path)
+        if path is None or not path.is_file():
+            self.send_error(404)
+            return None
+        self.send_response(200)
+        self.send_header("Content-Length", str(path.stat().st_size))
+        if "/manifests/" in self.path:
+            digest = hashlib.sha256(path.read_bytes()).hexdigest()
+            self.send_header("Content-Type", MANIFEST_TYPE)
+            self.send_header("Docker-Content-Digest", f"sha256:{digest}")
+        self.end_headers()
+        return path
+
+    def do_GET(self) -> None:
+        if path := self.do_HEAD():
+            with path.open("rb") as body:
+                shutil.copyfileobj(body, self.wfile, 1 << 20)
+
+
+if __name__ == "__main__":
+    ThreadingHTTPServer((GATEWAY, REGISTRY_PORT), Handler).serve_forever()
