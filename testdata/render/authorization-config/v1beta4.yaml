@@ -1,0 +1,15 @@
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: ClusterConfiguration
+controlPlaneEndpoint: 10.77.0.1:6443
+networking:
+  podSubnet: 10.244.0.0/16
+apiServer:
+  extraArgs:
+  - name: authorization-config
+    value: /etc/kubernetes/authz/config.yaml
+  extraVolumes:
+  - name: authz
+    hostPath: /etc/kubernetes/authz
+    mountPath: /etc/kubernetes/authz
+    readOnly: true
+    pathType: Directory

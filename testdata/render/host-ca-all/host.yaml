@@ -1,0 +1,12 @@
+nodeName: cp1
+advertiseAddress: 10.77.0.11
+bindPort: 6443
+existingPaths:
+- /etc/ca-certificates
+- /etc/pki
+- /etc/pki/ca-trust
+- /etc/pki/tls/certs
+- /usr/local/share/ca-certificates
+- /usr/share/ca-certificates
+- /etc/kubernetes/pki/ca.key
+env: {}

@@ -1,0 +1,9 @@
+nodeName: cp1
+advertiseAddress: fd00:77::11
+bindPort: 6443
+existingPaths:
+- /etc/ca-certificates
+- /usr/local/share/ca-certificates
+- /usr/share/ca-certificates
+- /etc/kubernetes/pki/ca.key
+env: {}

@@ -1,0 +1,2 @@
+apiVersion: kubeadm.k8s.io/v1beta3
+kind: ClusterConfiguration

@@ -1,0 +1,5 @@
+spec:
+  volumes:
+  - name: etcd-data
+    hostPath: null
+    emptyDir: {}

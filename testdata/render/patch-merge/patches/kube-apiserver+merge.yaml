@@ -1,0 +1,7 @@
+metadata:
+  labels:
+    tier: null
+    corp.example/zone: a
+spec:
+  priority: null
+  terminationGracePeriodSeconds: 60

@@ -1,0 +1,3 @@
+- op: move
+  from: /metadata/annotations/last
+  path: /metadata/annotations/moved

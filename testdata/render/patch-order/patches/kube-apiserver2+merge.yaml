@@ -1,0 +1,2 @@
+metadata:
+  annotations: {last: file-2}

@@ -1,0 +1,2 @@
+metadata:
+  annotations: {last: skipped-for-its-target}

@@ -1,0 +1,12 @@
+apiVersion: kubeadm.k8s.io/v1beta4
+kind: ClusterConfiguration
+controlPlaneEndpoint: 10.77.0.1:6443
+networking:
+  podSubnet: 10.244.0.0/16
+dns:
+  imageRepository: dns.corp.example/coredns
+  imageTag: v1.11.4
+etcd:
+  local:
+    imageRepository: etcd.corp.example/coreos
+    imageTag: 3.5.16-0
