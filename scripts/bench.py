@@ -1,0 +1,135 @@
+"""Times kubeadm and kubewinch on copies of one cluster while a client writes.
+
+Prints medians as Markdown. Each run's own figures go to stderr, and its output to a log file.
+$KUBEWINCH names the binary; by default scripts/release builds it.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from statistics import median
+
+from floor import Floor, measure_floor
+from kubelab.base import Base
+from kubelab.cluster import Cluster
+from kubelab.kubeadm import Shape
+from kubelab.layout import HOME, released
+from kubelab.probe import Report, probe
+from kubelab.process import LabError, run
+
+OLD, NEW = "1.33.4", "1.34.3"
+SCENARIOS = {
+    "single": Base("bench-single", Shape(OLD), (NEW,)),
+    "ha": Base("bench-ha", Shape(OLD, control_planes=3, workers=0), (NEW,)),
+}
+TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch"}
+LOGS = HOME / "bench"
+
+Results = dict[str, list[Report]]
+
+
+def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
+    """Upgrades every control plane, one after the other."""
+    first, *others = cluster.control_planes()
+    commands = [(first, ["apply", f"v{NEW}", "--yes"]), *((node, ["node"]) for node in others)]
+    # The lab's etcd reports an older patch than its tag says.
+    flags = ["--ignore-preflight-errors=EtcdUpgradePath"] if others else []
+
+    def action() -> int:
+        with log.open("w") as out:
+            for node, words in commands:
+                argv = cluster.exec_argv(node, TOOLS[tool], "upgrade", *words, *flags)
+                if subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out):
+                    raise LabError(f"{tool} failed on {node}; see {log}")
+        return 0
+
+    return probe(cluster, action)
+
+
+def measure(
+    cluster: Cluster, scenario: str, tools: list[str], runs: int, binary: Path
+) -> tuple[Results, list[Floor]]:
+    results: Results = {tool: [] for tool in tools}
+    floors = []
+    for count in range(1, runs + 1):
+        # The tools take turns, so that a drift in the machine's speed hits both.
+        for tool in tools:
+            SCENARIOS[scenario].start(cluster)
+            cluster.install(binary, "kubewinch")
+            report = upgrade(cluster, tool, LOGS / f"{scenario}-{tool}-{count}.log")
+            print(f"{scenario} {count}/{runs} {tool}: {report}", file=sys.stderr)
+            if report.lost_writes is None:
+                raise LabError(f"the API did not come back after {tool}; see {LOGS}")
+            results[tool].append(report)
+        if scenario == "single":
+            cluster.settle()
+            floors.append(measure_floor(cluster, "cp1", NEW))
+            print(f"{scenario} {count}/{runs} floor: {floors[-1]}", file=sys.stderr)
+    return results, floors
+
+
+def spread(values: Iterable[float]) -> str:
+    ordered = sorted(values)
+    return f"{median(ordered):.1f} s ({ordered[0]:.1f} to {ordered[-1]:.1f})"
+
+
+def print_comparison(results: Results) -> None:
+    figures = ("wall_s", "unavailable_s", "longest_write_s")
+    print("| Tool | Wall time | API unavailable | Longest write | Writes lost, all runs |")
+    print("|---|---|---|---|---|")
+    medians = {}
+    for tool, reports in results.items():
+        columns = [[getattr(report, figure) for report in reports] for figure in figures]
+        medians[tool] = [median(column) for column in columns]
+        lost = sum(report.lost_writes or 0 for report in reports)
+        writes = sum(report.writes for report in reports)
+        print(f"| {tool} | {' | '.join(map(spread, columns))} | {lost} of {writes} |")
+    if medians.keys() == TOOLS.keys():
+        pairs = zip(medians["kubeadm"], medians["kubewinch"], strict=True)
+        ratios = (f"{theirs / ours:.1f}" if ours else "-" for theirs, ours in pairs)
+        print(f"| kubeadm / kubewinch | {' | '.join(ratios)} | |")
+
+
+def print_floor(floors: list[Floor], results: Results) -> None:
+    totals = [floor.etcd_s + floor.api_server_s for floor in floors]
+    print("\n| From process start to ready | Time |\n|---|---|")
+    print(f"| etcd | {spread(floor.etcd_s for floor in floors)} |")
+    print(f"| then the API server | {spread(floor.api_server_s for floor in floors)} |")
+    print(f"| the floor: both | {spread(totals)} |")
+    for tool, reports in results.items():
+        outage = median(report.unavailable_s for report in reports)
+        print(f"| {tool}'s outage above the floor | {outage - median(totals):.1f} s |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="runs of each tool (default: 3)")
+    parser.add_argument("--scenario", choices=SCENARIOS, help="only one control plane, or three")
+    parser.add_argument("--tool", choices=TOOLS, help="only this tool")
+    args = parser.parse_args()
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+    binary = Path(os.environ.get("KUBEWINCH") or run("scripts/release").strip())
+    tools = [args.tool] if args.tool else list(TOOLS)
+    LOGS.mkdir(parents=True, exist_ok=True)
+    cluster = Cluster("bench")
+    try:
+        for scenario in [args.scenario] if args.scenario else SCENARIOS:
+            results, floors = measure(cluster, scenario, tools, args.runs, binary)
+            count = SCENARIOS[scenario].shape.control_planes
+            print(f"\n## {OLD} to {NEW}, control planes: {count}, median (range) of {args.runs}\n")
+            print_comparison(results)
+            if floors:
+                print_floor(floors, results)
+    finally:
+        cluster.down()
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"error: {error}")
