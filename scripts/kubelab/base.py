@@ -4,6 +4,7 @@ import hashlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from . import kubeadm
 from .cluster import Cluster
@@ -26,9 +27,14 @@ class Base:
             recipe += inspect.getsource(self.before_init)
         return f"{self.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
-    def start(self, cluster: Cluster) -> None:
+    def build(self, cluster: Cluster) -> Path:
+        """Returns the saved copy. Building it, the first time, takes `cluster` down."""
         prepare([self.shape.version, *self.targets])
-        if not (SAVED / self.saved_name()).exists():
+        saved = SAVED / self.saved_name()
+        if not saved.exists():
             kubeadm.up(cluster, self.shape, self.before_init)
-            cluster.save(self.saved_name())
-        cluster.restore(self.saved_name())
+            cluster.save(saved.name)
+        return saved
+
+    def start(self, cluster: Cluster) -> None:
+        cluster.restore(self.build(cluster).name)

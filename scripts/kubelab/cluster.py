@@ -181,6 +181,9 @@ class Cluster:
         leaders = ("kube-controller-manager", "kube-scheduler")
         wait_for("working controllers", partial(renewed, "kube-system", *leaders))
         wait_for("working kubelets", partial(renewed, "kube-node-lease"))
+        # While an add-on rolls out, every pod can be Ready for a moment.
+        rollout = ("rollout", "status", "-n", "kube-system", "deployments,daemonsets")
+        wait_for("rolled-out add-ons", partial(self.kubectl, *rollout, "--timeout=5s"))
         ready = partial(self.kubectl, "wait", "--for=condition=Ready", "--all", "--timeout=5s")
         wait_for("Ready nodes", partial(ready, "nodes"))
         wait_for("Ready pods", partial(ready, "pods", "-A"))

@@ -1,0 +1,78 @@
+"""Reads a node's certificates with openssl, which shares no code with kubewinch."""
+
+import base64
+import re
+from dataclasses import dataclass
+from datetime import datetime
+
+from driver import PKI, Lab
+from kubelab.process import attempt
+
+# Each certificate that kubeadm renews, and its signer.
+LEAVES = {
+    "apiserver.crt": "ca",
+    "apiserver-kubelet-client.crt": "ca",
+    "front-proxy-client.crt": "front-proxy-ca",
+    "apiserver-etcd-client.crt": "etcd/ca",
+    "etcd/server.crt": "etcd/ca",
+    "etcd/peer.crt": "etcd/ca",
+    "etcd/healthcheck-client.crt": "etcd/ca",
+    "admin.conf": "ca",
+    "super-admin.conf": "ca",
+    "controller-manager.conf": "ca",
+    "scheduler.conf": "ca",
+}
+EMBEDDED = re.compile(r"(?<=client-certificate-data: )\S+")
+EXTENSIONS = "subjectAltName,keyUsage,extendedKeyUsage,basicConstraints"
+
+
+@dataclass(frozen=True)
+class Certificate:
+    pem: str
+    identity: str
+    """Subject, issuer, names, usages and public key."""
+    expiry: datetime
+
+
+def location(leaf: str) -> str:
+    return f"/etc/kubernetes/{leaf}" if leaf.endswith(".conf") else f"{PKI}/{leaf}"
+
+
+def parse(lab: Lab, text: str) -> Certificate:
+    def show(*options: str) -> str:
+        return lab.on("cp1", "openssl", "x509", *options, stdin=text)
+
+    identity = show("-noout", "-subject", "-issuer", "-pubkey", "-ext", EXTENSIONS)
+    expiry = show("-noout", "-enddate", "-dateopt", "iso_8601").strip().removeprefix("notAfter=")
+    return Certificate(show(), identity, datetime.fromisoformat(expiry))
+
+
+def read(lab: Lab, leaf: str) -> Certificate:
+    text = lab.path("cp1", location(leaf)).read_text()
+    embedded = EMBEDDED.search(text)
+    return parse(lab, base64.b64decode(embedded[0]).decode() if embedded else text)
+
+
+def read_all(lab: Lab) -> dict[str, Certificate]:
+    return {leaf: read(lab, leaf) for leaf in LEAVES}
+
+
+def served(lab: Lab, endpoint: str) -> Certificate:
+    client = lab.exec_argv("cp1", "openssl", "s_client", "-connect", endpoint)
+    # etcd shows its certificate and then refuses a client that has none.
+    return parse(lab, attempt(*client).stdout)
+
+
+def verifies(lab: Lab, leaf: str) -> bool:
+    verify = lab.exec_argv("cp1", "openssl", "verify", "-CAfile", f"{PKI}/{LEAVES[leaf]}.crt")
+    return attempt(*verify, stdin=read(lab, leaf).pem).returncode == 0
+
+
+def expire(lab: Lab, leaf: str) -> None:
+    ca = f"{PKI}/{LEAVES[leaf]}"
+    sign = ("openssl", "x509", "-CA", f"{ca}.crt", "-CAkey", f"{ca}.key", "-days", "0")
+    text = lab.on("cp1", *sign, stdin=read(lab, leaf).pem)
+    if leaf.endswith(".conf"):
+        kubeconfig = lab.path("cp1", location(leaf)).read_text()
+        text = EMBEDDED.sub(base64.b64encode(text.encode()).decode(), kubeconfig)
+    lab.write(location(leaf), text)

@@ -1,0 +1,45 @@
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("driver", "observe")
+
+import oracle  # noqa: E402
+from bases import SINGLE  # noqa: E402
+from driver import Lab  # noqa: E402
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--keep-cluster", action="store_true", help="leave the last cluster up")
+
+
+@pytest.fixture(scope="session")
+def lab(pytestconfig: pytest.Config) -> Iterator[Lab]:
+    binary = Path(os.environ.get("KUBEWINCH", "dist/kubewinch")).resolve()
+    if not binary.is_file():
+        pytest.exit(f"{binary} is missing; run scripts/release, or set KUBEWINCH", 1)
+    cluster = Lab(binary)
+    yield cluster
+    if not pytestconfig.getoption("--keep-cluster"):
+        cluster.down()
+
+
+@pytest.fixture(scope="session")
+def kubeadm(lab: Lab) -> oracle.Oracle:
+    """Ask for this before any cluster: the first recording takes the lab for itself."""
+    return oracle.load(lab)
+
+
+@pytest.fixture
+def shared(lab: Lab) -> Lab:
+    """A cluster that has not been upgraded, and that the test must leave as it is."""
+    lab.share(SINGLE)
+    return lab
+
+
+@pytest.fixture
+def fresh(lab: Lab) -> Lab:
+    lab.fresh(SINGLE)
+    return lab

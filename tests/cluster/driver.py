@@ -1,0 +1,216 @@
+"""Drives kubewinch on a lab cluster, as an operator does, and reads the cluster back."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bases import NEW
+from kubelab.base import Base
+from kubelab.cluster import Cluster
+from kubelab.layout import API_PORT, address
+from kubelab.process import wait_for
+
+MANIFESTS = "/etc/kubernetes/manifests"
+PKI = "/etc/kubernetes/pki"
+STATE_DIR = "/var/lib/kubewinch"
+KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
+COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
+APPLY = ("upgrade", "apply", f"v{NEW}", "--yes")
+FAILED, REFUSED, INVALID = 1, 2, 3
+RUN_LIMIT_S = 420
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    seconds: float
+
+    @property
+    def output(self) -> str:
+        return self.stdout + self.stderr
+
+    def succeeded(self) -> "Result":
+        assert self.status == 0, self.output
+        return self
+
+    def failed(self, *statuses: int, within: float = 15) -> str:
+        """Asserts a prompt end with a cause and a hint, and returns the text from the cause on."""
+        assert self.status in statuses, self.output
+        cause = re.search(r"(?ms)^error: .*^\s*hint: .*", self.stderr)
+        assert cause, self.output
+        assert self.seconds < within, self.output
+        return cause[0]
+
+
+class Run:
+    """A command on a node, which a test can signal before it ends."""
+
+    def __init__(self, cluster: Cluster, node: str, argv: tuple[str, ...], stdin: str) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        self.folder = Path(self.scratch.name)
+        print(f"{node}$ {' '.join(argv)}")
+        (self.folder / "in").write_text(stdin)
+        self.started = time.monotonic()
+        with (
+            (self.folder / "in").open() as source,
+            (self.folder / "out").open("w") as out,
+            (self.folder / "err").open("w") as err,
+        ):
+            command = cluster.exec_argv("--pid-file", self.folder / "pid", node, *argv)
+            self.process = subprocess.Popen(command, stdin=source, stdout=out, stderr=err)
+
+    def send(self, number: signal.Signals) -> None:
+        """Signals the command itself, since runc cannot pass on a SIGKILL."""
+        wait_for("the command's process id", (self.folder / "pid").exists, 10)
+        assert self.process.poll() is None, self.wait().output
+        with suppress(ProcessLookupError):
+            os.kill(int((self.folder / "pid").read_text()), number)
+
+    def run_until(self, happened: Callable[[], bool]) -> None:
+        """Returns within milliseconds of `happened`, which must come before the command ends."""
+        while not happened():
+            assert self.process.poll() is None, self.wait().output
+            assert time.monotonic() < self.started + RUN_LIMIT_S, self.wait().output
+            time.sleep(0.005)
+
+    def wait(self) -> Result:
+        try:
+            self.process.wait(max(0, self.started + RUN_LIMIT_S - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            self.send(signal.SIGKILL)
+        status, seconds = self.process.wait(), time.monotonic() - self.started
+        stdout, stderr = ((self.folder / name).read_text() for name in ("out", "err"))
+        print(f"{stdout}{stderr}[exit {status} after {seconds:.1f} s]")
+        return Result(status, stdout, stderr, seconds)
+
+
+class Lab(Cluster):
+    def __init__(self, binary: Path) -> None:
+        super().__init__("tests")
+        self.binary = binary
+        self.shared: Base | None = None
+
+    def fresh(self, base: Base) -> None:
+        self.stop_sharing()
+        base.start(self)
+        self.install(self.binary, "kubewinch")
+
+    def share(self, base: Base) -> None:
+        """For tests that leave the cluster as they found it, and so can follow each other."""
+        if self.shared != base:
+            self.fresh(base)
+            self.shared = base
+
+    def stop_sharing(self) -> None:
+        self.shared = None
+
+    def spawn(self, node: str, *argv: str, stdin: str = "") -> Run:
+        return Run(self, node, argv, stdin)
+
+    def kubewinch(self, *argv: str, node: str = "cp1", stdin: str = "") -> Result:
+        return self.spawn(node, "kubewinch", *argv, stdin=stdin).wait()
+
+    def run_state(self, node: str = "cp1") -> str:
+        status = self.kubewinch("upgrade", "status", "-o", "json", node=node)
+        return str(json.loads(status.succeeded().stdout)["state"])
+
+    def read_yaml(self, path: str, node: str = "cp1") -> Any:
+        return yaml.safe_load(self.path(node, path).read_text())
+
+    def write(self, path: str, content: object, node: str = "cp1") -> str:
+        """Writes text as it is, and anything else as YAML. Returns `path`."""
+        target = self.path(node, path)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        # The kubelet must never see half a manifest, and it skips names with a leading dot.
+        partial = target.with_name(f".{target.name}")
+        partial.write_text(content if isinstance(content, str) else yaml.safe_dump(content))
+        if target.exists():
+            partial.chmod(target.stat().st_mode)
+        partial.rename(target)
+        return path
+
+    def manifest(self, component: str, node: str = "cp1") -> Any:
+        return self.read_yaml(f"{MANIFESTS}/{component}.yaml", node)
+
+    def container(self, component: str, node: str = "cp1") -> Any:
+        return self.manifest(component, node)["spec"]["containers"][0]
+
+    def manifest_tag(self, component: str, node: str = "cp1") -> str:
+        return str(self.container(component, node)["image"].rsplit(":", 1)[1])
+
+    def running_tags(self, component: str, node: str = "cp1") -> list[str]:
+        info = ("ctr", "-n", "k8s.io", "containers", "info")
+        found = (json.loads(self.on(node, *info, one)) for one in self.containers(node, component))
+        return [one["Image"].rsplit(":", 1)[1] for one in found]
+
+    def served_version(self, node: str = "cp1") -> str:
+        url = f"https://{address(node)}:{API_PORT}/version"
+        return str(json.loads(self.net("curl", "-fsSk", "--max-time", 5, url))["gitVersion"])
+
+    def assert_runs(self, version: str, node: str = "cp1") -> None:
+        """Without waiting: a run that has returned must have left these running."""
+        assert self.served_version(node) == f"v{version}"
+        for component in COMPONENTS:
+            assert self.manifest_tag(component, node) == f"v{version}"
+            assert self.running_tags(component, node) == [f"v{version}"]
+
+    def etcdctl(self, *argv: str) -> Any:
+        pair = f"{PKI}/etcd/healthcheck-client"
+        tls = (f"--cacert={PKI}/etcd/ca.crt", f"--cert={pair}.crt", f"--key={pair}.key")
+        return json.loads(self.on("cp1", "etcdctl", *tls, "--write-out=json", *argv))
+
+    def snapshots(self, folder: str = f"{STATE_DIR}/backups") -> list[Path]:
+        return sorted(self.path("cp1", folder).glob("etcd-*.db"))
+
+    def get(self, name: str, *options: str) -> Any:
+        return json.loads(self.kubectl("get", "-n", "kube-system", name, "-o", "json", *options))
+
+    def addon_tags(self) -> dict[str, str]:
+        pods = (self.get(name)["spec"]["template"] for name in ("deploy/coredns", "ds/kube-proxy"))
+        containers = (pod["spec"]["containers"][0] for pod in pods)
+        return {one["name"]: one["image"].rsplit(":", 1)[1] for one in containers}
+
+    def set_data(self, configmap: str, data: dict[str, str]) -> None:
+        patch = json.dumps({"data": data})
+        self.kubectl("patch", "-n", "kube-system", f"cm/{configmap}", "--type=merge", "-p", patch)
+
+    def stored_config(self) -> Any:
+        return yaml.safe_load(self.get("cm/kubeadm-config")["data"]["ClusterConfiguration"])
+
+    def store_config(self, config: object) -> None:
+        self.set_data("kubeadm-config", {"ClusterConfiguration": yaml.safe_dump(config)})
+
+    @contextmanager
+    def restoring(self, configmap: str) -> Iterator[None]:
+        """Puts a ConfigMap back afterwards, whether it was edited or deleted."""
+        saved = self.get(f"cm/{configmap}")
+        del saved["metadata"]["resourceVersion"], saved["metadata"]["uid"]
+        try:
+            yield
+        finally:
+            self.kubectl("replace", "--force", "-f", "-", stdin=json.dumps(saved))
+
+    def crashing_api_server(self) -> str:
+        """Returns a flag that makes the new API server, and only it, exit as it starts."""
+        policy = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Everything}]\n"
+        flag = "--audit-policy-file=" + self.write(f"{PKI}/invalid-policy.yaml", policy)
+        patch = [{"op": "add", "path": "/spec/containers/0/command/-", "value": flag}]
+        self.write("/root/crash/kube-apiserver+json.yaml", patch)
+        return "--patches=/root/crash"
+
+
+def kubeadm_document(kind: str, api: str = "v1beta4", **fields: object) -> dict[str, object]:
+    return {"apiVersion": f"kubeadm.k8s.io/{api}", "kind": kind, **fields}

@@ -1,0 +1,41 @@
+"""One cluster goes through every minor, and kubeadm can still manage it."""
+
+import json
+
+import pytest
+
+from bases import CLIMB, NEW, OLDEST
+from driver import Lab
+from kubelab.kubeadm import furnish, join, replace_kubelet
+
+
+@pytest.fixture(scope="module")
+def climbed(lab: Lab) -> Lab:
+    lab.fresh(OLDEST)
+    for version in CLIMB:
+        lab.kubewinch("upgrade", "apply", f"v{version}", "--yes").succeeded()
+        lab.assert_runs(version)
+        lab.kubewinch("upgrade", "node", node="w1").succeeded()
+        for node in lab.nodes():
+            replace_kubelet(lab, node, version)
+        lab.settle()
+    return lab
+
+
+def test_kubeadm_finds_every_component_up_to_date(climbed: Lab) -> None:
+    plan = json.loads(climbed.on("cp1", "kubeadm", "upgrade", "plan", f"v{NEW}", "-o", "json"))
+    components = plan["availableUpgrades"][0]["components"]
+    assert {"etcd", "CoreDNS", "kube-apiserver"} <= {one["name"] for one in components}
+    for one in components:
+        assert one["currentVersion"].lstrip("v") == one["newVersion"].lstrip("v"), one
+    assert [one["manualUpgradeRequired"] for one in plan["configVersions"]] == [False, False]
+
+
+def test_kubeadm_joins_a_node(climbed: Lab) -> None:
+    furnish(climbed, "w2", NEW)
+    climbed.boot("w2")
+    join(climbed, "w2")
+    climbed.settle()
+    nodes = climbed.get("nodes")["items"]
+    versions = {n["metadata"]["name"]: n["status"]["nodeInfo"]["kubeletVersion"] for n in nodes}
+    assert versions == dict.fromkeys(("cp1", "w1", "w2"), f"v{NEW}")

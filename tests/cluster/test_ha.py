@@ -1,0 +1,91 @@
+"""Three control planes with stacked etcd, behind a load balancer."""
+
+from dataclasses import dataclass, field
+
+import pytest
+
+from bases import HA, NEW, OLD
+from driver import APPLY, MANIFESTS, REFUSED, Lab
+from kubelab.probe import Report, probe
+from kubelab.process import wait_for
+from observe import nothing_changes
+
+# The lab's etcd reports an older patch than its tag says.
+LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
+NODE = ("upgrade", "node", LAB_ETCD)
+
+
+@dataclass
+class Roll:
+    initial_cluster_flags: dict[str, list[str]]
+    addons: list[dict[str, str]] = field(default_factory=list)
+    """Their tags before the first run, and after each."""
+    report: Report = field(init=False)
+
+
+def initial_cluster_flags(lab: Lab) -> dict[str, list[str]]:
+    commands = {node: lab.container("etcd", node)["command"] for node in ("cp2", "cp3")}
+    return {n: [w for w in words if "--initial-cluster" in w] for n, words in commands.items()}
+
+
+@pytest.fixture(scope="module")
+def roll(lab: Lab) -> Roll:
+    lab.fresh(HA)
+    seen = Roll(initial_cluster_flags(lab), [lab.addon_tags()])
+
+    def upgrade() -> int:
+        for node, argv in (("cp1", (*APPLY, LAB_ETCD)), ("cp2", NODE), ("cp3", NODE)):
+            lab.kubewinch(*argv, node=node).succeeded()
+            seen.addons.append(lab.addon_tags())
+        return 0
+
+    seen.report = probe(lab, upgrade)
+    return seen
+
+
+@pytest.mark.usefixtures("roll")
+def test_every_control_plane_is_upgraded(lab: Lab) -> None:
+    for node in lab.control_planes():
+        lab.assert_runs(NEW, node)
+        assert lab.running_tags("etcd", node) == ["3.6.5-0"]
+    health = lab.etcdctl("endpoint", "health", "--cluster")
+    assert [member["health"] for member in health] == [True] * 3
+
+
+def test_addons_move_once_at_the_end(lab: Lab, roll: Roll) -> None:
+    old = {"coredns": "v1.12.0", "kube-proxy": f"v{OLD}"}
+    assert roll.addons == [old, old, old, {"coredns": "v1.12.1", "kube-proxy": f"v{NEW}"}]
+    assert lab.get("ds/kube-proxy")["metadata"]["generation"] == 2
+
+
+def test_joined_members_keep_their_initial_cluster(lab: Lab, roll: Roll) -> None:
+    assert "--initial-cluster-state=existing" in roll.initial_cluster_flags["cp3"]
+    assert initial_cluster_flags(lab) == roll.initial_cluster_flags
+
+
+def test_no_write_is_lost(roll: Roll) -> None:
+    assert roll.report.lost_writes == 0
+
+
+def test_no_write_waits_more_than_two_seconds(roll: Roll) -> None:
+    assert roll.report.longest_write_s <= 2
+
+
+def test_degraded_etcd_is_refused_naming_the_node(lab: Lab) -> None:
+    lab.fresh(HA)
+    lab.path("cp3", f"{MANIFESTS}/etcd.yaml").unlink()
+    wait_for("cp3's etcd to stop", lambda: not lab.containers("cp3", "etcd"))
+    # cp3 is left out because its own components now fail and restart.
+    with nothing_changes(lab, nodes=["cp1", "cp2"]):
+        result = lab.kubewinch(*APPLY, LAB_ETCD)
+    assert "cp3" in result.failed(REFUSED)
+
+
+def test_run_on_another_control_plane_is_refused_naming_the_holder(lab: Lab) -> None:
+    lab.fresh(HA)
+    first = lab.spawn("cp1", "kubewinch", *APPLY, LAB_ETCD)
+    first.run_until(lambda: bool(lab.snapshots()))
+    second = lab.kubewinch(*APPLY, LAB_ETCD, node="cp2")
+    first.wait().succeeded()
+    assert "cp1" in second.failed(REFUSED)
+    lab.assert_runs(OLD, "cp2")
