@@ -4,6 +4,7 @@ import base64
 import re
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from driver import PKI, Lab
 from kubelab.process import attempt
@@ -70,8 +71,13 @@ def verifies(lab: Lab, leaf: str) -> bool:
 
 def expire(lab: Lab, leaf: str) -> None:
     ca = f"{PKI}/{LEAVES[leaf]}"
-    sign = ("openssl", "x509", "-CA", f"{ca}.crt", "-CAkey", f"{ca}.key", "-days", "0")
-    text = lab.on("cp1", *sign, stdin=read(lab, leaf).pem)
+    x509 = partial(lab.on, "cp1", "openssl", "x509")
+    old = read(lab, leaf).pem
+    key = lab.write("/root/leaf.pub", x509("-noout", "-pubkey", stdin=old))
+    # openssl copies a certificate only if it is self-signed, which costs it its own key for a step.
+    self_signed = x509("-key", f"{ca}.key", stdin=old)
+    signer = ("-CA", f"{ca}.crt", "-CAkey", f"{ca}.key")
+    text = x509(*signer, "-force_pubkey", key, "-days", "0", stdin=self_signed)
     if leaf.endswith(".conf"):
         kubeconfig = lab.path("cp1", location(leaf)).read_text()
         text = EMBEDDED.sub(base64.b64encode(text.encode()).decode(), kubeconfig)

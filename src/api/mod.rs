@@ -1,0 +1,242 @@
+//! The Kubernetes API: kube's client under a retry layer and, in a dry run, an overlay.
+//!
+//! Objects travel as JSON values, so that fields which k8s-openapi does not know survive an edit.
+
+mod dry_run;
+#[cfg(test)]
+pub mod fake;
+pub mod kubeconfig;
+mod retry;
+pub mod transport;
+pub mod web;
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Method, Request, Response, StatusCode};
+use serde::de::DeserializeOwned;
+use serde::Deserialize;
+use serde_json::{json, Value};
+use tower::{ServiceBuilder, ServiceExt};
+
+use self::dry_run::DryRunLayer;
+use self::retry::RetryLayer;
+use self::transport::Transport;
+use crate::error::{Context, Error, Result};
+use crate::model::json::JsonExt;
+use crate::model::{ObjectRef, Version};
+
+const SELF_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
+/// Before any change, a fault is reported rather than waited out.
+const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Api {
+    server: String,
+    /// Absent when no real server stands behind the transport.
+    config: Option<kube::Config>,
+    transport: Transport,
+    patience: Duration,
+    dry_run: Option<DryRunLayer>,
+}
+
+/// The answer to a write. `Stale` means that someone else wrote first: read again and retry.
+#[derive(Debug, PartialEq)]
+pub enum Written {
+    Stored(Value),
+    Stale,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WriteMode {
+    Store,
+    /// The server runs admission on the write and stores nothing.
+    Probe,
+}
+
+impl Api {
+    pub async fn connect(kubeconfig: &Path) -> Result<Self> {
+        let config = kubeconfig::load(kubeconfig).await?;
+        let transport = transport::connect(config.clone()).map_err(|error| {
+            error.within(kubeconfig.display()).hint("check the certificates and keys that this kubeconfig names")
+        })?;
+        let server = config.cluster_url.to_string();
+        Ok(Self { config: Some(config), ..Self::over(transport, server.trim_end_matches('/')) })
+    }
+
+    pub fn over(transport: Transport, server: &str) -> Self {
+        Self { server: server.to_owned(), config: None, transport, patience: BRIEF_PATIENCE, dry_run: None }
+    }
+
+    /// From here on no write reaches the server.
+    pub fn dry_run(self) -> Self {
+        Self { dry_run: Some(DryRunLayer::default()), ..self }
+    }
+
+    /// How long a fault that can pass is retried.
+    pub fn with_patience(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
+    }
+
+    /// One API server, without the load balancer or a proxy, and with no retries.
+    pub fn direct(&self, address: std::net::SocketAddr) -> Result<Self> {
+        let server = format!("https://{address}");
+        let mut config = self.config.clone().ok_or_else(|| Error::failed(format!("there is no way to {server}")))?;
+        config.cluster_url = server.parse().context(&server)?;
+        config.proxy_url = None;
+        // Every API server's certificate has this name; not all have every address.
+        config.tls_server_name = Some("kubernetes".into());
+        Ok(Self { server, transport: transport::connect(config)?, patience: Duration::ZERO, ..self.clone() })
+    }
+
+    /// Tries this node's own server first: a load balancer takes a while to see that it is back.
+    pub fn preferring(&self, local: &Self) -> Self {
+        Self { transport: transport::fall_back(local.transport.clone(), self.transport.clone()), ..self.clone() }
+    }
+
+    pub fn server(&self) -> &str {
+        &self.server
+    }
+
+    async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response<Bytes>> {
+        let media_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
+        let request = Request::builder().method(method).uri(path).header("content-type", media_type);
+        self.call(request.body(body.map(Value::to_string).unwrap_or_default().into()).context(path)?).await
+    }
+
+    async fn call(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
+        let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.patience)).service(self.transport.clone());
+        let answer = match &self.dry_run {
+            Some(overlay) => ServiceBuilder::new().layer(overlay).service(retrying).oneshot(request).await,
+            None => retrying.oneshot(request).await,
+        };
+        answer.map_err(|error| {
+            error
+                .within(format!("cannot reach the API server at {}", self.server))
+                .or_hint("check that the control plane is running, and the server in the kubeconfig")
+        })
+    }
+
+    /// An optional read: absent is an answer.
+    pub async fn get(&self, object: &ObjectRef) -> Result<Option<Value>> {
+        let response = self.send(Method::GET, &object.path(), None).await?;
+        if response.status() == StatusCode::NOT_FOUND {
+            return Ok(None);
+        }
+        let mut found: Value = decode(&response, &format!("read {object}"))?;
+        found.drop_key("/metadata", "managedFields");
+        Ok(Some(found))
+    }
+
+    /// A required read: NotFound is an error at once.
+    pub async fn require(&self, object: &ObjectRef) -> Result<Value> {
+        self.get(object).await?.ok_or_else(|| {
+            Error::failed(format!("{object} was not found")).hint("check that the kubeconfig is for the right cluster")
+        })
+    }
+
+    /// Every item of a collection, a page at a time. A small `T` keeps memory low in a large cluster.
+    pub async fn list<T: DeserializeOwned>(&self, collection: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+        self.list_as("application/json", collection, query).await
+    }
+
+    /// As [`Self::list`], but each item has only its metadata.
+    pub async fn list_metadata<T: DeserializeOwned>(&self, collection: &str) -> Result<Vec<T>> {
+        self.list_as("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", collection, &[]).await
+    }
+
+    async fn list_as<T: DeserializeOwned>(&self, accept: &str, collection: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+        #[derive(Deserialize)]
+        struct Page<T> {
+            metadata: Value,
+            items: Option<Vec<T>>,
+        }
+        let (mut items, mut token) = (Vec::new(), String::new());
+        loop {
+            let mut pairs = form_urlencoded::Serializer::new(String::new());
+            pairs.extend_pairs(query).extend_pairs([("limit", "500"), ("continue", &token)]);
+            let request = Request::get(format!("{collection}?{}", pairs.finish())).header("accept", accept);
+            let response = self.call(request.body(Bytes::new()).context(collection)?).await?;
+            let page: Page<T> = decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
+            items.extend(page.items.unwrap_or_default());
+            match page.metadata.text("/continue") {
+                next if next.is_empty() || next == token => return Ok(items),
+                next => token = next.to_owned(),
+            }
+        }
+    }
+
+    /// A path that is not an object, such as `/readyz`. The error holds the body of a refusal.
+    pub async fn text(&self, path: &str) -> Result<String> {
+        let response = self.send(Method::GET, path, None).await?;
+        if !response.status().is_success() {
+            return Err(refusal(&response, &format!("read {path}")));
+        }
+        Ok(String::from_utf8_lossy(response.body()).into_owned())
+    }
+
+    pub async fn version(&self) -> Result<Version> {
+        let info: Value = decode(&self.send(Method::GET, "/version", None).await?, "read the version")?;
+        info.text("/gitVersion").parse().context("the API server's version")
+    }
+
+    /// The user that the server takes this credential for.
+    pub async fn user_name(&self) -> Result<String> {
+        let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
+        let answer: Value = decode(&self.send(Method::POST, SELF_REVIEW, Some(&review)).await?, "review the credential")?;
+        Ok(answer.text("/status/userInfo/username").to_owned())
+    }
+
+    pub async fn create(&self, body: &Value, mode: WriteMode) -> Result<Written> {
+        let object = ObjectRef::of(body);
+        self.write(Method::POST, object.collection(), body, mode, &format!("create {object}")).await
+    }
+
+    /// Applies a merge patch, provided that the object is still as it was read.
+    pub async fn patch(&self, read: &Value, patch: &Value, mode: WriteMode) -> Result<Written> {
+        let (object, mut patch) = (ObjectRef::of(read), patch.clone());
+        patch.mapping(&["metadata"]).insert("resourceVersion".into(), read["metadata"]["resourceVersion"].clone());
+        self.write(Method::PATCH, object.path(), &patch, mode, &format!("update {object}")).await
+    }
+
+    /// Deletes an object, provided that it is still as it was read.
+    pub async fn delete(&self, read: &Value) -> Result<Written> {
+        let object = ObjectRef::of(read);
+        let options = json!({"preconditions": {"resourceVersion": read["metadata"]["resourceVersion"]}});
+        self.write(Method::DELETE, object.path(), &options, WriteMode::Store, &format!("delete {object}")).await
+    }
+
+    async fn write(&self, method: Method, path: String, body: &Value, mode: WriteMode, action: &str) -> Result<Written> {
+        let probe = if mode == WriteMode::Probe { "&dryRun=All" } else { "" };
+        let response = self.send(method, &format!("{path}?fieldManager=kubewinch{probe}"), Some(body)).await?;
+        match response.status() {
+            StatusCode::CONFLICT => Ok(Written::Stale),
+            _ => decode(&response, action).map(Written::Stored),
+        }
+    }
+}
+
+fn decode<T: DeserializeOwned>(response: &Response<Bytes>, action: &str) -> Result<T> {
+    if !response.status().is_success() {
+        return Err(refusal(response, action));
+    }
+    serde_json::from_slice(response.body()).map_err(|_| {
+        Error::failed(format!("cannot {action}: the answer is not what Kubernetes sends"))
+            .hint("check that the kubeconfig's server is a Kubernetes API server")
+    })
+}
+
+fn refusal(response: &Response<Bytes>, action: &str) -> Error {
+    let body = String::from_utf8_lossy(response.body());
+    let reason = match serde_json::from_str::<Value>(&body) {
+        Ok(status) => status.text("/message").to_owned(),
+        // A health endpoint lists its checks, and marks those that fail.
+        Err(_) => body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect::<Vec<_>>().join(", "),
+    };
+    Error::failed(format!("cannot {action}: {}: {reason}", response.status())).hint(match response.status() {
+        StatusCode::UNAUTHORIZED => "the credential was not accepted; see `kubewinch certs check-expiration`",
+        StatusCode::FORBIDDEN => "use a kubeconfig that has this right, or lift the policy that is named",
+        _ => "check the API server's health and log",
+    })
+}

@@ -1,0 +1,137 @@
+//! Gives every call a deadline, and retries only what can pass.
+
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use http::{Request, Response, StatusCode};
+use tokio::time::{sleep, timeout, Instant};
+use tower::{Layer, Service, ServiceExt};
+
+use super::transport::Transport;
+use crate::error::{Error, Result};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(12);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+pub struct RetryLayer {
+    patience: Duration,
+}
+
+impl RetryLayer {
+    /// No attempt starts once `patience` has run out.
+    pub fn new(patience: Duration) -> Self {
+        Self { patience }
+    }
+}
+
+impl Layer<Transport> for RetryLayer {
+    type Service = Retry;
+
+    fn layer(&self, inner: Transport) -> Retry {
+        Retry { inner, patience: self.patience }
+    }
+}
+
+#[derive(Clone)]
+pub struct Retry {
+    inner: Transport,
+    patience: Duration,
+}
+
+impl Service<Request<Bytes>> for Retry {
+    type Response = Response<Bytes>;
+    type Error = Error;
+    type Future = BoxFuture<'static, Result<Response<Bytes>>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<Bytes>) -> Self::Future {
+        let (inner, deadline) = (self.inner.clone(), Instant::now() + self.patience);
+        Box::pin(async move {
+            let (mut pause, mut server_is_ready) = (FIRST_PAUSE, false);
+            loop {
+                let outcome = attempt(inner.clone(), request.clone()).await;
+                let status = outcome.as_ref().map(Response::status);
+                let can_pass = match status {
+                    // A server that has just started says Forbidden until it has loaded its roles.
+                    Ok(StatusCode::FORBIDDEN) => !server_is_ready,
+                    Ok(status) => status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
+                    Err(error) => !error.cause.to_lowercase().contains("certificate"),
+                };
+                if !can_pass || Instant::now() + pause > deadline {
+                    return outcome;
+                }
+                if status == Ok(StatusCode::FORBIDDEN) {
+                    let mut probe = Request::new(Bytes::new());
+                    *probe.uri_mut() = http::Uri::from_static("/readyz");
+                    server_is_ready = attempt(inner.clone(), probe).await.is_ok_and(|ready| ready.status().is_success());
+                }
+                if !server_is_ready || status != Ok(StatusCode::FORBIDDEN) {
+                    sleep(pause).await;
+                    pause = LONGEST_PAUSE.min(pause * 2);
+                }
+            }
+        })
+    }
+}
+
+async fn attempt(transport: Transport, request: Request<Bytes>) -> Result<Response<Bytes>> {
+    let what = format!("{} {}", request.method(), request.uri().path());
+    timeout(CALL_TIMEOUT, transport.oneshot(request))
+        .await
+        .unwrap_or_else(|_| Err(Error::failed(format!("no answer to {what} in {} s", CALL_TIMEOUT.as_secs()))))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::{Arc, Mutex};
+
+    use super::*;
+    use crate::api::transport::refuse;
+    use crate::api::Api;
+    use crate::model::ObjectRef;
+
+    /// Reads a Node from a server that gives these statuses in turn, the last for ever.
+    async fn calls_made(statuses: &'static [u16]) -> usize {
+        let calls = Arc::new(Mutex::new(0));
+        let counter = calls.clone();
+        let server = tower::service_fn(move |_| {
+            let mut calls = counter.lock().unwrap();
+            *calls += 1;
+            let status = statuses.get(*calls - 1).or(statuses.last()).unwrap();
+            std::future::ready(Ok(refuse(StatusCode::from_u16(*status).unwrap())))
+        });
+        let _ = Api::over(Transport::new(server), "fake").dry_run().require(&ObjectRef::node("a")).await;
+        *calls.lock().unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_answer_that_cannot_change_is_not_retried() {
+        assert_eq!(calls_made(&[404]).await, 1);
+        assert_eq!(calls_made(&[401]).await, 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn forbidden_is_final_once_the_server_is_ready() {
+        assert_eq!(calls_made(&[403, 200, 403]).await, 3);
+        assert_eq!(calls_made(&[403, 500, 403, 500, 200]).await, 5);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn passing_faults_are_retried_a_few_times() {
+        assert_eq!(calls_made(&[503, 429, 200]).await, 3);
+        assert_eq!(calls_made(&[503]).await, 5);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_silent_server_is_given_up_on() {
+        let api = Api::over(Transport::new(tower::service_fn(|_| std::future::pending())), "fake");
+        let error = api.require(&ObjectRef::node("a")).await.unwrap_err();
+        assert!(error.cause.ends_with("no answer to GET /api/v1/nodes/a in 12 s"), "{error}");
+    }
+}

@@ -1,0 +1,119 @@
+//! Plain GETs to servers other than the Kubernetes API.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Uri};
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::{DigitallySignedStruct, SignatureScheme};
+use tower::ServiceExt;
+
+use super::{refusal, transport};
+use crate::error::{Context, Error, Result};
+use crate::model::TlsFiles;
+
+const TIMEOUT: Duration = Duration::from_secs(3);
+const MOST_REDIRECTS: usize = 3;
+
+#[derive(Clone, Copy)]
+pub enum Trust<'a> {
+    /// The system's authorities, through the proxy in the environment if there is one.
+    Internet,
+    /// A component on this host, with the self-signed certificate that it made at start. Nothing is sent to it.
+    OwnHost,
+    Files(&'a TlsFiles),
+}
+
+pub async fn get(url: &str, trust: Trust<'_>) -> Result<String> {
+    let late = |_| Err(Error::failed(format!("no answer in {} s", TIMEOUT.as_secs())));
+    tokio::time::timeout(TIMEOUT, follow(url, trust)).await.unwrap_or_else(late).map_err(|error| error.within(url))
+}
+
+async fn follow(url: &str, trust: Trust<'_>) -> Result<String> {
+    let mut url: Uri = url.parse().context("not a URL")?;
+    for _ in 0..=MOST_REDIRECTS {
+        let origin = format!("{}://{}", url.scheme_str().unwrap_or("https"), url.authority().map_or("", |a| a.as_str()));
+        let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str())).body(Bytes::new());
+        let response = transport::connect(config(&origin, trust).await?)?.oneshot(request.context("not a URL")?).await?;
+        match response.headers().get("location").and_then(|location| location.to_str().ok()) {
+            Some(next) if response.status().is_redirection() => {
+                url = if next.starts_with('/') { origin + next } else { next.to_owned() }.parse().context("bad redirect")?;
+            }
+            _ if response.status().is_success() => return Ok(String::from_utf8_lossy(response.body()).into_owned()),
+            _ => return Err(refusal(&response, "be read")),
+        }
+    }
+    Err(Error::failed("too many redirects"))
+}
+
+async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
+    let mut config = kube::Config::new(origin.parse().context("not a URL")?);
+    match trust {
+        // No authority is needed, and a host may have none installed.
+        _ if origin.starts_with("http:") => config.root_cert = Some(Vec::new()),
+        Trust::OwnHost => (config.root_cert, config.accept_invalid_certs) = (Some(Vec::new()), true),
+        Trust::Internet => {
+            // Only kube's kubeconfig loader weighs HTTPS_PROXY against NO_PROXY.
+            let kubeconfig = serde_json::json!({
+                "current-context": "web",
+                "contexts": [{"name": "web", "context": {"cluster": "web"}}],
+                "clusters": [{"name": "web", "cluster": {"server": origin}}],
+            });
+            let kubeconfig = serde_json::from_value(kubeconfig).context("not a URL")?;
+            config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.context("proxy")?;
+        }
+        Trust::Files(files) => {
+            let authorities = CertificateDer::pem_file_iter(&files.ca).context(files.ca.display())?;
+            config.root_cert = Some(authorities.flatten().map(|authority| authority.to_vec()).collect());
+            config.auth_info.client_certificate = Some(files.certificate.display().to_string());
+            config.auth_info.client_key = Some(files.key.display().to_string());
+        }
+    }
+    Ok(config)
+}
+
+/// The certificate that a server presents. The handshake is then broken off.
+pub async fn served_certificate(address: SocketAddr) -> Option<Vec<u8>> {
+    let witness = Arc::new(Witness::default());
+    let config = rustls::ClientConfig::builder().dangerous().with_custom_certificate_verifier(witness.clone());
+    let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
+    let handshake = async { connector.connect(address.ip().into(), tokio::net::TcpStream::connect(address).await?).await };
+    let _ = tokio::time::timeout(TIMEOUT, handshake).await;
+    witness.0.get().cloned()
+}
+
+/// Notes the server's certificate and trusts nothing.
+#[derive(Debug, Default)]
+struct Witness(std::sync::OnceLock<Vec<u8>>);
+
+type Verdict<T> = std::result::Result<T, rustls::Error>;
+
+impl ServerCertVerifier for Witness {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer,
+        _: &[CertificateDer],
+        _: &ServerName,
+        _: &[u8],
+        _: UnixTime,
+    ) -> Verdict<ServerCertVerified> {
+        let _ = self.0.set(certificate.to_vec());
+        Err(rustls::CertificateError::ApplicationVerificationFailure.into())
+    }
+
+    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+        Err(rustls::CertificateError::BadSignature.into())
+    }
+
+    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+        Err(rustls::CertificateError::BadSignature.into())
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        rustls::crypto::aws_lc_rs::default_provider().signature_verification_algorithms.supported_schemes()
+    }
+}

@@ -1,0 +1,88 @@
+//! The one error type: a cause, advice, and the exit status that goes with them.
+
+use std::fmt::{self, Display};
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a command ended. The numbers are kubeadm's exit statuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Failed = 1,
+    Refused = 2,
+    Invalid = 3,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Error {
+    pub kind: Kind,
+    pub cause: String,
+    pub hint: Option<String>,
+}
+
+impl Error {
+    pub fn failed(cause: impl Display) -> Self {
+        Self::new(Kind::Failed, cause)
+    }
+
+    /// A check said no, and nothing was changed.
+    pub fn refused(cause: impl Display) -> Self {
+        Self::new(Kind::Refused, cause)
+    }
+
+    /// A configuration file, patch or ConfigMap cannot be used.
+    pub fn invalid(cause: impl Display) -> Self {
+        Self::new(Kind::Invalid, cause)
+    }
+
+    fn new(kind: Kind, cause: impl Display) -> Self {
+        Self { kind, cause: cause.to_string(), hint: None }
+    }
+
+    pub fn hint(mut self, hint: impl Display) -> Self {
+        self.hint = Some(hint.to_string());
+        self
+    }
+
+    /// Gives advice unless a caller nearer to the fault already has.
+    pub fn or_hint(self, hint: impl Display) -> Self {
+        if self.hint.is_some() { self } else { self.hint(hint) }
+    }
+
+    pub fn within(mut self, subject: impl Display) -> Self {
+        self.cause = format!("{subject}: {}", self.cause);
+        self
+    }
+
+    pub fn of_kind(mut self, kind: Kind) -> Self {
+        self.kind = kind;
+        self
+    }
+}
+
+impl Display for Error {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(&self.cause)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns another library's error into ours, saying what was being done.
+pub trait Context<T> {
+    fn context(self, subject: impl Display) -> Result<T>;
+}
+
+impl<T, E: std::error::Error> Context<T> for Result<T, E> {
+    fn context(self, subject: impl Display) -> Result<T> {
+        self.map_err(|error| Error::failed(format!("{subject}: {}", root_cause(&error))))
+    }
+}
+
+/// The innermost error: the outer ones of a network stack say only "client error".
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    let mut innermost = error;
+    while let Some(source) = innermost.source() {
+        innermost = source;
+    }
+    innermost.to_string()
+}

@@ -1,0 +1,128 @@
+//! The fields of the CRI's messages that kubewinch uses, under their numbers in `runtime.v1`.
+
+use std::collections::HashMap;
+
+use prost::Message;
+
+/// Any request whose first field is an id.
+#[derive(Clone, PartialEq, Message)]
+pub struct ById {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    /// Only in `StopContainer`.
+    #[prost(int64, tag = "2")]
+    pub timeout_seconds: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct RuntimeVersion {
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub version: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Filtered {
+    #[prost(message, optional, tag = "1")]
+    pub filter: Option<Filter>,
+}
+
+/// Only one of the two is ever set, since each number means something else in the other request.
+#[derive(Clone, PartialEq, Message)]
+pub struct Filter {
+    #[prost(map = "string, string", tag = "3")]
+    pub sandbox_labels: HashMap<String, String>,
+    #[prost(map = "string, string", tag = "4")]
+    pub container_labels: HashMap<String, String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Sandboxes {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Sandbox>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Sandbox {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "3")]
+    pub not_ready: bool,
+    #[prost(int64, tag = "4")]
+    pub created_nanos: i64,
+    #[prost(map = "string, string", tag = "5")]
+    pub labels: HashMap<String, String>,
+    #[prost(map = "string, string", tag = "6")]
+    pub annotations: HashMap<String, String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Containers {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Container>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Container {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, tag = "2")]
+    pub sandbox_id: String,
+    /// 0 created, 1 running, 2 exited, 3 unknown.
+    #[prost(int32, tag = "6")]
+    pub state: i32,
+    #[prost(int64, tag = "7")]
+    pub created_nanos: i64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct StatusReply {
+    #[prost(message, optional, tag = "1")]
+    pub status: Option<ContainerStatus>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ContainerStatus {
+    #[prost(int32, tag = "7")]
+    pub exit_code: i32,
+    #[prost(message, optional, tag = "8")]
+    pub image: Option<ImageSpec>,
+    #[prost(string, tag = "9")]
+    pub image_ref: String,
+    #[prost(string, tag = "10")]
+    pub reason: String,
+    #[prost(string, tag = "11")]
+    pub message: String,
+    #[prost(string, tag = "15")]
+    pub log_path: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ImageSpec {
+    #[prost(string, tag = "1")]
+    pub name: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ImageRequest {
+    #[prost(message, optional, tag = "1")]
+    pub image: Option<ImageSpec>,
+}
+
+/// The reply to `ListImages`, and to `ImageStatus` with at most one item.
+#[derive(Clone, PartialEq, Message)]
+pub struct Images {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<Image>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Image {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(string, repeated, tag = "2")]
+    pub tags: Vec<String>,
+    #[prost(string, repeated, tag = "3")]
+    pub digests: Vec<String>,
+}

@@ -1,0 +1,159 @@
+//! The container runtime, through the Container Runtime Interface.
+
+mod messages;
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use tonic::transport::Endpoint;
+
+use self::messages::{ById, Containers, Filter, Filtered, ImageRequest, ImageSpec, Images, Sandboxes, StatusReply};
+use super::grpc::{Client, Nothing};
+use crate::error::{Context, Result};
+use crate::model::{Component, Container, ContainerState, Sandbox, INTERIM_MARKER};
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+const PULL_TIMEOUT: Duration = Duration::from_secs(600);
+const LOG_TAIL_BYTES: u64 = 64 << 10;
+
+#[derive(Clone)]
+pub struct Runtime {
+    socket: String,
+    client: Client,
+}
+
+/// How a container ended, and its last words.
+#[derive(Clone, Debug, Default)]
+pub struct Ending {
+    pub exit_code: i32,
+    pub reason: String,
+    pub log: Vec<String>,
+}
+
+impl Runtime {
+    pub fn at(socket: &str) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(socket.to_owned()).context(format!("the CRI socket {socket}"))?;
+        Ok(Self { socket: socket.to_owned(), client: Client::new(endpoint) })
+    }
+
+    async fn call<Q, A>(&self, method: &'static str, request: Q, timeout: Duration) -> Result<A>
+    where
+        Q: prost::Message + 'static,
+        A: prost::Message + Default + 'static,
+    {
+        self.client.call(method, request, timeout).await.map_err(|error| {
+            error.within(format!("the container runtime at {}", self.socket)).hint("check that it is running")
+        })
+    }
+
+    /// Its name and version.
+    pub async fn describe(&self) -> Result<String> {
+        let reply: messages::RuntimeVersion = self.call("/runtime.v1.RuntimeService/Version", Nothing {}, CALL_TIMEOUT).await?;
+        Ok(format!("{} {}", reply.name, reply.version))
+    }
+
+    /// Whether it can tell the kubelet its cgroup driver, which containerd 1.x cannot.
+    pub async fn has_runtime_config(&self) -> bool {
+        self.call::<_, Nothing>("/runtime.v1.RuntimeService/RuntimeConfig", Nothing {}, CALL_TIMEOUT).await.is_ok()
+    }
+
+    /// Every sandbox of a component's static pod, oldest first.
+    pub async fn sandboxes(&self, component: Component, node: &str) -> Result<Vec<Sandbox>> {
+        let labels = |more: &[(&str, &str)]| -> HashMap<String, String> {
+            let name = format!("{component}-{node}");
+            let pod = [("io.kubernetes.pod.name", name.as_str()), ("io.kubernetes.pod.namespace", "kube-system")];
+            pod.iter().chain(more).map(|(key, value)| (key.to_string(), value.to_string())).collect()
+        };
+        let filter = Some(Filter { sandbox_labels: labels(&[]), ..Filter::default() });
+        let Sandboxes { items: mut sandboxes } =
+            self.call("/runtime.v1.RuntimeService/ListPodSandbox", Filtered { filter }, CALL_TIMEOUT).await?;
+        let container_labels = labels(&[("io.kubernetes.container.name", component.name())]);
+        let filter = Some(Filter { container_labels, ..Filter::default() });
+        let Containers { items: mut containers } =
+            self.call("/runtime.v1.RuntimeService/ListContainers", Filtered { filter }, CALL_TIMEOUT).await?;
+        sandboxes.sort_by_key(|sandbox| sandbox.created_nanos);
+        containers.sort_by_key(|container| container.created_nanos);
+        let convert = |mut sandbox: messages::Sandbox| Sandbox {
+            uid: sandbox.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
+            ready: !sandbox.not_ready,
+            created: Timestamp::from_nanosecond(sandbox.created_nanos.into()).unwrap_or_default(),
+            marker: sandbox.annotations.remove(INTERIM_MARKER),
+            containers: containers.iter().filter(|c| c.sandbox_id == sandbox.id).map(container).collect(),
+            id: sandbox.id,
+        };
+        Ok(sandboxes.into_iter().map(convert).collect())
+    }
+
+    async fn status(&self, id: &str) -> Result<messages::ContainerStatus> {
+        let request = ById { id: id.into(), timeout_seconds: 0 };
+        let reply: StatusReply = self.call("/runtime.v1.RuntimeService/ContainerStatus", request, CALL_TIMEOUT).await?;
+        Ok(reply.status.unwrap_or_default())
+    }
+
+    /// Runtimes name a container's image by any of its tags, a digest or its id.
+    pub async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
+        let status = self.status(container).await?;
+        let used = [status.image.unwrap_or_default().name, status.image_ref];
+        let mut names = self.image_names(image).await?;
+        names.push(image.to_owned());
+        Ok(names.iter().any(|name| used.contains(name)))
+    }
+
+    pub async fn ending(&self, container: &str) -> Result<Ending> {
+        let status = self.status(container).await?;
+        let reason = format!("{} {}", status.reason, status.message).trim().to_owned();
+        Ok(Ending { exit_code: status.exit_code, reason, log: log_tail(&status.log_path).unwrap_or_default() })
+    }
+
+    /// Asks a container to stop, and kills it after `grace`.
+    pub async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
+        let request = ById { id: id.into(), timeout_seconds: grace.as_secs_f64().ceil() as i64 };
+        self.call::<_, Nothing>("/runtime.v1.RuntimeService/StopContainer", request, grace + CALL_TIMEOUT).await.map(drop)
+    }
+
+    pub async fn stop_sandbox(&self, id: &str) -> Result<()> {
+        let request = ById { id: id.into(), timeout_seconds: 0 };
+        self.call::<_, Nothing>("/runtime.v1.RuntimeService/StopPodSandbox", request, CALL_TIMEOUT).await.map(drop)
+    }
+
+    /// The tags and digests of every image on the node.
+    pub async fn images(&self) -> Result<Vec<String>> {
+        let reply: Images = self.call("/runtime.v1.ImageService/ListImages", Nothing {}, CALL_TIMEOUT).await?;
+        Ok(reply.items.into_iter().flat_map(|image| [image.tags, image.digests].concat()).collect())
+    }
+
+    /// Every name of an image; none if it is not on the node.
+    pub async fn image_names(&self, image: &str) -> Result<Vec<String>> {
+        let reply: Images = self.call("/runtime.v1.ImageService/ImageStatus", image_request(image), CALL_TIMEOUT).await?;
+        Ok(reply.items.into_iter().flat_map(|image| [vec![image.id], image.tags, image.digests].concat()).collect())
+    }
+
+    pub async fn pull(&self, image: &str) -> Result<()> {
+        self.client.call::<_, Nothing>("/runtime.v1.ImageService/PullImage", image_request(image), PULL_TIMEOUT).await.map(drop)
+    }
+}
+
+fn image_request(image: &str) -> ImageRequest {
+    ImageRequest { image: Some(ImageSpec { name: image.into() }) }
+}
+
+fn container(listed: &messages::Container) -> Container {
+    let state = match listed.state {
+        1 => ContainerState::Running,
+        2 => ContainerState::Exited,
+        _ => ContainerState::Starting,
+    };
+    Container { id: listed.id.clone(), state }
+}
+
+/// The end of a container's log, without the time, stream and tag that the runtime puts on each line.
+fn log_tail(path: &str) -> std::io::Result<Vec<String>> {
+    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
+    let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
+    file.take(LOG_TAIL_BYTES).read_to_end(&mut bytes)?;
+    let text = String::from_utf8_lossy(&bytes);
+    Ok(text.lines().skip(usize::from(start > 0)).filter_map(|line| line.splitn(4, ' ').nth(3)).map(str::to_owned).collect())
+}

@@ -1,0 +1,235 @@
+//! Reading files, and replacing them so that a crash leaves either the old one or the new one.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{fchown, DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::error::{Context, Error, Result};
+
+/// The journal is the largest file that is read whole.
+const LARGEST_FILE: u64 = 64 << 20;
+
+/// A node's file system. Paths are the node's own, and are resolved under `root`.
+#[derive(Clone, Debug)]
+pub struct Disk {
+    root: Option<PathBuf>,
+}
+
+impl Disk {
+    pub fn system() -> Self {
+        Self { root: None }
+    }
+
+    #[cfg(test)]
+    pub fn under(root: &Path) -> Self {
+        Self { root: Some(root.to_owned()) }
+    }
+
+    pub fn locate(&self, path: impl AsRef<Path>) -> PathBuf {
+        let path = path.as_ref();
+        self.root.as_ref().map_or_else(|| path.to_owned(), |root| root.join(path.strip_prefix("/").unwrap_or(path)))
+    }
+
+    pub fn exists(&self, path: impl AsRef<Path>) -> bool {
+        self.locate(path).exists()
+    }
+
+    pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
+        let (path, mut bytes) = (path.as_ref(), Vec::new());
+        match File::open(self.locate(path)).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            Err(error) => {
+                return Err(Error::failed(format!("cannot read {}: {error}", path.display()))
+                    .hint("check that it is a file, and that you may read it"));
+            }
+            Ok(_) => {}
+        }
+        let fault = if bytes.len() as u64 > LARGEST_FILE { "is far too large" } else { "is not UTF-8 text" };
+        let text = Some(bytes).filter(|bytes| bytes.len() as u64 <= LARGEST_FILE).and_then(decode_text);
+        text.map(Some).ok_or_else(|| {
+            Error::invalid(format!("{} {fault}", path.display())).hint("check that this is the file you meant")
+        })
+    }
+
+    pub fn require(&self, path: impl AsRef<Path>) -> Result<String> {
+        let path = path.as_ref();
+        self.read(path)?.ok_or_else(|| {
+            Error::failed(format!("{} does not exist", path.display())).hint("check the path, or restore the file")
+        })
+    }
+
+    /// The entries of a folder in lexical order; none if there is no such folder.
+    pub fn list(&self, folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let folder = folder.as_ref();
+        let entries = match fs::read_dir(self.locate(folder)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+            other => other.context(format!("cannot list {}", folder.display()))?,
+        };
+        let mut paths: Vec<_> = entries.flatten().map(|entry| folder.join(entry.file_name())).collect();
+        paths.sort();
+        Ok(paths)
+    }
+
+    pub fn modified(&self, path: impl AsRef<Path>) -> Result<Timestamp> {
+        let path = path.as_ref();
+        let time = fs::metadata(self.locate(path)).and_then(|metadata| metadata.modified()).context(path.display())?;
+        Timestamp::try_from(time).context(path.display())
+    }
+
+    /// Bytes free on the file system that holds, or would hold, this path.
+    pub fn free_bytes(&self, path: impl AsRef<Path>) -> Option<u64> {
+        let stats = self.locate(path).ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        Some(stats.f_bavail.saturating_mul(stats.f_frsize))
+    }
+
+    /// Replaces a file, keeping its owner and mode and following links. A new file gets `mode`.
+    pub fn write(&self, path: impl AsRef<Path>, text: &str, mode: u32) -> Result<()> {
+        let mut draft = self.draft(path, mode)?;
+        draft.append(text.as_bytes())?;
+        draft.commit()
+    }
+
+    pub fn draft(&self, path: impl AsRef<Path>, mode: u32) -> Result<Draft> {
+        let named = self.locate(&path);
+        Draft::start(named, mode).map_err(|error| write_failure(path.as_ref(), &error))
+    }
+
+    pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
+        match fs::remove_file(self.locate(&path)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(write_failure(path.as_ref(), &error)),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Windows tools save text as UTF-16 with a byte-order mark.
+fn decode_text(bytes: Vec<u8>) -> Option<String> {
+    let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return String::from_utf8(bytes).ok(),
+    };
+    let (pairs, _) = bytes[2..].as_chunks::<2>();
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
+}
+
+fn write_failure(path: &Path, error: &io::Error) -> Error {
+    Error::failed(format!("cannot write {}: {error}", path.display()))
+        .hint("check that the file system has room and is not read-only")
+}
+
+/// A file being written beside its destination. Dropped without a commit, it leaves nothing.
+pub struct Draft {
+    file: File,
+    temporary: PathBuf,
+    named: PathBuf,
+    /// Where `named` leads, if it is a link.
+    destination: PathBuf,
+}
+
+impl Draft {
+    fn start(named: PathBuf, mode: u32) -> io::Result<Self> {
+        let destination = fs::canonicalize(&named).or_else(|_| std::path::absolute(&named))?;
+        let temporary = hidden_beside(&destination);
+        create_folder(folder_of(&destination))?;
+        let _ = fs::remove_file(&temporary);
+        let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        let draft = Self { file, temporary, named, destination };
+        let old = fs::metadata(&draft.destination).ok();
+        if let Some(old) = &old {
+            fchown(&draft.file, Some(old.uid()), Some(old.gid()))?;
+        }
+        draft.file.set_permissions(Permissions::from_mode(old.map_or(mode, |old| old.mode())))?;
+        Ok(draft)
+    }
+
+    pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|error| write_failure(&self.named, &error))
+    }
+
+    /// Opens what has been written so far, once it is on the disk.
+    pub fn read_back(&self) -> Result<File> {
+        self.file.sync_all().and_then(|()| File::open(&self.temporary)).map_err(|error| write_failure(&self.named, &error))
+    }
+
+    pub fn commit(self) -> Result<()> {
+        self.rename().map_err(|error| write_failure(&self.named, &error))
+    }
+
+    fn rename(&self) -> io::Result<()> {
+        self.file.sync_all()?;
+        fs::rename(&self.temporary, &self.destination)?;
+        File::open(folder_of(&self.destination))?.sync_all()?;
+        // The kubelet watches only the folder that holds the link, so the link is laid again.
+        if let Ok(target) = fs::read_link(&self.named) {
+            let twin = hidden_beside(&self.named);
+            let _ = fs::remove_file(&twin);
+            std::os::unix::fs::symlink(target, &twin)?;
+            fs::rename(twin, &self.named)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(&self.temporary);
+    }
+}
+
+fn folder_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("/"))
+}
+
+/// The kubelet skips a file whose name starts with a dot.
+fn hidden_beside(path: &Path) -> PathBuf {
+    folder_of(path).join(format!(".{}.kubewinch", path.file_name().unwrap_or_default().to_string_lossy()))
+}
+
+/// Each new folder is synced into its parent, or a power cut could take the files in it along.
+fn create_folder(folder: &Path) -> io::Result<()> {
+    if folder.exists() {
+        return Ok(());
+    }
+    create_folder(folder_of(folder))?;
+    DirBuilder::new().mode(0o700).create(folder)?;
+    File::open(folder_of(folder))?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_replaced_file_keeps_its_mode_and_its_link() {
+        let root = tempfile::tempdir().unwrap();
+        let disk = Disk::under(root.path());
+        disk.write("/real/file", "old", 0o640).unwrap();
+        std::os::unix::fs::symlink("real/file", disk.locate("/link")).unwrap();
+
+        disk.write("/link", "new", 0o600).unwrap();
+
+        assert_eq!(fs::read_link(disk.locate("/link")).unwrap(), Path::new("real/file"));
+        assert_eq!(disk.require("/real/file").unwrap(), "new");
+        assert_eq!(fs::metadata(disk.locate("/real/file")).unwrap().mode() & 0o777, 0o640);
+        assert_eq!(disk.list("/real").unwrap(), [Path::new("/real/file")]);
+    }
+
+    #[test]
+    fn an_abandoned_draft_leaves_the_old_file_alone() {
+        let root = tempfile::tempdir().unwrap();
+        let disk = Disk::under(root.path());
+        disk.write("/file", "old", 0o600).unwrap();
+        disk.draft("/file", 0o600).unwrap().append(b"half").unwrap();
+        assert_eq!((disk.require("/file").unwrap().as_str(), disk.list("/").unwrap().len()), ("old", 1));
+    }
+
+    #[test]
+    fn utf_16_is_read_and_other_bytes_are_refused() {
+        assert_eq!(decode_text(vec![0xff, 0xfe, b'a', 0, 0xe9, 0]).unwrap(), "aé");
+        assert_eq!(decode_text(vec![b'a', 0xe9]), None);
+    }
+}

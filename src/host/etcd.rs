@@ -1,0 +1,188 @@
+//! etcd's own API: health, leadership and snapshots. Nothing here writes a key.
+
+use std::io::Read;
+use std::time::Duration;
+
+use aws_lc_rs::digest;
+use futures::future::join_all;
+use prost::Message;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+
+use super::disk::Draft;
+use super::grpc::{self, Client, Nothing};
+use crate::error::{Context, Error, Result};
+use crate::model::{EtcdMember, EtcdStatus, TlsFiles};
+
+/// Long enough for a member on a slow disk.
+const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const SNAPSHOT_SILENCE: Duration = Duration::from_secs(60);
+const HASH_BYTES: u64 = 32;
+
+#[derive(Clone, PartialEq, Message)]
+struct Id {
+    /// A member's id in a response header.
+    #[prost(uint64, tag = "2")]
+    member: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct StatusReply {
+    #[prost(message, optional, tag = "1")]
+    header: Option<Id>,
+    #[prost(string, tag = "2")]
+    version: String,
+    #[prost(uint64, tag = "3")]
+    database_bytes: u64,
+    #[prost(uint64, tag = "4")]
+    leader: u64,
+    #[prost(uint64, tag = "7")]
+    applied_index: u64,
+    #[prost(string, repeated, tag = "8")]
+    errors: Vec<String>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct MemberList {
+    #[prost(message, repeated, tag = "2")]
+    members: Vec<Member>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Member {
+    #[prost(string, tag = "2")]
+    name: String,
+    #[prost(string, repeated, tag = "3")]
+    peer_urls: Vec<String>,
+    #[prost(string, repeated, tag = "4")]
+    client_urls: Vec<String>,
+    #[prost(bool, tag = "5")]
+    learner: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Range {
+    #[prost(string, tag = "1")]
+    key: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct MoveLeader {
+    #[prost(uint64, tag = "1")]
+    target: u64,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct SnapshotChunk {
+    #[prost(bytes = "vec", tag = "3")]
+    blob: Vec<u8>,
+}
+
+/// A connection to one member.
+pub struct Etcd {
+    client: Client,
+}
+
+impl Etcd {
+    pub fn at(url: &str, tls: &TlsFiles) -> Result<Self> {
+        let mut endpoint = Endpoint::from_shared(url.to_owned()).context(url)?;
+        if url.starts_with("https:") {
+            let read = |path: &std::path::Path| std::fs::read(path).context(path.display());
+            // An IPv6 address is a server name only without its brackets.
+            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
+            let mut config = ClientTlsConfig::new().domain_name(host).ca_certificate(Certificate::from_pem(read(&tls.ca)?));
+            if !tls.certificate.as_os_str().is_empty() {
+                config = config.identity(Identity::from_pem(read(&tls.certificate)?, read(&tls.key)?));
+            }
+            endpoint = endpoint.tls_config(config).context(tls.certificate.display())?;
+        }
+        Ok(Self { client: Client::new(endpoint) })
+    }
+
+    pub async fn status(&self) -> Result<EtcdStatus> {
+        let reply: StatusReply = self.client.call("/etcdserverpb.Maintenance/Status", Nothing {}, CALL_TIMEOUT).await?;
+        Ok(EtcdStatus {
+            id: reply.header.unwrap_or_default().member,
+            leader: reply.leader,
+            version: reply.version.parse()?,
+            database_bytes: reply.database_bytes,
+            applied_index: reply.applied_index,
+            alarms: reply.errors,
+        })
+    }
+
+    /// A linearizable read, which succeeds only through a quorum and on a member that has caught up.
+    pub async fn read_through_quorum(&self) -> Result<()> {
+        self.client.call::<_, Nothing>("/etcdserverpb.KV/Range", Range { key: "health".into() }, CALL_TIMEOUT).await.map(drop)
+    }
+
+    /// Every member of this one's cluster, each asked for its own status.
+    pub async fn members(&self, tls: &TlsFiles) -> Result<Vec<EtcdMember>> {
+        let list: MemberList = self.client.call("/etcdserverpb.Cluster/MemberList", Nothing {}, CALL_TIMEOUT).await?;
+        let mut members = join_all(list.members.into_iter().map(|member| async move {
+            let Some(url) = member.client_urls.first() else {
+                let url = member.peer_urls.join(",");
+                let status = Err("it was added to the cluster but has never started".into());
+                return EtcdMember { name: url.clone(), url, learner: member.learner, status };
+            };
+            EtcdMember { name: member.name, learner: member.learner, ..ask(url, tls).await }
+        }))
+        .await;
+        members.sort_by(|a, b| a.name.cmp(&b.name));
+        Ok(members)
+    }
+
+    /// Only the leader can be asked this.
+    pub async fn move_leader(&self, target: u64) -> Result<()> {
+        self.client.call::<_, Nothing>("/etcdserverpb.Maintenance/MoveLeader", MoveLeader { target }, CALL_TIMEOUT).await.map(drop)
+    }
+
+    /// Streams a snapshot into the draft, and keeps it only if what reached the disk matches its checksum.
+    pub async fn snapshot(&self, mut draft: Draft) -> Result<()> {
+        let opening = self.client.stream::<_, SnapshotChunk>("/etcdserverpb.Maintenance/Snapshot", Nothing {});
+        let mut stream = grpc::within(SNAPSHOT_SILENCE, opening).await?;
+        while let Some(chunk) = grpc::within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await? {
+            draft.append(&chunk.blob)?;
+        }
+        let file = draft.read_back()?;
+        let length = file.metadata().context("the snapshot")?.len();
+        verify(file, length)?;
+        draft.commit()
+    }
+}
+
+/// The member at one URL, named after it.
+pub async fn ask(url: &str, tls: &TlsFiles) -> EtcdMember {
+    let status = async { Etcd::at(url, tls)?.status().await }.await.map_err(|error| error.cause);
+    EtcdMember { name: url.to_owned(), url: url.to_owned(), learner: false, status }
+}
+
+/// A snapshot is the database followed by its SHA-256.
+fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
+    let (mut hash, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
+    let mut database = snapshot.by_ref().take(length.saturating_sub(HASH_BYTES));
+    while let count @ 1.. = database.read(&mut buffer).context("the snapshot")? {
+        hash.update(&buffer[..count]);
+    }
+    let mut expected = Vec::new();
+    snapshot.read_to_end(&mut expected).context("the snapshot")?;
+    if length <= HASH_BYTES || hash.finish().as_ref() != expected {
+        return Err(Error::failed("the snapshot does not match its checksum").hint("check the disk and etcd's log"));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_damaged_or_cut_snapshot_is_rejected() {
+        let database = vec![7; 3 << 20];
+        let mut snapshot = [&database, digest::digest(&digest::SHA256, &database).as_ref()].concat();
+        let passes = |bytes: &[u8]| verify(bytes, bytes.len() as u64).is_ok();
+        assert!(passes(&snapshot));
+        assert!(!passes(&snapshot[..database.len()]) && !passes(&[]));
+        snapshot[1 << 20] ^= 1;
+        assert!(!passes(&snapshot));
+    }
+}

@@ -1,0 +1,64 @@
+//! Just enough gRPC for the container runtime and etcd, without generated code.
+
+use std::time::Duration;
+
+use http::uri::PathAndQuery;
+use tonic::client::Grpc;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status, Streaming};
+use tonic_prost::ProstCodec;
+
+use crate::error::{root_cause, Context, Error, Result};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// A busy node lists more than tonic's default of 4 MiB.
+const LARGEST_REPLY: usize = 64 << 20;
+
+/// A request or reply of which nothing is used.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Nothing {}
+
+#[derive(Clone)]
+pub struct Client {
+    grpc: Grpc<Channel>,
+}
+
+impl Client {
+    /// Connects at the first call, and again after the server has restarted.
+    pub fn new(endpoint: Endpoint) -> Self {
+        let channel = endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy();
+        Self { grpc: Grpc::new(channel).max_decoding_message_size(LARGEST_REPLY) }
+    }
+
+    pub async fn call<Q, A>(&self, method: &'static str, request: Q, timeout: Duration) -> Result<A>
+    where
+        Q: prost::Message + 'static,
+        A: prost::Message + Default + 'static,
+    {
+        within(timeout, async {
+            let mut stream = self.stream(method, request).await?;
+            stream.message().await.map_err(failure)?.ok_or_else(|| Error::failed("the answer was empty"))
+        })
+        .await
+    }
+
+    pub async fn stream<Q, A>(&self, method: &'static str, request: Q) -> Result<Streaming<A>>
+    where
+        Q: prost::Message + 'static,
+        A: prost::Message + Default + 'static,
+    {
+        let mut grpc = self.grpc.clone();
+        grpc.ready().await.context("cannot connect")?;
+        let call = grpc.server_streaming(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
+        Ok(call.await.map_err(failure)?.into_inner())
+    }
+}
+
+pub async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Error::failed(format!("no answer in {} s", timeout.as_secs())));
+    tokio::time::timeout(timeout, call).await.unwrap_or_else(late)
+}
+
+pub fn failure(status: Status) -> Error {
+    Error::failed(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), root_cause))
+}

@@ -1,0 +1,11 @@
+//! The node itself: its files, systemd, the container runtime and etcd.
+
+pub mod cri;
+mod disk;
+pub mod etcd;
+mod grpc;
+mod lock;
+pub mod system;
+
+pub use disk::Disk;
+pub use lock::HostLock;

@@ -1,0 +1,103 @@
+//! systemd, the kernel and the kubelet's process.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::process::Command;
+
+use crate::error::{Context, Error, Result};
+
+const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(100);
+
+async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result<String> {
+    let line = format!("{program} {}", arguments.join(" "));
+    let mut command = Command::new(program);
+    // A group of its own, so that Ctrl-C at the terminal does not cut it short.
+    command.args(arguments).stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+    let output = tokio::time::timeout(timeout, command.output()).await.context(&line)?.context(&line)?;
+    if !output.status.success() {
+        return Err(Error::failed(format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim())));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+}
+
+pub async fn is_active(unit: &str) -> bool {
+    run("systemctl", &["is-active", "--quiet", unit], QUERY_TIMEOUT).await.is_ok()
+}
+
+pub async fn restart_kubelet() -> Result<()> {
+    let restarted = run("systemctl", &["restart", "kubelet"], RESTART_TIMEOUT).await;
+    restarted.map(drop).map_err(|error| error.hint("see `journalctl -u kubelet`"))
+}
+
+pub async fn kubelet_log() -> String {
+    let arguments = ["--unit=kubelet", "--lines=400", "--output=cat", "--no-pager"];
+    run("journalctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default()
+}
+
+/// What systemd knows of the kubelet.
+#[derive(Default)]
+pub struct KubeletUnit {
+    /// The command line of the running process; empty if none runs.
+    pub running: Vec<String>,
+    /// The unit's own `ExecStart` and `Environment` settings.
+    pub settings: String,
+    pub environment_files: Vec<PathBuf>,
+}
+
+pub async fn kubelet_unit() -> KubeletUnit {
+    let arguments = ["show", "--property=MainPID,ExecStart,Environment,EnvironmentFiles", "kubelet"];
+    let mut unit = KubeletUnit::default();
+    for line in run("systemctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default().lines() {
+        match line.split_once('=').unwrap_or_default() {
+            ("MainPID", id) => {
+                let line = std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
+                unit.running = line.split_terminator('\0').map(str::to_owned).collect();
+            }
+            ("ExecStart", value) => unit.settings.extend(value.split(" ; ").filter_map(|f| f.strip_prefix("argv[]="))),
+            ("Environment", value) => unit.settings += &format!(" {} ", value.replace('"', " ").replace("=--", "= --")),
+            ("EnvironmentFiles", value) => unit.environment_files.extend(value.split(" (").next().map(PathBuf::from)),
+            _ => {}
+        }
+    }
+    unit
+}
+
+/// The version of the kubelet that is installed, which need not be the one that runs.
+pub async fn installed_kubelet(program: &str) -> Option<String> {
+    Some(run(program, &["--version"], QUERY_TIMEOUT).await.ok()?.rsplit(' ').next()?.to_owned())
+}
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().to_lowercase()
+}
+
+pub fn has_address(address: std::net::IpAddr) -> bool {
+    std::net::UdpSocket::bind((address, 0)).is_ok()
+}
+
+/// The control groups that the kubelet made for a pod, under either driver and either version.
+pub fn pod_cgroups(uid: &str) -> Vec<PathBuf> {
+    fn search(folder: &Path, names: &[String], depth: usize, found: &mut Vec<PathBuf>) {
+        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+            let name = entry.file_name().to_string_lossy().into_owned();
+            if names.iter().any(|wanted| name.contains(wanted)) {
+                found.push(entry.path());
+            } else if depth < 4 && (depth == 0 || name.contains("kube") || name == "burstable" || name == "besteffort") {
+                // Other pods' groups are not worth entering.
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !name.contains("-pod") {
+                    search(&entry.path(), names, depth + 1, found);
+                }
+            }
+        }
+    }
+    let mut found = Vec::new();
+    search(Path::new("/sys/fs/cgroup"), &[format!("pod{uid}"), format!("pod{}", uid.replace('-', "_"))], 0, &mut found);
+    found
+}

@@ -1,0 +1,138 @@
+//! CoreDNS and kube-proxy, as kubeadm generates them.
+
+use serde_json::{json, Value};
+
+use super::cluster_config::ClusterConfig;
+use super::release::{Change, Release};
+use super::{patches, rbac};
+use crate::model::json::JsonExt;
+use crate::model::ObjectRef;
+use crate::yaml;
+
+pub const CONTAINER: &str = "/spec/template/spec/containers/0";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addon {
+    CoreDns,
+    KubeProxy,
+}
+
+impl Addon {
+    pub const ALL: [Self; 2] = [Self::CoreDns, Self::KubeProxy];
+
+    /// The name of its workload, container, ConfigMap and phase.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::CoreDns => "coredns",
+            Self::KubeProxy => "kube-proxy",
+        }
+    }
+
+    pub fn patch_target(self) -> &'static str {
+        match self {
+            Self::CoreDns => patches::COREDNS,
+            Self::KubeProxy => patches::KUBE_PROXY,
+        }
+    }
+
+    pub fn workload(self) -> ObjectRef {
+        ObjectRef::system("apps/v1", if self == Self::CoreDns { "Deployment" } else { "DaemonSet" }, self.name())
+    }
+
+    pub fn config_map(self) -> ObjectRef {
+        ObjectRef::config_map(self.name())
+    }
+
+    pub fn disabled(self, config: &ClusterConfig) -> bool {
+        match self {
+            Self::CoreDns => config.dns.disabled,
+            Self::KubeProxy => config.proxy.disabled,
+        }
+    }
+
+    pub fn rbac(self) -> Vec<Value> {
+        match self {
+            Self::CoreDns => rbac::coredns(),
+            Self::KubeProxy => rbac::kube_proxy(),
+        }
+    }
+
+    /// The add-on's own container in a workload.
+    pub fn container(self, workload: &Value) -> &Value {
+        let containers = workload.items("/spec/template/spec/containers");
+        containers.iter().find(|container| container["name"] == self.name()).unwrap_or(&Value::Null)
+    }
+
+    pub fn render(self, config: &ClusterConfig, release: &Release, proxy_variables: &[Value]) -> Value {
+        let mut workload = yaml::template(match self {
+            Self::CoreDns => include_str!("templates/coredns.yaml"),
+            Self::KubeProxy => include_str!("templates/kube-proxy.yaml"),
+        });
+        let container = workload.pointer_mut(CONTAINER).expect("each template has a container");
+        let mut extend = |list: &str, more: &[Value]| container[list] = [container[list].items(""), more].concat().into();
+        match self {
+            Self::KubeProxy => {
+                extend("env", proxy_variables);
+                container["image"] = config.kubernetes_image("kube-proxy", &release.version).into();
+            }
+            Self::CoreDns => {
+                if release.has(Change::NamedProbePorts) {
+                    let port = |name, number| json!({"name": name, "containerPort": number, "protocol": "TCP"});
+                    extend("ports", &[port("liveness-probe", 8080), port("readiness-probe", 8181)]);
+                    container["livenessProbe"]["httpGet"]["port"] = "liveness-probe".into();
+                    container["readinessProbe"]["httpGet"]["port"] = "readiness-probe".into();
+                }
+                container["image"] = config.coredns_image(release).into();
+            }
+        }
+        workload
+    }
+}
+
+pub fn corefile(config: &ClusterConfig, release: &Release) -> String {
+    let domain = &config.networking.dns_domain;
+    let block = |head: &str, options: &[&str]| {
+        let body: String = options.iter().map(|option| format!("       {option}\n")).collect();
+        if options.is_empty() { format!("    {head}\n") } else { format!("    {head} {{\n{body}    }}\n") }
+    };
+    let uncached = [format!("disable success {domain}"), format!("disable denial {domain}")];
+    let uncached = uncached.each_ref().map(String::as_str);
+    let reverse = "in-addr.arpa ip6.arpa";
+    let plugins = [
+        block("errors", &[]),
+        block("health", &["lameduck 5s"]),
+        block("ready", &[]),
+        block(&format!("kubernetes {domain} {reverse}"), &["pods insecure", &format!("fallthrough {reverse}"), "ttl 30"]),
+        block("prometheus :9153", &[]),
+        block("forward . /etc/resolv.conf", &["max_concurrent 1000"]),
+        block("cache 30", if release.has(Change::CorednsCacheExclusions) { &uncached } else { &[] }),
+        block("loop", &[]),
+        block("reload", &[]),
+        block("loadbalance", &[]),
+    ];
+    format!(".:53 {{\n{}}}\n", plugins.concat())
+}
+
+/// Whether some kubeadm wrote this Corefile. Any other one is the operator's, and is never touched.
+pub fn is_stock_corefile(text: &str, config: &ClusterConfig) -> bool {
+    Release::all().any(|release| same_words(&corefile(config, &release), text))
+}
+
+pub fn same_words(a: &str, b: &str) -> bool {
+    a.split_whitespace().eq(b.split_whitespace())
+}
+
+/// kube-proxy's configuration with the defaults that this release would add to it.
+pub fn kube_proxy_config(stored: &Value, config: &ClusterConfig, release: &Release) -> Value {
+    let mut document = stored.clone();
+    if release.has(Change::TextLogOptions) {
+        document.fill_from(&json!({"logging": {"options": {"text": {"infoBufferSize": "0"}}}}));
+    }
+    if release.has(Change::ExplicitProxyMode) {
+        document.fill_from(&json!({"mode": "iptables"}));
+    }
+    if !config.networking.pod_subnet.is_empty() {
+        document.fill_from(&json!({"clusterCIDR": config.networking.pod_subnet}));
+    }
+    document
+}

@@ -1,0 +1,382 @@
+//! kubeadm's ClusterConfiguration, in v1beta3 and v1beta4.
+
+use std::collections::BTreeMap;
+
+use jiff::SignedDuration;
+use serde::de::IgnoredAny;
+use serde::Deserialize;
+use serde_json::{json, Value};
+
+use super::decode::{decode, Source, UnknownField};
+use super::release::{Change, Release};
+use crate::error::{Error, Result};
+use crate::model::json::JsonExt;
+use crate::model::{paths, Component, Version};
+
+pub const V1BETA3: &str = "kubeadm.k8s.io/v1beta3";
+pub const V1BETA4: &str = "kubeadm.k8s.io/v1beta4";
+pub const DEFAULT_REPOSITORY: &str = "registry.k8s.io";
+const EXTRA_ARGS: [&str; 4] =
+    ["/apiServer/extraArgs", "/controllerManager/extraArgs", "/scheduler/extraArgs", "/etcd/local/extraArgs"];
+
+/// The defaulted configuration. Fields with a leading underscore play no part in an upgrade.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct ClusterConfig {
+    pub kubernetes_version: String,
+    pub cluster_name: String,
+    pub control_plane_endpoint: String,
+    pub certificates_dir: String,
+    pub image_repository: String,
+    pub feature_gates: BTreeMap<String, bool>,
+    pub networking: Networking,
+    pub dns: Dns,
+    pub proxy: Proxy,
+    pub etcd: Etcd,
+    pub api_server: Extras,
+    pub controller_manager: Extras,
+    pub scheduler: Extras,
+    certificate_validity_period: String,
+    _api_version: IgnoredAny,
+    _kind: IgnoredAny,
+    _encryption_algorithm: IgnoredAny,
+    _ca_certificate_validity_period: IgnoredAny,
+    /// The whole document as v1beta4, so that storing it again loses no field.
+    #[serde(skip)]
+    document: Value,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Networking {
+    pub service_subnet: String,
+    pub pod_subnet: String,
+    pub dns_domain: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Dns {
+    pub image_repository: String,
+    pub image_tag: String,
+    pub disabled: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Proxy {
+    pub disabled: bool,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Etcd {
+    /// Unused when `external` is set.
+    pub local: LocalEtcd,
+    pub external: Option<ExternalEtcd>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct LocalEtcd {
+    pub image_repository: String,
+    pub image_tag: String,
+    pub data_dir: String,
+    pub extra_args: Vec<Arg>,
+    pub extra_envs: Vec<Value>,
+    #[serde(rename = "serverCertSANs")]
+    _server_cert_sans: IgnoredAny,
+    #[serde(rename = "peerCertSANs")]
+    _peer_cert_sans: IgnoredAny,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct ExternalEtcd {
+    pub endpoints: Vec<String>,
+    pub ca_file: String,
+    pub cert_file: String,
+    pub key_file: String,
+    _http_endpoints: IgnoredAny,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase", deny_unknown_fields)]
+pub struct Extras {
+    pub extra_args: Vec<Arg>,
+    pub extra_envs: Vec<Value>,
+    pub extra_volumes: Vec<HostPathMount>,
+    #[serde(rename = "certSANs")]
+    _cert_sans: IgnoredAny,
+    /// Only v1beta3's API server has it.
+    pub timeout_for_control_plane: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Arg {
+    pub name: String,
+    #[serde(default)]
+    pub value: String,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(rename_all = "camelCase", deny_unknown_fields)]
+pub struct HostPathMount {
+    pub name: String,
+    pub host_path: String,
+    pub mount_path: String,
+    #[serde(default)]
+    pub read_only: bool,
+    #[serde(default)]
+    pub path_type: String,
+}
+
+impl ClusterConfig {
+    pub fn parse(document: &Value, source: Source) -> Result<(Self, Vec<UnknownField>)> {
+        let api_version = document.text("/apiVersion");
+        if document["kind"] != "ClusterConfiguration" || ![V1BETA3, V1BETA4].contains(&api_version) {
+            return Err(Error::invalid(format!("{} is no ClusterConfiguration of {V1BETA3} or {V1BETA4}", source.name))
+                .hint("correct its kind and apiVersion; `kubeadm config migrate` converts older forms"));
+        }
+        let mut document = document.clone();
+        document.drop_nulls();
+        if api_version == V1BETA3 {
+            list_extra_args(&mut document);
+        }
+        fill_defaults(&mut document);
+        let (mut config, unknown) = decode::<Self>(&document, source)?;
+        config.document = document;
+        config.validate().map_err(|fault| {
+            Error::invalid(format!("{}: {fault}", source.name)).hint("correct that field and run the command again")
+        })?;
+        Ok((config, unknown))
+    }
+
+    fn validate(&self) -> Result<(), String> {
+        let subnets = [("serviceSubnet", &self.networking.service_subnet), ("podSubnet", &self.networking.pod_subnet)];
+        for (field, list) in subnets {
+            if !list.is_empty() && list.split(',').any(|subnet| subnet.trim().parse::<ipnet::IpNet>().is_err()) {
+                return Err(format!("networking.{field} is not a list of subnets"));
+            }
+        }
+        if !self.certificates_dir.starts_with('/') {
+            return Err("certificatesDir is not an absolute path".into());
+        }
+        if super::go_duration(&self.certificate_validity_period).is_none_or(|period| !period.is_positive()) {
+            return Err("certificateValidityPeriod is not a duration such as 8760h".into());
+        }
+        if self.etcd.external.as_ref().is_some_and(|external| external.endpoints.is_empty()) {
+            return Err("etcd.external has no endpoints".into());
+        }
+        for component in Component::ALL {
+            if self.extra_args(component).iter().any(|arg| arg.name.is_empty()) {
+                return Err(format!("an extra argument of {component} has no name"));
+            }
+            if self.extra_envs(component).iter().any(|variable| variable.text("/name").is_empty()) {
+                return Err(format!("an extra variable of {component} has no name"));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn extras(&self, component: Component) -> Option<&Extras> {
+        match component {
+            Component::Etcd => None,
+            Component::ApiServer => Some(&self.api_server),
+            Component::ControllerManager => Some(&self.controller_manager),
+            Component::Scheduler => Some(&self.scheduler),
+        }
+    }
+
+    pub fn extra_args(&self, component: Component) -> &[Arg] {
+        self.extras(component).map_or(&self.etcd.local.extra_args, |extras| &extras.extra_args)
+    }
+
+    /// The last value given for this flag.
+    pub fn extra_arg(&self, component: Component, name: &str) -> Option<&str> {
+        self.extra_args(component).iter().rfind(|arg| arg.name == name).map(|arg| arg.value.as_str())
+    }
+
+    pub fn extra_envs(&self, component: Component) -> &[Value] {
+        self.extras(component).map_or(&self.etcd.local.extra_envs, |extras| &extras.extra_envs)
+    }
+
+    pub fn certificate_validity(&self) -> SignedDuration {
+        super::go_duration(&self.certificate_validity_period).unwrap_or(SignedDuration::from_hours(8760))
+    }
+
+    pub fn image(&self, component: Component, release: &Release) -> String {
+        let local = &self.etcd.local;
+        match component {
+            Component::Etcd => format!(
+                "{}/etcd:{}",
+                or(&local.image_repository, &self.image_repository),
+                or(&local.image_tag, release.etcd_tag())
+            ),
+            _ => self.kubernetes_image(component.name(), &release.version),
+        }
+    }
+
+    pub fn kubernetes_image(&self, name: &str, version: &Version) -> String {
+        format!("{}/{name}:{}", self.image_repository, version.tag())
+    }
+
+    pub fn coredns_image(&self, release: &Release) -> String {
+        let repository = or(&self.dns.image_repository, &self.image_repository);
+        let folder = if repository == DEFAULT_REPOSITORY { "/coredns" } else { "" };
+        format!("{repository}{folder}/coredns:{}", or(&self.dns.image_tag, release.coredns_tag()))
+    }
+
+    pub fn pause_image(&self, release: &Release) -> String {
+        format!("{}/pause:{}", self.image_repository, release.pause_tag())
+    }
+
+    /// This configuration with nothing chosen. Files that differ from its rendering in the same
+    /// place as the real configuration's does, but in another way, contradict the configuration.
+    pub fn bare(&self) -> Self {
+        Self {
+            cluster_name: "kubernetes".into(),
+            certificates_dir: self.certificates_dir.clone(),
+            image_repository: DEFAULT_REPOSITORY.into(),
+            api_server: Extras {
+                timeout_for_control_plane: self.api_server.timeout_for_control_plane.clone(),
+                ..Extras::default()
+            },
+            ..Self::default()
+        }
+    }
+
+    /// What two configurations must share to be the same one.
+    pub fn comparable(&self) -> Value {
+        let mut document = self.document.clone();
+        document.drop_key("", "kubernetesVersion");
+        document.drop_key("/apiServer", "timeoutForControlPlane");
+        // Up to 1.29 kubeadm stored this default as if the user had given it.
+        if let Some(Value::Array(args)) = document.pointer_mut(EXTRA_ARGS[0]) {
+            args.retain(|arg| *arg != json!({"name": "authorization-mode", "value": "Node,RBAC"}));
+        }
+        for pointer in EXTRA_ARGS {
+            if let Some(Value::Array(args)) = document.pointer_mut(pointer) {
+                args.sort_by(|a, b| a.text("/name").cmp(b.text("/name")));
+            }
+        }
+        let mut document = super::meaning::tidy(&document);
+        document.sort_all_objects();
+        document
+    }
+
+    /// The document that this release's kubeadm keeps in its ConfigMap.
+    pub fn stored_form(&self, release: &Release) -> Value {
+        let mut document = self.document.clone();
+        document["kubernetesVersion"] = release.version.to_string().into();
+        if release.has(Change::V1beta4) {
+            document.drop_key("/apiServer", "timeoutForControlPlane");
+        } else {
+            to_v1beta3(&mut document);
+        }
+        document.sort_all_objects();
+        document
+    }
+}
+
+fn or<'a>(chosen: &'a str, default: &'a str) -> &'a str {
+    if chosen.is_empty() { default } else { chosen }
+}
+
+fn list_extra_args(document: &mut Value) {
+    for pointer in EXTRA_ARGS {
+        if let Some(args) = document.pointer_mut(pointer)
+            && let Value::Object(map) = args
+        {
+            map.sort_keys();
+            *args = map.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
+        }
+    }
+}
+
+fn to_v1beta3(document: &mut Value) {
+    document["apiVersion"] = V1BETA3.into();
+    for key in ["proxy", "encryptionAlgorithm", "certificateValidityPeriod", "caCertificateValidityPeriod"] {
+        document.drop_key("", key);
+    }
+    document.fill_from(&json!({"apiServer": {"timeoutForControlPlane": "4m0s"}}));
+    for pointer in EXTRA_ARGS {
+        if let Some(args) = document.pointer_mut(pointer) {
+            *args = args.items("").iter().map(|arg| (arg.text("/name"), arg.text("/value"))).collect();
+        }
+    }
+}
+
+fn fill_defaults(document: &mut Value) {
+    let algorithm = if document["featureGates"]["PublicKeysECDSA"] == true { "ECDSA-P256" } else { "RSA-2048" };
+    document["apiVersion"] = V1BETA4.into();
+    document.fill_from(&json!({
+        "apiServer": {}, "controllerManager": {}, "scheduler": {}, "dns": {}, "proxy": {},
+        "caCertificateValidityPeriod": "87600h0m0s",
+        "certificateValidityPeriod": "8760h0m0s",
+        "certificatesDir": paths::PKI,
+        "clusterName": "kubernetes",
+        "encryptionAlgorithm": algorithm,
+        "imageRepository": DEFAULT_REPOSITORY,
+        "networking": {"dnsDomain": "cluster.local", "serviceSubnet": "10.96.0.0/12"},
+    }));
+    if document["etcd"]["external"].is_null() {
+        document.fill_from(&json!({"etcd": {"local": {"dataDir": "/var/lib/etcd"}}}));
+    }
+    if let Some(Value::Array(names)) = document.pointer_mut("/apiServer/certSANs") {
+        for name in names {
+            if let Value::String(name) = name {
+                name.make_ascii_lowercase();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+pub fn config(fields: &str) -> ClusterConfig {
+    let text = format!("apiVersion: {V1BETA4}\nkind: ClusterConfiguration\n{fields}");
+    let source = Source { name: "test", text: &text };
+    ClusterConfig::parse(&crate::yaml::parse(&text, "test").unwrap(), source).unwrap().0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kubeadm::meaning;
+    use crate::kubeadm::release::release;
+
+    fn parse(version: &str, fields: &str) -> Result<(ClusterConfig, Vec<UnknownField>)> {
+        let text = format!("apiVersion: {version}\nkind: ClusterConfiguration\n{fields}");
+        ClusterConfig::parse(&crate::yaml::parse(&text, "f.yaml")?, Source { name: "f.yaml", text: &text })
+    }
+
+    #[test]
+    fn the_two_api_versions_and_empty_values_compare_equal() {
+        let old = "apiServer:\n  timeoutForControlPlane: 4m0s\n  extraArgs: {b: '2', a: '1'}\ndns: null\nfeatureGates: {}";
+        let new = "apiServer:\n  extraArgs: [{name: b, value: '2'}, {name: a, value: '1'}]\n  certSANs: []\n\
+                   kubernetesVersion: v1.34.3\ncertificateValidityPeriod: 8760h\nclusterName: ''\nproxy: {disabled: false}";
+        assert!(meaning::same(&parse(V1BETA3, old).unwrap().0.comparable(), &config(new).comparable()));
+        assert!(!meaning::same(&config("clusterName: other").comparable(), &config("").comparable()));
+    }
+
+    #[test]
+    fn an_unknown_field_is_named_with_its_line_and_is_still_stored() {
+        let (config, unknown) = parse(V1BETA4, "networking:\n  podSubnt: 10.0.0.0/8\nvendor: x").unwrap();
+        let found: Vec<_> = unknown.iter().map(|field| (field.message.as_str(), field.misspelt)).collect();
+        assert_eq!(
+            found,
+            [
+                ("f.yaml, line 4: unknown field networking.podSubnt (did you mean podSubnet?)", true),
+                ("f.yaml, line 5: unknown field vendor", false)
+            ]
+        );
+        assert_eq!(config.stored_form(&release("1.34.3"))["vendor"], "x");
+    }
+
+    #[test]
+    fn a_value_of_the_wrong_type_is_not_quoted() {
+        let error = parse(V1BETA4, "apiServer:\n  extraArgs: s3cret").err().unwrap();
+        assert_eq!(error.cause, "f.yaml, line 4: apiServer.extraArgs should be a list");
+    }
+}

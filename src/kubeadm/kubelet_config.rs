@@ -1,0 +1,74 @@
+//! The KubeletConfiguration that kubeadm stores for the cluster and writes on each node.
+
+use serde_json::{json, Value};
+
+use super::cluster_config::ClusterConfig;
+use super::release::{Change, Release};
+use crate::error::{Error, Result};
+use crate::model::json::JsonExt;
+use crate::yaml;
+
+pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
+pub const RUNTIME_ENDPOINT: &str = "containerRuntimeEndpoint";
+pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
+
+pub fn parse(text: &str, origin: &str) -> Result<Value> {
+    let document = yaml::parse(text, origin)?;
+    if document["kind"] != "KubeletConfiguration" || document["apiVersion"] != API_VERSION {
+        return Err(Error::invalid(format!("{origin} is no KubeletConfiguration of {API_VERSION}"))
+            .hint("correct its kind and apiVersion; a healthy node's /var/lib/kubelet/config.yaml shows the form"));
+    }
+    Ok(document)
+}
+
+/// What kubeadm writes when the cluster's configuration sets nothing.
+pub fn stock(config: &ClusterConfig, release: &Release) -> Value {
+    let mut document = yaml::template(include_str!("templates/kubelet.yaml"));
+    let client_ca = std::path::Path::new(&config.certificates_dir).join("ca.crt");
+    document.fill_from(&json!({
+        "authentication": {"x509": {"clientCAFile": client_ca.to_string_lossy()}},
+        "clusterDNS": [dns_address(&config.networking.service_subnet).unwrap_or_else(|| "10.96.0.10".into())],
+        "clusterDomain": config.networking.dns_domain,
+    }));
+    if release.has(Change::TextLogOptions) {
+        document["logging"]["options"]["text"] = json!({"infoBufferSize": "0"});
+    }
+    if release.has(Change::CrashLoopBackOff) {
+        document["crashLoopBackOff"] = json!({});
+    }
+    document
+}
+
+/// The cluster's configuration with this release's defaults.
+pub fn defaulted(stored: &Value, config: &ClusterConfig, release: &Release) -> Value {
+    let mut document = stored.clone();
+    document.drop_nulls();
+    document.fill_from(&stock(config, release));
+    document.mapping(&[]).insert("rotateCertificates".into(), true.into());
+    document.sort_all_objects();
+    document
+}
+
+/// The tenth address of the first service subnet.
+fn dns_address(subnets: &str) -> Option<String> {
+    use ipnet::IpAdd;
+    Some(match subnets.split(',').next()?.trim().parse().ok()? {
+        ipnet::IpNet::V4(subnet) => subnet.network().saturating_add(10).to_string(),
+        ipnet::IpNet::V6(subnet) => subnet.network().saturating_add(10).to_string(),
+    })
+}
+
+pub fn instance_config(cri_socket: &str) -> String {
+    format!("{RUNTIME_ENDPOINT}: {}\n", Value::from(cri_socket))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dns_is_the_tenth_address_of_the_first_family() {
+        assert_eq!(dns_address("172.21.9.1/22,fd00::/112").unwrap(), "172.21.8.10");
+        assert_eq!(dns_address("fd00:96::/112,10.96.0.0/12").unwrap(), "fd00:96::a");
+    }
+}

@@ -1,0 +1,182 @@
+//! Compares documents by what they mean: absent, null, empty and defaulted values are equal
+//! wherever Kubernetes treats them so.
+
+use serde_json::{json, Value};
+
+use super::shape::{flag_values, Shape};
+use super::{go_duration, quantity};
+use crate::model::json::JsonExt;
+
+/// Where a value sits: its own field, and the field that holds that. A list's items share its place.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Place<'a> {
+    pub parent: &'a str,
+    pub field: &'a str,
+}
+
+impl<'a> Place<'a> {
+    pub fn child(self, shape: Shape, name: &'a str) -> Self {
+        match shape {
+            Shape::Keyed(_) => self,
+            _ => Self { parent: self.field, field: name },
+        }
+    }
+
+    /// The keys here are the user's own, so an empty value is a value and no name is special.
+    fn is_free_form(self) -> bool {
+        matches!(self.parent, "labels" | "annotations" | "matchLabels" | "nodeSelector" | "data")
+    }
+
+    /// Here an empty value selects something, where an absent one does not.
+    fn keeps_empty(self) -> bool {
+        self.is_free_form()
+            || self.parent == "volumes" && self.field != "name"
+            || matches!(
+                self.field,
+                "labelSelector" | "namespaceSelector" | "resolvConf" | "evictionHard" | "enforceNodeAllocatable"
+            )
+    }
+
+    fn default_value(self) -> Option<Value> {
+        let probe = self.parent.ends_with("Probe");
+        Some(match (self.parent, self.field) {
+            ("spec", "dnsPolicy") => json!("ClusterFirst"),
+            ("spec", "schedulerName") => json!("default-scheduler"),
+            ("spec", "restartPolicy") => json!("Always"),
+            ("spec", "preemptionPolicy") => json!("PreemptLowerPriority"),
+            ("spec", "terminationGracePeriodSeconds") => json!(30),
+            ("spec", "revisionHistoryLimit") => json!(10),
+            ("spec", "progressDeadlineSeconds") => json!(600),
+            ("spec", "enableServiceLinks") => json!(true),
+            ("containers" | "initContainers", "terminationMessagePath") => json!("/dev/termination-log"),
+            ("containers" | "initContainers", "terminationMessagePolicy") => json!("File"),
+            ("httpGet", "scheme") => json!("HTTP"),
+            ("ports", "protocol") => json!("TCP"),
+            ("volumeMounts", "mountPropagation") => json!("None"),
+            ("configMap" | "secret" | "projected" | "downwardAPI", "defaultMode") => json!(0o644),
+            ("fieldRef", "apiVersion") => json!("v1"),
+            (_, "timeoutSeconds" | "successThreshold") if probe => json!(1),
+            (_, "periodSeconds") if probe => json!(10),
+            (_, "failureThreshold") if probe => json!(3),
+            (_, "initialDelaySeconds") if probe => json!(0),
+            ("spec", "minReadySeconds") | ("logging", "flushFrequency" | "verbosity") => json!(0),
+            ("json" | "text", "infoBufferSize") => json!("0"),
+            ("spec", "hostNetwork" | "hostPID" | "hostIPC" | "paused")
+            | ("containers" | "initContainers", "stdin" | "tty")
+            | ("volumeMounts" | "extraVolumes", "readOnly")
+            | ("dns" | "proxy", "disabled") => json!(false),
+            _ => return None,
+        })
+    }
+
+    fn is_unset(self, value: &Value) -> bool {
+        let empty = match value {
+            Value::Null => return true,
+            Value::String(text) => text.is_empty() || (text == "0s" && self.field != "value"),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(members) => members.is_empty(),
+            _ => false,
+        };
+        empty && !self.keeps_empty() || self.default_value().as_ref() == Some(value)
+    }
+}
+
+/// The same document without anything that says nothing.
+pub fn tidy(document: &Value) -> Value {
+    tidy_at(Place::default(), document)
+}
+
+fn tidy_at(place: Place, value: &Value) -> Value {
+    match value {
+        Value::Array(items) => items.iter().map(|item| tidy_at(place, item)).collect(),
+        Value::Object(members) => members
+            .iter()
+            .filter_map(|(name, member)| {
+                let place = place.child(Shape::Mapping, name);
+                let member = tidy_at(place, member);
+                (!place.is_unset(&member)).then_some((name.as_str(), member))
+            })
+            .collect(),
+        other => other.clone(),
+    }
+}
+
+pub fn same(a: &Value, b: &Value) -> bool {
+    same_at(Place::default(), a, b)
+}
+
+/// Compares the values of one place. Null stands for an absent one.
+pub fn same_at(place: Place, a: &Value, b: &Value) -> bool {
+    let meaning = |value| match tidy_at(place, value) {
+        unset if place.is_unset(&unset) => Value::Null,
+        value => one_spelling(place, &value),
+    };
+    a == b || meaning(a) == meaning(b)
+}
+
+/// Mappings compare without regard to order, so whatever has no order becomes one.
+fn one_spelling(place: Place, value: &Value) -> Value {
+    if place.is_free_form() {
+        return value.clone();
+    }
+    if let Some(shape) = Shape::of(place.field, value) {
+        let spell = |(name, part): &(String, Value)| (name.clone(), one_spelling(place.child(shape, name), part));
+        return shape.split(value).iter().map(spell).collect();
+    }
+    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    match value {
+        Value::Array(words) if place.field.starts_with("--") => {
+            flag_values(words.iter().map(|word| word.text(""))).into_iter().map(|(_, value)| value).collect()
+        }
+        Value::Array(items) => items.iter().map(|item| one_spelling(place, item)).collect(),
+        _ if is_quantity(place) => quantity::parse(&text).map_or(text, |(amount, _)| amount.to_string()).into(),
+        Value::String(_) if place.field != "value" => go_duration(&text).map_or(text, |span| span.to_string()).into(),
+        _ => value.clone(),
+    }
+}
+
+pub fn is_quantity(place: Place) -> bool {
+    matches!(place.parent, "requests" | "limits") || place.field == "sizeLimit"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::yaml;
+
+    fn compare(a: &str, b: &str) -> bool {
+        same(&yaml::parse(a, "a").unwrap(), &yaml::parse(b, "b").unwrap())
+    }
+
+    #[test]
+    fn other_spellings_of_the_same_pod_are_equal() {
+        for (a, b) in [
+            ("spec: {}", "spec: {dnsPolicy: ClusterFirst, securityContext: {}, tolerations: [], hostPID: false}"),
+            ("metadata: {name: a}", "metadata: {name: a, creationTimestamp: null, labels: {}}\nstatus: {}"),
+            ("requests: {cpu: 0.5, memory: 1Gi}", "requests: {cpu: 500m, memory: 1073741824}"),
+            ("command: [x, --a=1, --b=true, --c_d=2]", "command: [x, --b, --c-d=2, --a, '1']"),
+            ("env: [{name: a}, {name: b, value: x}]", "env: [{name: b, value: x}, {name: a, value: ''}]"),
+            ("syncFrequency: 1m", "syncFrequency: 1m0s\nfileCheckFrequency: 0s"),
+        ] {
+            assert!(compare(a, b), "{a} and {b}");
+        }
+    }
+
+    #[test]
+    fn values_that_only_look_empty_differ() {
+        for (a, b) in [
+            ("volumes: [{name: a}]", "volumes: [{name: a, emptyDir: {}}]"),
+            ("labels: {}", "labels: {role: ''}"),
+            ("securityContext: {}", "securityContext: {runAsUser: 0}"),
+            ("spec: {}", "spec: {automountServiceAccountToken: false}"),
+            ("term: {}", "term: {namespaceSelector: {}}"),
+            ("a: 1", "a: 1\nresolvConf: ''"),
+            ("command: [x, --issuer=a, --issuer=b]", "command: [x, --issuer=b, --issuer=a]"),
+            ("command: [x]", "command: [x, --prefix=]"),
+            ("env: [{name: a, value: 1m}]", "env: [{name: a, value: 60s}]"),
+            ("env: [{name: a, value: 0s}]", "env: [{name: a}]"),
+        ] {
+            assert!(!compare(a, b), "{a} and {b}");
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! The three-way merge that carries local edits into what a new release generates.
+
+use serde_json::Value;
+
+use super::meaning::{same_at, Place};
+use super::shape::{Parts, Shape};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Policy {
+    /// Report a conflict, so that the run stops.
+    #[default]
+    Stop,
+    KeepLocal,
+    UseConfig,
+    /// Drop every local edit, as kubeadm does.
+    Reset,
+}
+
+/// The versions of one document, or of one part of it. Null stands for an absent part.
+#[derive(Clone, Debug, Default)]
+pub struct Sides {
+    /// What was generated before. Where the target differs from it, the target has something to say.
+    pub base: Value,
+    /// Other forms that a stock file can have. A value found in one of them is no edit.
+    pub stock: Vec<Value>,
+    pub local: Value,
+    pub target: Value,
+    /// The target before this run's patches, which win wherever they changed it.
+    pub unpatched: Value,
+}
+
+/// A place where the local document departs from what was generated.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Edit {
+    pub path: String,
+    pub base: Value,
+    pub local: Value,
+    pub target: Value,
+    pub outcome: Outcome,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Kept,
+    Dropped,
+    Conflict,
+}
+
+pub struct Merged {
+    pub document: Value,
+    pub edits: Vec<Edit>,
+}
+
+pub fn merge(sides: Sides, policy: Policy) -> Merged {
+    let mut merger = Merger { policy, edits: Vec::new() };
+    let document = merger.merge("", Place::default(), sides);
+    Merged { document, edits: merger.edits }
+}
+
+/// The candidate that `local` departs from in the fewest places: the one it most likely came from.
+pub fn closest(candidates: &[Value], local: &Value) -> Value {
+    let distance = |base: &&Value| {
+        let base = (*base).clone();
+        let sides = Sides { target: base.clone(), unpatched: base.clone(), base, local: local.clone(), stock: vec![] };
+        merge(sides, Policy::Stop).edits.len()
+    };
+    candidates.iter().min_by_key(distance).cloned().unwrap_or_default()
+}
+
+struct Merger {
+    policy: Policy,
+    edits: Vec<Edit>,
+}
+
+impl Merger {
+    fn merge(&mut self, path: &str, place: Place, sides: Sides) -> Value {
+        let same = |a, b| same_at(place, a, b);
+        let Sides { base, stock, local, target, unpatched } = &sides;
+        if same(local, target) || same(local, base) || stock.iter().any(|form| same(local, form)) {
+            return sides.target;
+        }
+        if let Some(shape) = common_shape(place, &sides) {
+            return self.merge_parts(path, place, shape, &sides);
+        }
+        let outcome = match self.policy {
+            _ if !same(target, unpatched) => Outcome::Dropped,
+            Policy::Reset => Outcome::Dropped,
+            _ if same(target, base) => Outcome::Kept,
+            Policy::KeepLocal => Outcome::Kept,
+            Policy::UseConfig => Outcome::Dropped,
+            Policy::Stop => Outcome::Conflict,
+        };
+        let chosen = if outcome == Outcome::Dropped { target } else { local }.clone();
+        let Sides { base, local, target, .. } = sides;
+        self.edits.push(Edit { path: path.to_owned(), base, local, target, outcome });
+        chosen
+    }
+
+    fn merge_parts(&mut self, path: &str, place: Place, shape: Shape, sides: &Sides) -> Value {
+        let split = |value: &Value| if value.is_null() { Parts::new() } else { shape.split(value) };
+        let [base, local, target, unpatched] = [&sides.base, &sides.local, &sides.target, &sides.unpatched].map(split);
+        let stock: Vec<Parts> = sides.stock.iter().map(split).collect();
+        let local_only = local.iter().filter(|(name, _)| !target.iter().any(|(known, _)| known == name));
+        let mut merged = Parts::new();
+        for (name, _) in target.iter().chain(local_only) {
+            let pick = |parts: &Parts| {
+                parts.iter().find(|(known, _)| known == name).map_or(Value::Null, |(_, part)| part.clone())
+            };
+            let part = Sides {
+                base: pick(&base),
+                stock: stock.iter().map(pick).collect(),
+                local: pick(&local),
+                target: pick(&target),
+                unpatched: pick(&unpatched),
+            };
+            let path = match shape {
+                Shape::Keyed(_) => format!("{path}[{name}]"),
+                Shape::Flags => format!("{path} {name}"),
+                _ if path.is_empty() => name.clone(),
+                _ => format!("{path}.{name}"),
+            };
+            match self.merge(&path, place.child(shape, name), part) {
+                Value::Null => {}
+                value => merged.push((name.clone(), value)),
+            }
+        }
+        match shape.join(merged) {
+            empty if same_at(place, &empty, &Value::Null) && sides.target.is_null() => Value::Null,
+            joined => joined,
+        }
+    }
+}
+
+/// The shape in which all sides can be taken apart. An absent list is an empty one, but a mapping
+/// that one side lacks was added or removed as a whole, and half of it may not be valid.
+fn common_shape(place: Place, sides: &Sides) -> Option<Shape> {
+    let present = [&sides.local, &sides.target, &sides.base].into_iter().filter(|side| !side.is_null());
+    let mut shapes = present.map(|side| Shape::of(place.field, side));
+    let shape = shapes.next()??;
+    let is_collection = matches!(shape, Shape::Keyed(_) | Shape::Flags) || matches!(place.field, "labels" | "annotations");
+    let both_have_it = !sides.local.is_null() && !sides.target.is_null();
+    (shapes.all(|other| other == Some(shape)) && (is_collection || both_have_it)).then_some(shape)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn flags(base: &str, local: &str, target: &str, policy: Policy) -> (String, Vec<(String, Outcome)>) {
+        let pod = |line: &str| json!({"command": line.split(' ').collect::<Vec<_>>()});
+        let sides = Sides { base: pod(base), local: pod(local), target: pod(target), unpatched: pod(target), stock: vec![] };
+        let merged = merge(sides, policy);
+        let words: Vec<String> = serde_json::from_value(merged.document["command"].clone()).unwrap();
+        (words.join(" "), merged.edits.into_iter().map(|edit| (edit.path, edit.outcome)).collect())
+    }
+
+    #[test]
+    fn additions_changes_and_removals_are_carried_over() {
+        let (line, edits) = flags("x --a=1 --b=1 --c=1", "x --mine on --a=2 --c=1", "x --a=1 --b=1 --d=1", Policy::Stop);
+        assert_eq!(line, "x --a=2 --d=1 --mine on");
+        assert_eq!(edits, ["command --a", "command --b", "command --mine"].map(|path| (path.into(), Outcome::Kept)));
+    }
+
+    #[test]
+    fn the_policy_decides_a_conflict() {
+        for (policy, expected, outcome) in [
+            (Policy::Stop, "x --a=local --mine", Outcome::Conflict),
+            (Policy::KeepLocal, "x --a=local --mine", Outcome::Kept),
+            (Policy::UseConfig, "x --a=config --mine", Outcome::Dropped),
+            (Policy::Reset, "x --a=config", Outcome::Dropped),
+        ] {
+            let (line, edits) = flags("x", "x --a=local --mine", "x --a=config", policy);
+            assert_eq!((line.as_str(), edits[0].1), (expected, outcome));
+        }
+    }
+
+    #[test]
+    fn a_patch_wins_where_it_changed_the_target() {
+        let sides = Sides {
+            base: json!({"a": 1, "b": 1}),
+            local: json!({"a": 2, "b": 2}),
+            unpatched: json!({"a": 1, "b": 1}),
+            target: json!({"a": 3, "b": 1}),
+            stock: vec![],
+        };
+        assert_eq!(merge(sides, Policy::Stop).document, json!({"a": 3, "b": 2}));
+    }
+
+    #[test]
+    fn a_local_repository_gets_the_new_tag() {
+        let image = |image: &str| json!({"image": image});
+        let target = image("k8s/a:v2");
+        let sides =
+            Sides { base: image("k8s/a:v1"), local: image("mine:5000/a:v1"), unpatched: target.clone(), target, stock: vec![] };
+        assert_eq!(merge(sides, Policy::Stop).document, image("mine:5000/a:v2"));
+    }
+}

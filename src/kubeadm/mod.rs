@@ -1,0 +1,60 @@
+//! What kubeadm knows, as pure functions and tables: its configuration, the files and objects that
+//! it generates for each release, its patches, and how to merge all that with local edits.
+
+pub mod addons;
+pub mod cluster_config;
+pub mod config_file;
+pub mod decode;
+pub mod kubelet_config;
+pub mod kubelet_flags;
+pub mod manifest;
+pub mod meaning;
+pub mod merge;
+pub mod patches;
+mod quantity;
+pub mod rbac;
+pub mod release;
+pub mod render;
+pub mod shape;
+mod strategic;
+
+use std::fmt::Write;
+
+use serde_json::Value;
+
+use crate::model::json::JsonExt;
+
+const CONFIG_HASH: &str = "kubeadm.kubernetes.io/component-config.hash";
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().fold(String::new(), |mut text, byte| {
+        let _ = write!(text, "{byte:02x}");
+        text
+    })
+}
+
+/// Sets one key of a component's ConfigMap. kubeadm marks an unedited one with a hash of its
+/// values; that mark is carried along if it was valid, and dropped if it was not.
+pub fn with_component_config(config_map: &Value, key: &str, text: String) -> Value {
+    let hash = |config_map: &Value| {
+        let mut entries: Vec<_> = config_map["data"].as_object().into_iter().flatten().collect();
+        entries.sort_by_key(|(key, _)| *key);
+        let values: String = entries.iter().map(|(_, value)| value.text("")).collect();
+        format!("sha256:{}", hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, values.as_bytes()).as_ref()))
+    };
+    let mut updated = config_map.clone();
+    updated.mapping(&["data"]).insert(key.into(), text.into());
+    if config_map["metadata"]["annotations"][CONFIG_HASH] == hash(config_map) {
+        let hash = hash(&updated);
+        updated.mapping(&["metadata", "annotations"]).insert(CONFIG_HASH.into(), hash.into());
+    } else {
+        updated.drop_key("/metadata/annotations", CONFIG_HASH);
+    }
+    updated
+}
+
+/// A duration as Go writes it, such as `8760h0m0s`.
+pub fn go_duration(text: &str) -> Option<jiff::SignedDuration> {
+    let is_go = text.starts_with(|c: char| c.is_ascii_digit()) && text.ends_with(['h', 'm', 's']);
+    if is_go { text.parse().ok() } else { None }
+}

@@ -1,0 +1,186 @@
+//! The patches in a `--patches` folder.
+
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
+use k8s_openapi::api::core::v1::Pod;
+use serde_json::Value;
+
+use super::decode::{decode, Source};
+use super::meaning::{is_quantity, Place};
+use super::shape::Shape;
+use super::{quantity, strategic};
+use crate::error::{Error, Result};
+use crate::model::json::JsonExt;
+use crate::yaml;
+
+pub const KUBELET: &str = "kubeletconfiguration";
+pub const COREDNS: &str = "corednsdeployment";
+pub const KUBE_PROXY: &str = "kubeproxydaemonset";
+const TARGETS: [&str; 7] =
+    ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", KUBELET, COREDNS, KUBE_PROXY];
+
+#[derive(Clone, Copy, Debug)]
+enum Style {
+    Strategic,
+    Merge,
+    Json,
+}
+
+#[derive(Clone, Debug)]
+struct Patch {
+    file: String,
+    target: &'static str,
+    style: Style,
+    body: Value,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Patches {
+    patches: Vec<Patch>,
+    pub warnings: Vec<String>,
+}
+
+impl Patches {
+    /// Takes one file, named `target[suffix][+type].yaml` or `.json`. `read` is called only for such a name.
+    pub fn add(&mut self, file: &str, read: impl FnOnce() -> Result<String>) -> Result<()> {
+        let name = file.rsplit('/').next().unwrap_or(file);
+        let Some(stem) = name.strip_suffix(".yaml").or(name.strip_suffix(".json")) else {
+            self.warnings.push(format!("skipping {file}: the name of a patch ends in .yaml or .json"));
+            return Ok(());
+        };
+        let Some(target) = TARGETS.into_iter().find(|target| stem.starts_with(target) && !stem.contains('.')) else {
+            let form = format!("TARGET[SUFFIX][+TYPE], where TARGET is one of {}", TARGETS.join(", "));
+            self.warnings.push(format!("skipping {file}: a patch is named {form}"));
+            return Ok(());
+        };
+        let style = match stem.split_once('+').map(|(_, style)| style) {
+            None | Some("strategic") => Style::Strategic,
+            Some("merge") => Style::Merge,
+            Some("json") => Style::Json,
+            Some(other) => {
+                return Err(Error::invalid(format!("{file}: there is no patch type {other:?}"))
+                    .hint("after the + write strategic, merge or json"));
+            }
+        };
+        let bodies = yaml::parse_all(&read()?, file)?;
+        if bodies.is_empty() {
+            self.warnings.push(format!("skipping {file}: it is empty"));
+        }
+        for body in bodies {
+            if body.is_array() != matches!(style, Style::Json) || !(body.is_array() || body.is_object()) {
+                return Err(Error::invalid(format!("{file} does not hold the type of patch that its name says"))
+                    .hint("a list of operations needs +json in the name; the other types are mappings"));
+            }
+            self.patches.push(Patch { file: file.to_owned(), target, style, body });
+        }
+        Ok(())
+    }
+
+    pub fn touch(&self, target: &str) -> bool {
+        self.patches.iter().any(|patch| patch.target == target)
+    }
+
+    /// The document with every patch for this target applied, in order.
+    pub fn apply(&self, target: &str, document: &Value) -> Result<Value> {
+        let mut patched = document.clone();
+        for patch in self.patches.iter().filter(|patch| patch.target == target) {
+            patch.apply(&mut patched).map_err(|fault| {
+                Error::invalid(format!("{} cannot be applied to {target}: {fault}", patch.file))
+                    .hint("correct the patch; `kubewinch upgrade diff` without --patches shows what it applies to")
+            })?;
+            patched.drop_nulls();
+            spell_quantities(Place::default(), &mut patched);
+            validate(&patched, document, &patch.file)?;
+        }
+        Ok(patched)
+    }
+}
+
+impl Patch {
+    fn apply(&self, document: &mut Value) -> Result<(), String> {
+        match self.style {
+            Style::Strategic => strategic::apply(document, &self.body),
+            Style::Merge => {
+                json_patch::merge(document, &self.body);
+                Ok(())
+            }
+            Style::Json => {
+                let operations: json_patch::Patch = serde_json::from_value(self.body.clone())
+                    .map_err(|_| "every operation needs a known op, a path, and a value or a from")?;
+                json_patch::patch(document, &operations).map_err(|error| error.to_string())
+            }
+        }
+    }
+}
+
+/// A patch may write `cpu: 0.5`, which Kubernetes stores as `500m`.
+pub fn spell_quantities(place: Place, value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| spell_quantities(place, item)),
+        Value::Object(members) => {
+            for (name, member) in members {
+                spell_quantities(place.child(Shape::Mapping, name), member);
+            }
+        }
+        _ if is_quantity(place) => {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            *value = quantity::canonical(&text).unwrap_or(text).into();
+        }
+        _ => {}
+    }
+}
+
+/// The kubelet would ignore a manifest that does not decode, and the component would be gone.
+fn validate(patched: &Value, original: &Value, file: &str) -> Result<()> {
+    let name = format!("after {file}");
+    let source = Source { name: &name, text: "" };
+    let fault = |fault| Err(Error::invalid(format!("{name}: {fault}")).hint("correct the patch"));
+    let identity = ["/apiVersion", "/kind", "/metadata/name", "/metadata/namespace"];
+    if identity.iter().any(|pointer| patched.pointer(pointer) != original.pointer(pointer)) {
+        return fault("the object has another kind or name");
+    }
+    let pod = match patched.text("/kind") {
+        "Pod" => decode::<Pod>(patched, source).map(|_| patched)?,
+        "Deployment" => decode::<Deployment>(patched, source).map(|_| &patched["spec"]["template"])?,
+        "DaemonSet" => decode::<DaemonSet>(patched, source).map(|_| &patched["spec"]["template"])?,
+        _ => return Ok(()),
+    };
+    let containers = pod.items("/spec/containers");
+    if containers.is_empty() || containers.iter().any(|c| c.text("/image").is_empty() || c.text("/name").is_empty()) {
+        return fault("a container has no name or image; check the container's name in the patch");
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn patched(file: &str, text: &str) -> Result<Value> {
+        let pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{"name": "etcd", "image": "e"}]}});
+        let mut patches = Patches::default();
+        patches.add(file, || Ok(text.to_owned()))?;
+        patches.apply("etcd", &pod)
+    }
+
+    #[test]
+    fn a_bad_patch_is_named_and_not_quoted() {
+        for (file, text) in [
+            ("etcd+jason.yaml", "{}"),
+            ("etcd.yaml", "a: [s3cret"),
+            ("etcd.yaml", "- op: s3cret"),
+            ("etcd.yaml", "spec: {containers: [{image: s3cret}]}"),
+            ("etcd.yaml", "spec: {containers: [{name: s3cret}]}"),
+            ("etcd.yaml", "spec: {hostNetwork: s3cret}"),
+            ("etcd+merge.yaml", "kind: s3cret"),
+            ("etcd+json.yaml", "- {op: s3cret, path: /a}"),
+            ("etcd+json.yaml", "- {op: test, path: /kind, value: s3cret}"),
+            ("etcd+json.yaml", "- {op: replace, path: '', value: s3cret}"),
+        ] {
+            let error = patched(file, text).unwrap_err();
+            assert_eq!(error.kind, crate::error::Kind::Invalid);
+            assert!(error.cause.contains(file) && !error.cause.contains("s3cret"), "{error}");
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Per-release facts, read from `releases.yaml`.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::model::Version;
+use crate::yaml;
+
+/// A behaviour that kubeadm took on in some release.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Change {
+    TextLogOptions,
+    V1beta4,
+    EtcdLivez,
+    NarrowPkiMounts,
+    SchedulerLivez,
+    SortedEnv,
+    CorednsCacheExclusions,
+    CrashLoopBackOff,
+    NamedProbePorts,
+    NoCreationTimestamp,
+    EtcdFeatureGates,
+    NoPauseFlag,
+    FailCgroupV1,
+    NoFlexVolume,
+    ExtraArgsLast,
+    ExplicitProxyMode,
+    KubeletClientBinding,
+}
+
+pub const KUBELET_LOCAL_MODE: &str = "ControlPlaneKubeletLocalMode";
+pub const NODE_LOCAL_CRI_SOCKET: &str = "NodeLocalCRISocket";
+
+#[derive(Deserialize)]
+struct Tables {
+    minors: Vec<Minor>,
+    changes: BTreeMap<Change, Since>,
+    gates: BTreeMap<String, Gate>,
+}
+
+#[derive(Debug, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Minor {
+    minor: u64,
+    newest_patch: u64,
+    tried: bool,
+    etcd: BTreeMap<u64, String>,
+    coredns: BTreeMap<u64, String>,
+    pause: String,
+}
+
+#[derive(Deserialize)]
+struct Since {
+    from: u64,
+    #[serde(default)]
+    backports: BTreeMap<u64, u64>,
+}
+
+#[derive(Deserialize)]
+struct Gate {
+    known: u64,
+    default: u64,
+    locked: u64,
+}
+
+static TABLES: LazyLock<Tables> = LazyLock::new(|| yaml::embedded(include_str!("releases.yaml")));
+
+/// A Kubernetes version, and what the kubeadm of that version does.
+#[derive(Clone, Debug)]
+pub struct Release {
+    pub version: Version,
+    minor: &'static Minor,
+}
+
+impl Release {
+    pub fn find(version: &Version) -> Option<Self> {
+        let minor = TABLES.minors.iter().find(|entry| (1, entry.minor) == version.series())?;
+        Some(Self { version: version.clone(), minor })
+    }
+
+    /// A release to upgrade to. Any patch of a known minor will do.
+    pub fn target(version: &Version) -> Result<Self> {
+        let (first, last) = (TABLES.minors[1].minor, Self::newest().version.minor());
+        Self::find(version).filter(|_| version.minor() >= first).ok_or_else(|| {
+            let cause = format!("{version} is not a release that this kubewinch can install");
+            Error::refused(format!("{cause}: it knows 1.{first} to 1.{last}")).hint(if version.series() < (1, first) {
+                format!("reach 1.{} with kubeadm, then go on with kubewinch", first - 1)
+            } else {
+                "check the version, or install a newer kubewinch".to_owned()
+            })
+        })
+    }
+
+    /// The newest known patch of every minor, oldest first.
+    pub fn all() -> impl DoubleEndedIterator<Item = Self> {
+        TABLES.minors.iter().map(|minor| Self { version: Version::kubernetes(minor.minor, minor.newest_patch), minor })
+    }
+
+    pub fn newest() -> Self {
+        Self::all().next_back().expect("the table is not empty")
+    }
+
+    pub fn tried(&self) -> bool {
+        self.minor.tried
+    }
+
+    pub fn has(&self, change: Change) -> bool {
+        let since = &TABLES.changes[&change];
+        let backported = since.backports.get(&self.minor.minor).is_some_and(|first| self.version.patch() >= *first);
+        self.minor.minor >= since.from || backported
+    }
+
+    /// Whether one of kubeadm's own gates is on; `None` if this release predates it.
+    pub fn gate(&self, name: &str, configured: &BTreeMap<String, bool>) -> Option<bool> {
+        let (gate, minor) = (&TABLES.gates[name], self.minor.minor);
+        let wanted = configured.get(name).copied().unwrap_or(minor >= gate.default);
+        (minor >= gate.known).then_some(wanted || minor >= gate.locked)
+    }
+
+    pub fn etcd_tag(&self) -> &'static str {
+        self.for_patch(&self.minor.etcd)
+    }
+
+    pub fn coredns_tag(&self) -> &'static str {
+        self.for_patch(&self.minor.coredns)
+    }
+
+    pub fn pause_tag(&self) -> &'static str {
+        &self.minor.pause
+    }
+
+    fn for_patch(&self, tags: &'static BTreeMap<u64, String>) -> &'static str {
+        tags.range(..=self.version.patch()).next_back().expect("every map starts at patch 0").1
+    }
+}
+
+#[cfg(test)]
+pub fn release(version: &str) -> Release {
+    Release::find(&version.parse().unwrap()).unwrap()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_minor_has_tags_from_its_first_patch() {
+        for known in Release::all() {
+            let first = release(&format!("1.{}.0", known.version.minor()));
+            assert!(Version::from_tag(first.etcd_tag()).is_some() && Version::from_tag(first.coredns_tag()).is_some());
+        }
+    }
+
+    #[test]
+    fn a_later_patch_works_and_an_unknown_minor_is_refused() {
+        assert_eq!(Release::target(&"1.34.99".parse().unwrap()).unwrap().etcd_tag(), "3.6.5-0");
+        for version in ["1.29.4", "1.38.0", "2.34.0"] {
+            let error = Release::target(&version.parse().unwrap()).unwrap_err();
+            assert!(error.cause.contains("1.30 to 1.37"), "{error}");
+        }
+    }
+
+    #[test]
+    fn backports_start_at_their_patch() {
+        let has = |version| release(version).has(Change::KubeletClientBinding);
+        assert_eq!(["1.32.13", "1.34.7", "1.34.8", "1.37.0"].map(has), [false, false, true, true]);
+    }
+
+    #[test]
+    fn a_gate_can_be_set_until_it_is_locked() {
+        let off = BTreeMap::from([(NODE_LOCAL_CRI_SOCKET.to_owned(), false)]);
+        let gate = |version, gates| release(version).gate(NODE_LOCAL_CRI_SOCKET, gates);
+        let unset = BTreeMap::new();
+        assert_eq!([gate("1.31.0", &unset), gate("1.33.0", &unset), gate("1.34.0", &unset)], [None, Some(false), Some(true)]);
+        assert_eq!([gate("1.35.0", &off), gate("1.36.0", &off)], [Some(false), Some(true)]);
+    }
+}

@@ -1,0 +1,163 @@
+//! The components' command lines.
+
+use std::path::Path;
+
+use super::Renderer;
+use crate::kubeadm::cluster_config::Arg;
+use crate::kubeadm::release::Change;
+use crate::model::{paths, Component, Image};
+
+#[derive(Default)]
+struct Flags(Vec<Arg>);
+
+impl Flags {
+    fn set(&mut self, name: &str, value: impl ToString) -> &mut Self {
+        self.0.push(Arg { name: name.to_owned(), value: value.to_string() });
+        self
+    }
+
+    fn kubeconfig(&mut self, file: &str) -> &mut Self {
+        for name in ["kubeconfig", "authentication-kubeconfig", "authorization-kubeconfig"] {
+            self.set(name, format!("{}/{file}", paths::KUBERNETES));
+        }
+        self.set("bind-address", "127.0.0.1").set("leader-elect", true)
+    }
+}
+
+impl Renderer<'_> {
+    /// An extra argument displaces every default of its name.
+    pub(super) fn command(&self, component: Component) -> Vec<String> {
+        let mut defaults = Flags::default();
+        match component {
+            Component::Etcd => self.etcd_flags(&mut defaults),
+            Component::ApiServer => self.api_server_flags(&mut defaults),
+            Component::ControllerManager => self.controller_manager_flags(&mut defaults),
+            Component::Scheduler => _ = defaults.kubeconfig("scheduler.conf"),
+        }
+        let extras = self.config.extra_args(component);
+        let mut flags = defaults.0;
+        flags.retain(|flag| !extras.iter().any(|extra| extra.name == flag.name));
+        flags.sort();
+        flags.extend_from_slice(extras);
+        if !self.release.has(Change::ExtraArgsLast) {
+            flags.sort();
+        }
+        let flags = flags.iter().map(|flag| format!("--{}={}", flag.name, flag.value));
+        std::iter::once(component.name().to_owned()).chain(flags).collect()
+    }
+
+    pub(super) fn pki(&self, file: &str) -> String {
+        Path::new(&self.config.certificates_dir).join(file).display().to_string()
+    }
+
+    fn etcd_flags(&self, flags: &mut Flags) {
+        let name = &self.site.node_name;
+        flags
+            .set("name", name)
+            .set("data-dir", &self.config.etcd.local.data_dir)
+            .set("advertise-client-urls", self.url(2379))
+            .set("listen-client-urls", format!("https://{},{}", self.loopback(2379), self.url(2379)))
+            .set("listen-metrics-urls", format!("http://{}", self.loopback(2381)))
+            .set("listen-peer-urls", self.url(2380))
+            .set("initial-advertise-peer-urls", self.url(2380))
+            .set("initial-cluster", format!("{name}={}", self.url(2380)))
+            .set("snapshot-count", 10000);
+        for (prefix, pair) in [("", "server"), ("peer-", "peer")] {
+            flags
+                .set(&format!("{prefix}cert-file"), self.pki(&format!("etcd/{pair}.crt")))
+                .set(&format!("{prefix}key-file"), self.pki(&format!("etcd/{pair}.key")))
+                .set(&format!("{prefix}trusted-ca-file"), self.pki("etcd/ca.crt"))
+                .set(&format!("{prefix}client-cert-auth"), true);
+        }
+        if self.etcd_takes_feature_gates() {
+            flags.set("feature-gates", "InitialCorruptCheck=true").set("watch-progress-notify-interval", "5s");
+        } else {
+            flags.set("experimental-initial-corrupt-check", true).set("experimental-watch-progress-notify-interval", "5s");
+        }
+    }
+
+    /// etcd 3.5 knows only the experimental names, 3.6 knows both, and 3.7 only the new ones.
+    fn etcd_takes_feature_gates(&self) -> bool {
+        let image = self.config.image(Component::Etcd, self.release);
+        match Image::parse(&image).version().map(|version| version.series()) {
+            Some(series) if series != (3, 6) => series > (3, 6),
+            _ => self.release.has(Change::EtcdFeatureGates),
+        }
+    }
+
+    fn api_server_flags(&self, flags: &mut Flags) {
+        let networking = &self.config.networking;
+        flags
+            .set("advertise-address", self.site.endpoint.ip())
+            .set("secure-port", self.site.endpoint.port())
+            .set("allow-privileged", true)
+            .set("enable-admission-plugins", "NodeRestriction")
+            .set("enable-bootstrap-token-auth", true)
+            .set("kubelet-preferred-address-types", "InternalIP,ExternalIP,Hostname")
+            .set("requestheader-allowed-names", "front-proxy-client")
+            .set("requestheader-extra-headers-prefix", "X-Remote-Extra-")
+            .set("requestheader-group-headers", "X-Remote-Group")
+            .set("requestheader-username-headers", "X-Remote-User")
+            .set("service-account-issuer", format!("https://kubernetes.default.svc.{}", networking.dns_domain))
+            .set("service-cluster-ip-range", &networking.service_subnet);
+        for (name, file) in [
+            ("client-ca-file", "ca.crt"),
+            ("kubelet-client-certificate", "apiserver-kubelet-client.crt"),
+            ("kubelet-client-key", "apiserver-kubelet-client.key"),
+            ("proxy-client-cert-file", "front-proxy-client.crt"),
+            ("proxy-client-key-file", "front-proxy-client.key"),
+            ("requestheader-client-ca-file", "front-proxy-ca.crt"),
+            ("service-account-key-file", "sa.pub"),
+            ("service-account-signing-key-file", "sa.key"),
+            ("tls-cert-file", "apiserver.crt"),
+            ("tls-private-key-file", "apiserver.key"),
+        ] {
+            flags.set(name, self.pki(file));
+        }
+        if self.config.extra_arg(Component::ApiServer, "authorization-config").is_none() {
+            flags.set("authorization-mode", "Node,RBAC");
+        }
+        self.etcd_client_flags(flags);
+    }
+
+    fn etcd_client_flags(&self, flags: &mut Flags) {
+        let Some(external) = &self.config.etcd.external else {
+            let advertised = self.config.extra_arg(Component::Etcd, "advertise-client-urls");
+            flags
+                .set("etcd-servers", advertised.map_or(format!("https://{}", self.loopback(2379)), str::to_owned))
+                .set("etcd-cafile", self.pki("etcd/ca.crt"))
+                .set("etcd-certfile", self.pki("apiserver-etcd-client.crt"))
+                .set("etcd-keyfile", self.pki("apiserver-etcd-client.key"));
+            return;
+        };
+        flags.set("etcd-servers", external.endpoints.join(","));
+        if !external.ca_file.is_empty() {
+            flags.set("etcd-cafile", &external.ca_file);
+        }
+        if !external.cert_file.is_empty() && !external.key_file.is_empty() {
+            flags.set("etcd-certfile", &external.cert_file).set("etcd-keyfile", &external.key_file);
+        }
+    }
+
+    fn controller_manager_flags(&self, flags: &mut Flags) {
+        let signing = |file| if self.site.has_ca_key { self.pki(file) } else { String::new() };
+        flags
+            .kubeconfig("controller-manager.conf")
+            .set("client-ca-file", self.pki("ca.crt"))
+            .set("cluster-name", &self.config.cluster_name)
+            .set("cluster-signing-cert-file", signing("ca.crt"))
+            .set("cluster-signing-key-file", signing("ca.key"))
+            .set("controllers", "*,bootstrapsigner,tokencleaner")
+            .set("requestheader-client-ca-file", self.pki("front-proxy-ca.crt"))
+            .set("root-ca-file", self.pki("ca.crt"))
+            .set("service-account-private-key-file", self.pki("sa.key"))
+            .set("use-service-account-credentials", true);
+        let networking = &self.config.networking;
+        if !networking.pod_subnet.is_empty() {
+            flags
+                .set("allocate-node-cidrs", true)
+                .set("cluster-cidr", &networking.pod_subnet)
+                .set("service-cluster-ip-range", &networking.service_subnet);
+        }
+    }
+}

@@ -1,0 +1,1 @@
+mod api; mod error; mod host; mod kubeadm; mod model; mod pki; mod yaml;

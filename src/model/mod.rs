@@ -1,0 +1,20 @@
+//! Plain data that every other module shares.
+
+mod component;
+mod image;
+pub mod json;
+mod object;
+mod observed;
+pub mod paths;
+mod step;
+mod version;
+
+pub use component::Component;
+pub use image::Image;
+pub use object::ObjectRef;
+pub use observed::{Container, ContainerState, EtcdMember, EtcdStatus, Sandbox, TlsFiles};
+pub use step::{EtcdAccess, Leaf, LeafFormat, PodSwap, Step};
+pub use version::Version;
+
+/// An annotation that makes the kubelet see a new pod and means nothing else; see `engine::swap`.
+pub const INTERIM_MARKER: &str = "kubewinch.io/interim";

@@ -1,0 +1,65 @@
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::json::JsonExt;
+
+/// Names one object of the Kubernetes API.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ObjectRef {
+    pub api_version: String,
+    pub kind: String,
+    /// Empty for a cluster-wide object.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectRef {
+    pub fn new(api_version: &str, kind: &str, namespace: &str, name: &str) -> Self {
+        Self { api_version: api_version.into(), kind: kind.into(), namespace: namespace.into(), name: name.into() }
+    }
+
+    /// An object in kube-system.
+    pub fn system(api_version: &str, kind: &str, name: &str) -> Self {
+        Self::new(api_version, kind, "kube-system", name)
+    }
+
+    pub fn config_map(name: &str) -> Self {
+        Self::system("v1", "ConfigMap", name)
+    }
+
+    pub fn node(name: &str) -> Self {
+        Self::new("v1", "Node", "", name)
+    }
+
+    pub fn of(object: &Value) -> Self {
+        let text = |pointer| object.text(pointer);
+        Self::new(text("/apiVersion"), text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
+    }
+
+    /// The URL path of the object's collection. Every kind that kubewinch names has a regular plural.
+    pub fn collection(&self) -> String {
+        let root = if self.api_version.contains('/') { "apis" } else { "api" };
+        let scope = match self.namespace.as_str() {
+            "" => String::new(),
+            namespace => format!("/namespaces/{namespace}"),
+        };
+        format!("/{root}/{}{scope}/{}s", self.api_version, self.kind.to_lowercase())
+    }
+
+    pub fn path(&self) -> String {
+        format!("{}/{}", self.collection(), self.name)
+    }
+}
+
+impl Display for ObjectRef {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.namespace.as_str() {
+            "" => write!(out, "{} {}", self.kind, self.name),
+            namespace => write!(out, "{} {namespace}/{}", self.kind, self.name),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Steps: what a run intends to do. They are stored in the journal, so their form is a promise.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Component, ObjectRef, TlsFiles, Version};
+
+/// One change. Carrying it out twice equals carrying it out once. No step holds a private key.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "action", rename_all = "kebab-case", rename_all_fields = "camelCase")]
+pub enum Step {
+    SnapshotEtcd { etcd: EtcdAccess, directory: PathBuf, keep: usize },
+    /// Signs the leaf's key again, unless its serial is no longer the one that was planned for.
+    RenewCertificate { leaf: Leaf, serial: String, valid_for_seconds: i64 },
+    /// Replaces static pods that go down and come up together.
+    SwapPods { pods: Vec<PodSwap>, etcd: Option<EtcdAccess>, drain_millis: u64 },
+    /// Restarts a component that reads its certificate only when it starts.
+    RestartPod { component: Component },
+    /// Waits until the component serves the certificate in this file.
+    AwaitCertificate { component: Component, path: PathBuf },
+    /// `None` stands for no file.
+    WriteFile { path: PathBuf, before: Option<String>, after: Option<String> },
+    /// Points a kubeconfig at another server. The file may hold a key, so its text is not stored.
+    SetServer { path: PathBuf, before: String, after: String },
+    RestartKubelet,
+    /// Creates the object, or patches the difference into it.
+    PutObject { object: ObjectRef, before: Option<Value>, after: Value },
+    /// Confirms that these components still run and answer.
+    Verify { components: Vec<Component> },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PodSwap {
+    pub component: Component,
+    /// The whole text of the manifest.
+    pub before: String,
+    pub after: String,
+}
+
+/// How to reach the etcd member on this node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct EtcdAccess {
+    pub url: String,
+    pub tls: TlsFiles,
+    /// The other members' client URLs, for when the local one is down.
+    pub peers: Vec<String>,
+    /// What the local member reported before the run.
+    pub version: Option<Version>,
+}
+
+/// A certificate that kubeadm issued, and the authority that signs it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Leaf {
+    /// As in `kubeadm certs renew`.
+    pub name: String,
+    pub path: PathBuf,
+    pub format: LeafFormat,
+    /// The authority's certificate. Its key is the `.key` file beside it.
+    pub authority: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum LeafFormat {
+    Pem,
+    Kubeconfig,
+}
+
+impl Step {
+    /// The step that takes this one back. Certificates and snapshots do no harm and stay, and so do
+    /// objects that were created: other nodes may rely on them by now.
+    pub fn inverse(&self) -> Option<Self> {
+        Some(match self.clone() {
+            Self::SwapPods { pods, etcd, drain_millis } => {
+                Self::SwapPods { pods: pods.iter().map(PodSwap::inverse).collect(), etcd, drain_millis }
+            }
+            Self::WriteFile { path, before, after } => Self::WriteFile { path, before: after, after: before },
+            Self::SetServer { path, before, after } => Self::SetServer { path, before: after, after: before },
+            Self::PutObject { object, before: Some(before), after } => {
+                Self::PutObject { object, before: Some(after), after: before }
+            }
+            _ => return None,
+        })
+    }
+
+    /// Whether an operator would count this as a change, rather than as bookkeeping or a wait.
+    pub fn is_change(&self) -> bool {
+        match self {
+            Self::WriteFile { path, .. } => !path.starts_with(super::paths::STATE),
+            Self::AwaitCertificate { .. } | Self::Verify { .. } => false,
+            _ => true,
+        }
+    }
+
+    pub fn swaps(&self) -> &[PodSwap] {
+        match self {
+            Self::SwapPods { pods, .. } => pods,
+            _ => &[],
+        }
+    }
+
+    /// One line for progress and previews.
+    pub fn describe(&self) -> String {
+        let names = |components: Vec<Component>| components.iter().map(|c| c.name()).collect::<Vec<_>>().join(", ");
+        match self {
+            Self::SnapshotEtcd { directory, .. } => format!("snapshot etcd into {}", directory.display()),
+            Self::RenewCertificate { leaf, .. } => format!("renew certificate {}", leaf.name),
+            Self::SwapPods { pods, .. } => format!("replace {}", names(pods.iter().map(|p| p.component).collect())),
+            Self::RestartPod { component } => format!("restart {component}"),
+            Self::AwaitCertificate { component, .. } => format!("confirm that {component} serves its new certificate"),
+            Self::WriteFile { path, after: None, .. } => format!("remove {}", path.display()),
+            Self::WriteFile { path, before: None, .. } => format!("create {}", path.display()),
+            Self::WriteFile { path, .. } => format!("update {}", path.display()),
+            Self::SetServer { path, after, .. } => format!("point {} at {after}", path.display()),
+            Self::RestartKubelet => "restart the kubelet".to_owned(),
+            Self::PutObject { object, before: None, .. } => format!("create {object}"),
+            Self::PutObject { object, .. } => format!("update {object}"),
+            Self::Verify { components } => format!("verify {}", names(components.clone())),
+        }
+    }
+}
+
+impl PodSwap {
+    pub fn inverse(&self) -> Self {
+        Self { component: self.component, before: self.after.clone(), after: self.before.clone() }
+    }
+}

@@ -1,0 +1,204 @@
+//! The certificates that kubeadm issued: which there are, when they expire, and renewing them.
+//!
+//! A certificate and its key are two files, and etcd reads both at each handshake. So renewal signs
+//! the existing key again: one rename, safe at any instant, and never in need of undoing.
+
+mod sign;
+#[cfg(test)]
+pub mod testing;
+
+use std::path::{Path, PathBuf};
+
+use base64::engine::general_purpose::STANDARD as BASE64;
+use base64::Engine;
+use jiff::{SignedDuration, Timestamp};
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::CertificateDer;
+use serde::{Deserialize, Serialize};
+use x509_parser::prelude::{FromDer, X509Certificate};
+
+use self::sign::Signer;
+use crate::api::kubeconfig::Document;
+use crate::error::{Error, Result};
+use crate::host::Disk;
+use crate::model::{paths, Component, Leaf, LeafFormat};
+
+const EMBEDDED: &str = "client-certificate-data";
+pub const KUBELET: &str = "kubelet.conf";
+/// How long before its end a certificate counts as expiring.
+pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
+
+/// Each leaf's name in kubeadm, its file and its authority.
+const LEAVES: [(&str, &str, &str); 11] = [
+    ("admin.conf", "", "ca"),
+    ("super-admin.conf", "", "ca"),
+    ("controller-manager.conf", "", "ca"),
+    ("scheduler.conf", "", "ca"),
+    ("apiserver", "apiserver.crt", "ca"),
+    ("apiserver-kubelet-client", "apiserver-kubelet-client.crt", "ca"),
+    ("front-proxy-client", "front-proxy-client.crt", "front-proxy-ca"),
+    ("apiserver-etcd-client", "apiserver-etcd-client.crt", "etcd/ca"),
+    ("etcd-server", "etcd/server.crt", "etcd/ca"),
+    ("etcd-peer", "etcd/peer.crt", "etcd/ca"),
+    ("etcd-healthcheck-client", "etcd/healthcheck-client.crt", "etcd/ca"),
+];
+
+/// What a certificate says. None of it is secret.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    pub serial: String,
+    pub common_name: String,
+    pub organizations: Vec<String>,
+    pub not_before: Timestamp,
+    pub not_after: Timestamp,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct LeafState {
+    pub leaf: Leaf,
+    pub summary: Summary,
+    pub renewal: Renewal,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Renewal {
+    Possible,
+    /// The authority's key is not on this node, or another authority issued the leaf.
+    External,
+    Broken(String),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Inventory {
+    pub leaves: Vec<LeafState>,
+    pub authorities: Vec<(PathBuf, Summary)>,
+}
+
+impl Summary {
+    /// A short-lived certificate is near its end only in its second half, or each run would renew it.
+    pub fn expires_soon(&self, now: Timestamp) -> bool {
+        self.not_after.duration_since(now) < NEAR_EXPIRY.min(self.not_after.duration_since(self.not_before) / 2)
+    }
+}
+
+/// The component that serves with this leaf, and picks up a new one by itself.
+pub fn server_of(leaf: &Leaf) -> Option<Component> {
+    match leaf.name.as_str() {
+        "apiserver" => Some(Component::ApiServer),
+        "etcd-server" => Some(Component::Etcd),
+        _ => None,
+    }
+}
+
+/// The component that reads this leaf only when it starts.
+pub fn reader_of(leaf: &Leaf) -> Option<Component> {
+    match leaf.name.as_str() {
+        "controller-manager.conf" => Some(Component::ControllerManager),
+        "scheduler.conf" => Some(Component::Scheduler),
+        _ => None,
+    }
+}
+
+/// The leaves on a control plane. Those of an external etcd are not kubeadm's.
+pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Inventory> {
+    let mut inventory = Inventory::default();
+    for (name, file, authority) in LEAVES.into_iter().filter(|(.., authority)| local_etcd || *authority != "etcd/ca") {
+        let authority = folder.join(format!("{authority}.crt"));
+        let leaf = match file {
+            "" => kubeconfig_leaf(disk, name, &authority)?,
+            _ => Some(Leaf { name: name.into(), path: folder.join(file), format: LeafFormat::Pem, authority }),
+        };
+        let Some(leaf) = leaf.filter(|leaf| disk.exists(&leaf.path)) else { continue };
+        if let Some(pem) = disk.read(&leaf.authority)?
+            && !inventory.authorities.iter().any(|(path, _)| *path == leaf.authority)
+        {
+            inventory.authorities.push((leaf.authority.clone(), summarise(&first_certificate(&pem, &leaf.authority)?)?));
+        }
+        inventory.leaves.push(state(disk, leaf)?);
+    }
+    Ok(inventory)
+}
+
+/// The kubelet's client certificate, if that is how it authenticates.
+pub fn kubelet_credential(disk: &Disk, folder: &Path) -> Result<Option<LeafState>> {
+    kubeconfig_leaf(disk, KUBELET, &folder.join("ca.crt"))?.map(|leaf| state(disk, leaf)).transpose()
+}
+
+fn kubeconfig_leaf(disk: &Disk, name: &str, authority: &Path) -> Result<Option<Leaf>> {
+    let path = Path::new(paths::KUBERNETES).join(name);
+    let Some(text) = disk.read(&path)? else { return Ok(None) };
+    let kubeconfig = Document::parse(&path, &text)?;
+    let place = match kubeconfig.get("user", EMBEDDED) {
+        "" => kubeconfig.file("user", "client-certificate").map(|file| (file, LeafFormat::Pem)),
+        _ => Some((path, LeafFormat::Kubeconfig)),
+    };
+    Ok(place.map(|(path, format)| Leaf { name: name.into(), path, format, authority: authority.into() }))
+}
+
+fn state(disk: &Disk, leaf: Leaf) -> Result<LeafState> {
+    let certificate = read(disk, &leaf)?;
+    let summary = summarise(&certificate).map_err(|error| error.within(leaf.path.display()))?;
+    let renewal = match Signer::load(disk, &leaf.authority) {
+        Ok(Some(signer)) if signer.may_renew(&certificate) => Renewal::Possible,
+        Ok(_) => Renewal::External,
+        Err(error) => Renewal::Broken(error.cause),
+    };
+    Ok(LeafState { leaf, summary, renewal })
+}
+
+/// The leaf's certificate as DER.
+pub fn read(disk: &Disk, leaf: &Leaf) -> Result<Vec<u8>> {
+    first_certificate(&pem_in(leaf, &disk.require(&leaf.path)?)?, &leaf.path)
+}
+
+fn pem_in(leaf: &Leaf, text: &str) -> Result<String> {
+    if leaf.format == LeafFormat::Pem {
+        return Ok(text.to_owned());
+    }
+    let encoded: String = Document::parse(&leaf.path, text)?.get("user", EMBEDDED).split_whitespace().collect();
+    Ok(String::from_utf8_lossy(&BASE64.decode(encoded).unwrap_or_default()).into_owned())
+}
+
+pub fn first_certificate(pem: &str, path: &Path) -> Result<Vec<u8>> {
+    let certificate = CertificateDer::from_pem_slice(pem.trim_start_matches('\u{feff}').as_bytes());
+    certificate.map(|der| der.to_vec()).map_err(|_| {
+        Error::invalid(format!("{} holds no certificate", path.display())).hint("restore it from a backup")
+    })
+}
+
+pub fn summarise(der: &[u8]) -> Result<Summary> {
+    let (_, certificate) = X509Certificate::from_der(der)
+        .map_err(|_| Error::invalid("a certificate is damaged").hint("restore it from a backup"))?;
+    let moment = |time: x509_parser::time::ASN1Time| Timestamp::from_second(time.timestamp()).unwrap_or(Timestamp::MAX);
+    let subject = certificate.subject();
+    Ok(Summary {
+        serial: certificate.raw_serial_as_string(),
+        common_name: subject.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned(),
+        organizations: subject.iter_organization().filter_map(|name| Some(name.as_str().ok()?.to_owned())).collect(),
+        not_before: moment(certificate.validity().not_before),
+        not_after: moment(certificate.validity().not_after),
+    })
+}
+
+/// Replaces the leaf's certificate, and nothing else in its file.
+pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration) -> Result<()> {
+    const END: &str = "-----END CERTIFICATE-----";
+    let text = disk.require(&leaf.path)?;
+    let mut pem = pem_in(leaf, &text)?;
+    let signer = Signer::load(disk, &leaf.authority)?
+        .ok_or_else(|| Error::failed(format!("the key of {} has gone", leaf.authority.display())))?;
+    let renewed = signer.reissue(&first_certificate(&pem, &leaf.path)?, valid_for).map_err(|e| e.within(leaf.path.display()))?;
+    if let (Some(start), Some(end)) = (pem.find("-----BEGIN CERTIFICATE-----"), pem.find(END))
+        && start < end
+    {
+        pem.replace_range(start..end + END.len(), renewed.trim_end());
+    }
+    let text = match leaf.format {
+        LeafFormat::Pem => pem,
+        LeafFormat::Kubeconfig => Document::parse(&leaf.path, &text)?.with(&text, "user", EMBEDDED, &BASE64.encode(pem)),
+    };
+    disk.write(&leaf.path, &text, 0o600)
+}
