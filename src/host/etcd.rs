@@ -11,7 +11,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 use super::disk::Draft;
 use super::grpc::{self, Client, Nothing};
 use crate::error::{Context, Error, Result};
-use crate::model::{EtcdMember, EtcdStatus, TlsFiles};
+use crate::model::{EtcdAccess, EtcdMember, EtcdStatus, TlsFiles};
 
 /// Long enough for a member on a slow disk.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -116,7 +116,7 @@ impl Etcd {
     }
 
     /// Every member of this one's cluster, each asked for its own status.
-    pub async fn members(&self, tls: &TlsFiles) -> Result<Vec<EtcdMember>> {
+    async fn members(&self, tls: &TlsFiles) -> Result<Vec<EtcdMember>> {
         let list: MemberList = self.client.call("/etcdserverpb.Cluster/MemberList", Nothing {}, CALL_TIMEOUT).await?;
         let mut members = join_all(list.members.into_iter().map(|member| async move {
             let Some(url) = member.client_urls.first() else {
@@ -148,6 +148,18 @@ impl Etcd {
         verify(file, length)?;
         draft.commit()
     }
+}
+
+/// The members, as listed by the local one or else by any other.
+pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
+    let mut first_error = None;
+    for url in access.urls() {
+        match async { Etcd::at(url, &access.tls)?.members(&access.tls).await }.await {
+            Ok(members) => return Ok(members),
+            Err(error) => first_error = first_error.or(Some(error.within(url))),
+        }
+    }
+    first_error.map_or(Ok(Vec::new()), Err)
 }
 
 /// The member at one URL, named after it.

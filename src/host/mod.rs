@@ -7,5 +7,5 @@ mod grpc;
 mod lock;
 pub mod system;
 
-pub use disk::Disk;
+pub use disk::{Disk, Draft};
 pub use lock::HostLock;

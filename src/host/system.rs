@@ -78,6 +78,10 @@ pub fn host_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().to_lowercase()
 }
 
+pub fn machine_id() -> String {
+    std::fs::read_to_string("/etc/machine-id").unwrap_or_default().trim().to_owned()
+}
+
 pub fn has_address(address: std::net::IpAddr) -> bool {
     std::net::UdpSocket::bind((address, 0)).is_ok()
 }

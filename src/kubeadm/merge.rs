@@ -29,6 +29,13 @@ pub struct Sides {
     pub unpatched: Value,
 }
 
+impl Sides {
+    /// A target that no patch has touched.
+    pub fn toward(target: Value) -> Self {
+        Self { unpatched: target.clone(), target, ..Self::default() }
+    }
+}
+
 /// A place where the local document departs from what was generated.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Edit {
@@ -60,8 +67,7 @@ pub fn merge(sides: Sides, policy: Policy) -> Merged {
 /// The candidate that `local` departs from in the fewest places: the one it most likely came from.
 pub fn closest(candidates: &[Value], local: &Value) -> Value {
     let distance = |base: &&Value| {
-        let base = (*base).clone();
-        let sides = Sides { target: base.clone(), unpatched: base.clone(), base, local: local.clone(), stock: vec![] };
+        let sides = Sides { base: (*base).clone(), local: local.clone(), ..Sides::toward((*base).clone()) };
         merge(sides, Policy::Stop).edits.len()
     };
     candidates.iter().min_by_key(distance).cloned().unwrap_or_default()

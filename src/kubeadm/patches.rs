@@ -89,6 +89,11 @@ impl Patches {
             })?;
             patched.drop_nulls();
             spell_quantities(Place::default(), &mut patched);
+            for list in ["/spec/containers", "/spec/initContainers"] {
+                // kubeadm writes this for every container, a patched-in one too.
+                let containers = patched.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
+                containers.for_each(|container| container.fill_from(&serde_json::json!({"resources": {}})));
+            }
             validate(&patched, document, &patch.file)?;
         }
         Ok(patched)

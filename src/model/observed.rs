@@ -75,7 +75,7 @@ impl EtcdMember {
     const LARGEST_LAG: u64 = 5000;
 
     /// What is wrong with each member that could not be relied on while another restarts.
-    pub fn faults(members: &[Self]) -> Vec<String> {
+    pub fn faults(members: &[Self]) -> Vec<(&Self, String)> {
         let newest = members.iter().filter_map(|member| Some(member.status.as_ref().ok()?.applied_index)).max();
         let fault = |member: &Self| {
             let fault = match &member.status {
@@ -89,6 +89,6 @@ impl EtcdMember {
             };
             Some(format!("etcd member {} {fault}", member.name))
         };
-        members.iter().filter_map(fault).collect()
+        members.iter().filter_map(|member| Some((member, fault(member)?))).collect()
     }
 }

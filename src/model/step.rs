@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Component, ObjectRef, TlsFiles, Version};
+use super::{Component, EtcdMember, ObjectRef, TlsFiles, Version};
 
 /// One change. Carrying it out twice equals carrying it out once. No step holds a private key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -43,6 +43,8 @@ pub struct PodSwap {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdAccess {
+    /// The member's name.
+    pub name: String,
     pub url: String,
     pub tls: TlsFiles,
     /// The other members' client URLs, for when the local one is down.
@@ -121,6 +123,16 @@ impl Step {
             Self::PutObject { object, .. } => format!("update {object}"),
             Self::Verify { components } => format!("verify {}", names(components.clone())),
         }
+    }
+}
+
+impl EtcdAccess {
+    pub fn urls(&self) -> impl Iterator<Item = &String> {
+        std::iter::once(&self.url).chain(&self.peers)
+    }
+
+    pub fn is_local(&self, member: &EtcdMember) -> bool {
+        member.name == self.name
     }
 }
 

@@ -1,0 +1,221 @@
+"""Asks each release's real binaries which settings they accept, and stores the answers.
+
+A missing entry would be a false blocker, and `--help` omits hidden flags and every gate that is
+stable or deprecated. So candidates are gathered widely, and the binary judges each one.
+"""
+
+import fcntl
+import os
+import re
+import struct
+import subprocess
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from kubelab.layout import minor
+from kubelab.packages import install_on_host, kubernetes
+from kubelab.process import LabError, attempt, run, wait_for
+
+ACCEPTED = Path(__file__).resolve().parents[1] / "src/kubeadm/accepted"
+VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
+# These three judge their gates before they print their version.
+CONTROL_PLANE = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
+COMPONENTS = (*CONTROL_PLANE, "kubelet", "kube-proxy")
+PAGE = 4096
+
+
+@cache
+def usage(version: str, component: str) -> str:
+    return run(kubernetes(version) / component, "--help")
+
+
+class Memory:
+    """The memory of a Go program that has defined its flags and is printing its help."""
+
+    def __init__(self, program: Path) -> None:
+        self.segments: dict[int, bytes] = {}
+        self.heap: list[bytes] = []
+        reader, writer = os.pipe()
+        # The help is longer than the pipe, so the program waits here until it is killed.
+        fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, PAGE)
+        with subprocess.Popen([program, "--help"], stdout=writer) as child:
+            os.close(writer)
+            try:
+                os.read(reader, 1)
+                self.copy(Path(f"/proc/{child.pid}"))
+            finally:
+                child.kill()
+                os.close(reader)
+
+    def copy(self, process: Path) -> None:
+        with (process / "mem").open("rb", buffering=0) as memory:
+            for line in (process / "maps").read_text().splitlines():
+                span, mode, *_ = line.split()
+                start, end = (int(edge, 16) for edge in span.split("-"))
+                # The kernel's own pages are listed as readable, but are not.
+                with suppress(OSError, OverflowError):
+                    if mode.startswith("r"):
+                        self.segments[start] = os.pread(memory.fileno(), end - start, start)
+                        if start >> 32 == 0xC0:
+                            self.heap.append(self.segments[start])
+
+    def read(self, address: int, size: int) -> bytes:
+        for start, data in self.segments.items():
+            if start <= address < start + len(data):
+                return data[address - start : address - start + size]
+        return b""
+
+    def find(self, needle: bytes) -> Iterator[int]:
+        for start, data in self.segments.items():
+            for found in re.finditer(re.escape(needle), data):
+                yield start + found.start()
+
+    def flag_names(self) -> set[str]:
+        """Whatever looks like a pflag.Flag: a name, a short name, a usage text and a value."""
+        names = set()
+        for segment in self.heap:
+            words = memoryview(segment).cast("Q")
+            for at in range(len(words) - 8):
+                if 0 < words[at + 1] < 100 and words[at + 3] <= 1 and words[at + 5] < 1 << 16:
+                    name = self.read(words[at], words[at + 1])
+                    if re.fullmatch(rb"[a-z][a-zA-Z0-9.-]*", name) and self.read(words[at + 6], 1):
+                        names.add(name.decode())
+        return names
+
+    def json_fields(self, known: str) -> set[str]:
+        """The JSON names in the struct whose Go type information holds the optional field `known`.
+
+        A struct type points to its list of fields. Each is three words, the first a pointer to a
+        byte of flags, the name and the tag, both with their lengths in front.
+        """
+        name, tag = known[0].upper() + known[1:], f'json:"{known},omitempty"'
+        [label] = self.find(f"\x03{len(name):c}{name}{len(tag):c}{tag}".encode())
+        [first] = self.find(struct.pack("Q", label))
+        while not self.read(self.word(first), 10).endswith(b"\x08TypeMeta"):
+            first -= 24
+        [fields] = self.find(struct.pack("Q", first))
+        labels = (self.word(first + 24 * index) for index in range(1, self.word(fields + 8)))
+        tags = (re.findall(rb'json:"(\w*)', self.read(one, 200))[0] for one in labels)
+        return {"apiVersion", "kind", *(one.decode() for one in tags)}
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), sys.byteorder)
+
+
+def flags(version: str, component: str, memory: Memory) -> set[str]:
+    def accepts(name: str) -> bool:
+        # The flag may take the first of these for its value. The second ends the program.
+        done = attempt(kubernetes(version) / component, f"--{name}", "--absent", "--absent")
+        return f"unknown flag: --{name}\n" not in done.stdout + done.stderr
+
+    rows = re.findall(r"(?m)^ {2}(?:-(\w), | {4})--([\w.-]+)", usage(version, component))
+    shown = {name for _, name in rows}
+    defined = memory.flag_names()
+    if unseen := shown - defined:
+        raise LabError(f"{component} {version} keeps these flags in an unknown way: {unseen}")
+    return shown | {letter for letter, _ in rows if letter} | set(filter(accepts, defined - shown))
+
+
+def shown_gates(version: str) -> set[str]:
+    texts = (usage(version, component) for component in COMPONENTS)
+    return {name for text in texts for name in re.findall(r"(\w+)=true\|false \(", text)}
+
+
+def reported_gates(version: str) -> set[str]:
+    """Every gate in the metrics of a scheduler, which runs without a cluster or a network."""
+    alone = ("unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh")
+    options = ("--master=http://127.0.0.1:1", "--authorization-always-allow-paths=/metrics")
+    argv = [*alone, str(kubernetes(version) / "kube-scheduler"), *options]
+    with subprocess.Popen(argv, stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]}) as child:
+        found: set[str] = set()
+
+        def scrape() -> set[str]:
+            netns = Path(f"/proc/{child.pid}/ns/net")
+            if netns.readlink() != Path("/proc/self/ns/net").readlink():
+                url = "https://127.0.0.1:10259/metrics"
+                metrics = run("nsenter", f"--net={netns}", "curl", "-fsSk", "--noproxy", "*", url)
+                found.update(re.findall(r'kubernetes_feature_enabled\{name="(\w+)"', metrics))
+            return found
+
+        try:
+            wait_for(f"the metrics of kube-scheduler {version}", scrape, 60)
+        finally:
+            child.kill()
+    return found
+
+
+def settable(program: Path, candidates: set[str], value: str) -> set[str]:
+    """Drops the gates that an error names, until the program takes all the rest at once."""
+    left = set(candidates)
+    while left:
+        gates = ",".join(f"{name}={value}" for name in sorted(left))
+        done = attempt(program, f"--feature-gates={gates}", "--version")
+        if done.returncode == 0:
+            break
+        refusal = r"(?:unrecognized feature gate:|cannot set feature gate) (\w+)"
+        refused = left & set(re.findall(refusal, done.stderr + done.stdout))
+        if not refused:
+            raise LabError(f"{program} failed and named no gate: {done.stderr[-1000:]}")
+        left -= refused
+    return left
+
+
+def gates(version: str) -> tuple[set[str], dict[str, str]]:
+    """The gates that can be set either way, and the others with their one value."""
+    shown = shown_gates(version)
+    earlier = (shown_gates(one) for one in VERSIONS if minor(one) < minor(version))
+    hidden = reported_gates(version).union(*earlier) - shown
+    programs = [kubernetes(version) / component for component in CONTROL_PLANE]
+    on, off = (
+        {name for program in programs for name in settable(program, hidden, value)}
+        for value in ("true", "false")
+    )
+    return shown | (on & off), {name: str(name in on).lower() for name in on ^ off}
+
+
+def admission_plugins(version: str) -> list[str]:
+    text = " ".join(usage(version, "kube-apiserver").split())
+    return list(re.findall(r"list of admission plugins: ([\w, ]+)\.", text)[-1].split(", "))
+
+
+def flow(key: str, entries: Iterable[str], indent: str = "", brackets: str = "[]") -> str:
+    # An entry's own space is hidden from the wrapping.
+    text = ", ".join(entry.replace(" ", "\0") for entry in sorted(entries))
+    lines = textwrap.wrap(text, 118 - len(indent), break_on_hyphens=False)
+    body = "".join(f"{indent}  {line}\n" for line in lines).replace("\0", " ")
+    return f"{indent}{key}: {brackets[0]}\n{body[:-1]}{brackets[1]}\n"
+
+
+def record(version: str) -> None:
+    text = f"# Written by scripts/record-settings. Do not edit.\nversion: v{version}\nflags:\n"
+    fields: set[str] = set()
+    for component in COMPONENTS:
+        memory = Memory(kubernetes(version) / component)
+        text += flow(component, flags(version, component, memory), "  ")
+        if component == "kubelet":
+            fields = memory.json_fields("staticPodPath")
+    free, locked = gates(version)
+    text += flow("gates", free)
+    text += flow("lockedGates", (f"{name}: {value}" for name, value in locked.items()), "", "{}")
+    text += flow("admissionPlugins", admission_plugins(version))
+    text += flow("kubeletFields", fields)
+    ACCEPTED.mkdir(exist_ok=True)
+    (ACCEPTED / f"v1.{minor(version)}.yaml").write_text(text)
+
+
+def main() -> None:
+    install_on_host(["curl", "iproute2"])
+    for version in sys.argv[1:] or VERSIONS:
+        print(version, flush=True)
+        record(version.removeprefix("v"))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except LabError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,84 @@
+//! The steps that only write files.
+
+use std::path::{Path, PathBuf};
+
+use jiff::{SignedDuration, Timestamp};
+
+use super::machine::Machine;
+use crate::api::kubeconfig::Document;
+use crate::error::{Error, Result};
+use crate::host::Disk;
+use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::meaning;
+use crate::model::{paths, Component, EtcdAccess, Leaf, Step};
+use crate::pki;
+
+pub fn replace(disk: &Disk, path: &Path, before: Option<&str>, after: Option<&str>) -> Result<()> {
+    let (present, is_ours) = (disk.read(path)?, path.starts_with(paths::STATE));
+    match after {
+        _ if present.as_deref() == after => Ok(()),
+        _ if present.as_deref() != before && !is_ours => Err(changed_meanwhile(path)),
+        Some(text) => disk.write(path, text, if is_ours { 0o600 } else { 0o644 }),
+        None => disk.remove(path),
+    }
+}
+
+pub fn changed_meanwhile(path: &Path) -> Error {
+    Error::failed(format!("{} was changed by someone else during the run, and is left alone", path.display()))
+        .hint("run the same command again: it starts from the file as it is now")
+}
+
+pub fn same_manifest(component: Component, a: &str, b: &str) -> bool {
+    let pods = Manifest::parse(component, a).ok().zip(Manifest::parse(component, b).ok());
+    pods.is_some_and(|(a, b)| meaning::same(&a.pod, &b.pod))
+}
+
+/// The first file that is neither as one of these steps expects it nor as one would leave it.
+pub fn first_foreign<'a>(disk: &Disk, steps: impl Iterator<Item = &'a Step> + 'a) -> Option<PathBuf> {
+    let mut verdicts: Vec<(PathBuf, bool)> = Vec::new();
+    for step in steps.filter(|step| step.is_change()) {
+        if let Step::WriteFile { path, before, after } = step {
+            verdicts.push((path.clone(), disk.read(path).is_ok_and(|text| text == *before || text == *after)));
+        }
+        for pod in step.swaps() {
+            let text = disk.require(pod.component.manifest()).unwrap_or_default();
+            let known = [&pod.before, &pod.after].iter().any(|form| same_manifest(pod.component, form, &text));
+            verdicts.push((pod.component.manifest(), known));
+        }
+    }
+    let is_known = |path: &PathBuf| verdicts.iter().any(|(other, known)| other == path && *known);
+    verdicts.iter().map(|(path, _)| path).find(|path| !is_known(path)).cloned()
+}
+
+pub fn set_server(disk: &Disk, path: &Path, server: &str) -> Result<()> {
+    let text = disk.require(path)?;
+    let kubeconfig = Document::parse(path, &text)?;
+    if kubeconfig.get("cluster", "server") == server {
+        return Ok(());
+    }
+    disk.write(path, &kubeconfig.with(&text, "cluster", "server", server), 0o600)
+}
+
+pub fn renew(disk: &Disk, leaf: &Leaf, planned_serial: &str, valid_for_seconds: i64) -> Result<()> {
+    if pki::summarise(&pki::read(disk, leaf)?)?.serial != planned_serial {
+        return Ok(());
+    }
+    pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds))
+}
+
+/// Older snapshots go only once the new one is verified.
+pub async fn snapshot(machine: &dyn Machine, etcd: &EtcdAccess, directory: &Path, keep: usize) -> Result<()> {
+    const NAME: &str = "etcd-%Y%m%dT%H%M%SZ.db";
+    let disk = machine.disk();
+    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    for abandoned in disk.list(directory)? {
+        if name_of(&abandoned).starts_with(".etcd-") && name_of(&abandoned).ends_with(".db.kubewinch") {
+            disk.remove(abandoned)?;
+        }
+    }
+    let path = directory.join(Timestamp::now().strftime(NAME).to_string());
+    machine.snapshot(etcd, disk.draft(&path, 0o600)?).await.map_err(|error| error.within("cannot snapshot etcd"))?;
+    let mut older = disk.list(directory)?;
+    older.retain(|other| *other != path && jiff::civil::DateTime::strptime(NAME, name_of(other)).is_ok());
+    older.iter().rev().skip(keep.saturating_sub(1)).try_for_each(|old| disk.remove(old))
+}

@@ -1,0 +1,152 @@
+//! The engine's whole view of a node, so that tests can put a simulated one behind it.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::OnceCell;
+
+use super::journal::NodeAccess;
+use crate::api::{web, Api};
+use crate::error::{Error, Result};
+use crate::facts::probe;
+use crate::host::cri::{Ending, Runtime};
+use crate::host::etcd::{self, Etcd};
+use crate::host::{system, Disk, Draft};
+use crate::kubeadm::manifest::Manifest;
+use crate::model::{Component, EtcdAccess, EtcdMember, Sandbox, Version};
+
+/// Once a change has been made, an API that is away is waited for.
+const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+
+#[async_trait(?Send)]
+pub trait Machine {
+    fn disk(&self) -> &Disk;
+    async fn api(&self) -> Result<Api>;
+
+    async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>>;
+    async fn runs_image(&self, container: &str, image: &str) -> Result<bool>;
+    async fn ending(&self, container: &str) -> Result<Ending>;
+    async fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
+    async fn stop_sandbox(&self, id: &str) -> Result<()>;
+    /// The control groups of a pod, which the kubelet removes last of all.
+    fn pod_cgroups(&self, uid: &str) -> Vec<std::path::PathBuf>;
+
+    /// Asks the component itself, on this node.
+    async fn health(&self, manifest: &Manifest) -> Result<()>;
+    async fn is_listening(&self, address: SocketAddr) -> bool;
+    async fn served_certificate(&self, address: SocketAddr) -> Option<Vec<u8>>;
+
+    /// Returns once the kubelet answers again.
+    async fn restart_kubelet(&self) -> Result<()>;
+    async fn kubelet_log(&self) -> String;
+
+    async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>>;
+    /// The version whose format the members have agreed on, if any of them answers.
+    async fn etcd_cluster_version(&self, etcd: &EtcdAccess) -> Option<Version>;
+    async fn move_leader(&self, etcd: &EtcdAccess, to: u64) -> Result<()>;
+    async fn snapshot(&self, etcd: &EtcdAccess, draft: Draft) -> Result<()>;
+}
+
+/// The node that this process runs on.
+pub struct ThisMachine {
+    node: NodeAccess,
+    disk: Disk,
+    runtime: Runtime,
+    api: OnceCell<Api>,
+}
+
+impl ThisMachine {
+    pub fn new(node: &NodeAccess) -> Result<Self> {
+        let runtime = Runtime::at(&node.cri_socket)?;
+        Ok(Self { node: node.clone(), disk: Disk::system(), runtime, api: OnceCell::new() })
+    }
+
+    async fn connect(&self) -> Result<Api> {
+        let api = Api::connect(&self.node.kubeconfig).await?.with_patience(WRITE_PATIENCE);
+        let manifest = probe::manifest(&self.disk, Component::ApiServer).ok();
+        match manifest.and_then(|manifest| manifest.listener()) {
+            Some(local) => Ok(api.preferring(&api.direct(local)?)),
+            None => Ok(api),
+        }
+    }
+}
+
+#[async_trait(?Send)]
+impl Machine for ThisMachine {
+    fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    async fn api(&self) -> Result<Api> {
+        self.api.get_or_try_init(|| self.connect()).await.cloned()
+    }
+
+    async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>> {
+        self.runtime.sandboxes(component, &self.node.name).await
+    }
+
+    async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
+        self.runtime.runs_image(container, image).await
+    }
+
+    async fn ending(&self, container: &str) -> Result<Ending> {
+        self.runtime.ending(container).await
+    }
+
+    async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
+        self.runtime.stop_container(id, grace).await
+    }
+
+    async fn stop_sandbox(&self, id: &str) -> Result<()> {
+        self.runtime.stop_sandbox(id).await
+    }
+
+    fn pod_cgroups(&self, uid: &str) -> Vec<std::path::PathBuf> {
+        system::pod_cgroups(uid)
+    }
+
+    async fn health(&self, manifest: &Manifest) -> Result<()> {
+        probe::health(manifest, Path::new(&self.node.kubeconfig)).await
+    }
+
+    async fn is_listening(&self, address: SocketAddr) -> bool {
+        probe::is_listening(address).await
+    }
+
+    async fn served_certificate(&self, address: SocketAddr) -> Option<Vec<u8>> {
+        web::served_certificate(address).await
+    }
+
+    async fn restart_kubelet(&self) -> Result<()> {
+        system::restart_kubelet().await?;
+        probe::await_kubelet(&self.disk).await
+    }
+
+    async fn kubelet_log(&self) -> String {
+        system::kubelet_log().await
+    }
+
+    async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>> {
+        etcd::members(etcd).await
+    }
+
+    async fn etcd_cluster_version(&self, etcd: &EtcdAccess) -> Option<Version> {
+        for url in etcd.urls() {
+            if let Ok(text) = web::get(&format!("{url}/version"), web::Trust::Files(&etcd.tls)).await {
+                return serde_json::from_str::<serde_json::Value>(&text).ok()?["etcdcluster"].as_str()?.parse().ok();
+            }
+        }
+        None
+    }
+
+    async fn move_leader(&self, etcd: &EtcdAccess, to: u64) -> Result<()> {
+        Etcd::at(&etcd.url, &etcd.tls)?.move_leader(to).await
+    }
+
+    async fn snapshot(&self, etcd: &EtcdAccess, draft: Draft) -> Result<()> {
+        let outcome = Etcd::at(&etcd.url, &etcd.tls)?.snapshot(draft).await;
+        outcome.map_err(|error: Error| error.or_hint("check etcd's health, and the space in the backup folder"))
+    }
+}

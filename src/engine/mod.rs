@@ -1,0 +1,128 @@
+//! Carries out steps. It is the only code that changes a node.
+//!
+//! Each step is judged by what is observed, not by what the journal says of it, so any step can be
+//! run again after a crash, while the API is down.
+
+#[cfg(test)]
+mod fake;
+mod files;
+pub mod journal;
+pub mod lease;
+pub mod machine;
+pub mod objects;
+mod quorum;
+pub mod signals;
+mod swap;
+#[cfg(test)]
+mod tests;
+pub mod undo;
+mod watch;
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+
+use self::journal::{Journal, Progress, State};
+use self::machine::Machine;
+use crate::api::WriteMode;
+use crate::error::{Error, Result};
+use crate::model::{Component, Step};
+use crate::report::Task;
+
+/// kubeadm's `upgradeManifests`.
+pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
+
+pub struct Engine<'a> {
+    pub machine: &'a dyn Machine,
+    /// How long a component that shows no progress is waited for.
+    pub patience: Duration,
+}
+
+/// Why a step failed, and the components that it left broken.
+struct Failure {
+    error: Error,
+    broken: Vec<Component>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, broken: Vec::new() }
+    }
+}
+
+impl Engine<'_> {
+    /// Takes a journal, new or interrupted, to its end. `stop` is asked between steps.
+    pub async fn run(&self, journal: &mut Journal, stop: &dyn Fn() -> bool) -> Result<()> {
+        let disk = self.machine.disk();
+        while let Some(entry) = journal.next_entry() {
+            let step = entry.step.clone();
+            if stop() && !journal.is_undoing() {
+                journal.save(disk)?;
+                return Err(Error::failed(format!("interrupted at a safe point; the next step is to {}", step.describe()))
+                    .hint("run the same command to finish, or `kubewinch upgrade rollback` to go back"));
+            }
+            journal.mark(Progress::Started);
+            // A full disk must not keep a broken component from being put back.
+            journal.save(disk).or_else(|error| if journal.is_undoing() { Ok(()) } else { Err(error) })?;
+            match self.attempt(&step, journal.is_undoing()).await {
+                Ok(()) => journal.mark(Progress::Done),
+                Err(Failure { error, .. }) if journal.is_undoing() => {
+                    let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
+                    let error = Error::failed(format!("{earlier}going back failed: {error}"))
+                        .hint("mend the cause, then run `kubewinch upgrade rollback`; docs/recovery.md has more");
+                    return journal.close(disk, State::Failed, Some(error));
+                }
+                Err(Failure { error, broken }) => {
+                    let Some(inverse) = undo::of_failed(self.machine, &step, &broken).await else {
+                        let error = error.or_hint("mend the cause and run the same command; it goes on from here");
+                        return journal.close(disk, State::Failed, Some(error));
+                    };
+                    journal.turn_back(vec![inverse], Some(error.cause));
+                }
+            }
+        }
+        match (journal.error.take(), journal.undo.first()) {
+            (Some(cause), Some(undone)) => {
+                let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
+                let hint = format!("{} is back as it was; mend the cause and run the same command", names.join(" with "));
+                journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
+            }
+            (_, Some(_)) => journal.close(disk, State::RolledBack, None),
+            (_, None) => journal.close(disk, State::Done, None),
+        }
+    }
+
+    /// Carries out one step with no journal and no undoing.
+    pub async fn perform(&self, step: &Step) -> Result<()> {
+        self.attempt(step, false).await.map_err(|failure| failure.error)
+    }
+
+    async fn attempt(&self, step: &Step, undoing: bool) -> Result<(), Failure> {
+        let task = Task::start(format!("{}{}", if undoing { "undo: " } else { "" }, step.describe()));
+        let outcome = self.carry_out(step, &task).await;
+        if outcome.is_err() || step.is_change() || task.seconds() > 1.0 {
+            task.finish(outcome.is_ok());
+        }
+        outcome
+    }
+
+    async fn carry_out(&self, step: &Step, task: &Task) -> Result<(), Failure> {
+        let (machine, disk) = (self.machine, self.machine.disk());
+        let watcher = watch::Watcher { machine, task, patience: self.patience };
+        match step {
+            Step::SwapPods { pods, etcd, drain_millis } => {
+                return swap::run(&watcher, pods, etcd.as_ref(), Duration::from_millis(*drain_millis)).await;
+            }
+            Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
+            Step::RenewCertificate { leaf, serial, valid_for_seconds } => files::renew(disk, leaf, serial, *valid_for_seconds)?,
+            Step::RestartPod { component } => watcher.restart(*component).await?,
+            Step::AwaitCertificate { component, path } => watcher.certificate(*component, path).await?,
+            Step::WriteFile { path, before, after } => files::replace(disk, path, before.as_deref(), after.as_deref())?,
+            Step::SetServer { path, after, .. } => files::set_server(disk, path, after)?,
+            Step::RestartKubelet => machine.restart_kubelet().await?,
+            Step::PutObject { .. } => objects::put(&machine.api().await?, step, WriteMode::Store).await?,
+            Step::Verify { components } => drop(try_join_all(components.iter().map(|one| watcher.verify(*one))).await?),
+        }
+        Ok(())
+    }
+}

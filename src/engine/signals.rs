@@ -1,0 +1,31 @@
+//! Turns the signals that would end the process into a request to stop at the next safe point.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use tokio::signal::unix::{signal, SignalKind};
+
+use crate::error::{Context, Result};
+use crate::report;
+
+static STOP: AtomicBool = AtomicBool::new(false);
+
+/// From here on a hang-up is ignored, since a lost terminal is no reason to leave a run half done.
+pub fn defer() -> Result<()> {
+    let listen = |kind| signal(kind).context("cannot listen for signals");
+    let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+    // A handler stays installed after its stream is dropped.
+    listen(SignalKind::hangup())?;
+    tokio::spawn(async move {
+        loop {
+            tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
+            if !STOP.swap(true, Ordering::Relaxed) {
+                report::note("Stopping at the next safe point.");
+            }
+        }
+    });
+    Ok(())
+}
+
+pub fn stop_requested() -> bool {
+    STOP.load(Ordering::Relaxed)
+}

@@ -1,0 +1,173 @@
+//! Replacing static pods quickly, with a runnable manifest on disk at every instant.
+//!
+//! The kubelet puts a new static pod off for 10 to 15 s if the old one of that name is still
+//! terminating. So the new manifest goes in twice: first with a marker, which ends the old pod, and
+//! then without, once that pod is gone. The kubelet takes the second for another pod and starts it at
+//! once. If the first has started by then, it stays, and nothing but time is lost.
+
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use tokio::time::{sleep, Instant};
+
+use super::files::{changed_meanwhile, same_manifest};
+use super::watch::{Watcher, POLL};
+use super::{quorum, Failure};
+use crate::error::Result;
+use crate::facts::probe;
+use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::go_duration;
+use crate::model::json::JsonExt;
+use crate::model::{Component, EtcdAccess, PodSwap, Sandbox, INTERIM_MARKER};
+use crate::yaml;
+
+/// The kubelet rereads its folder this often, in case it missed an event.
+const KUBELET_NOTICE: Duration = Duration::from_secs(22);
+/// Once its containers have stopped, a pod's sandbox goes within a few seconds.
+const TEARDOWN: Duration = Duration::from_secs(10);
+/// An API server gives up on an absent etcd after 20 s, which is not its own fault.
+const ETCD_EXCUSE: Duration = Duration::from_secs(15);
+
+/// A pod on its way out.
+struct Leaving<'a> {
+    pod: &'a PodSwap,
+    marker: String,
+    old: Vec<Sandbox>,
+    cgroups: Vec<std::path::PathBuf>,
+    /// The final manifest is one that the kubelet has just seen, and may hold a back-off against.
+    keep_marker: bool,
+}
+
+pub async fn run(watcher: &Watcher<'_>, pods: &[PodSwap], etcd: Option<&EtcdAccess>, drain: Duration) -> Result<(), Failure> {
+    let mut due = Vec::new();
+    for pod in pods {
+        let text = watcher.machine.disk().require(pod.component.manifest())?;
+        let is_placed = same_manifest(pod.component, &text, &pod.after);
+        if !is_placed && !same_manifest(pod.component, &text, &pod.before) {
+            return Err(changed_meanwhile(&pod.component.manifest()).into());
+        }
+        let etcd_restarts = due.iter().any(|pod: &&PodSwap| pod.component == Component::Etcd);
+        if !is_placed || etcd_restarts || !watcher.is_running(pod.component).await? {
+            due.push(pod);
+        }
+    }
+    if let Some(etcd) = etcd.filter(|_| due.iter().any(|pod| pod.component == Component::Etcd)) {
+        quorum::prepare(watcher.machine, etcd).await?;
+    }
+    let mut forgiven = Vec::new();
+    for pod in pods {
+        forgiven.extend(watcher.exited(pod.component).await?);
+    }
+    let all = || pods.iter().map(|pod| pod.component).collect();
+    replace(watcher, &due, drain).await.map_err(|error| Failure { error, broken: all() })?;
+
+    let (base, rest): (Vec<_>, Vec<_>) = pods.iter().map(|pod| pod.component).partition(|one| *one == Component::Etcd);
+    let began = Instant::now();
+    await_all(watcher, &base, &forgiven).await?;
+    if began.elapsed() > ETCD_EXCUSE {
+        forgiven.extend(watcher.exited(Component::ApiServer).await.unwrap_or_default());
+    }
+    await_all(watcher, &rest, &forgiven).await
+}
+
+async fn await_all(watcher: &Watcher<'_>, components: &[Component], forgiven: &[String]) -> Result<(), Failure> {
+    let outcomes = join_all(components.iter().map(|component| watcher.healthy(*component, forgiven))).await;
+    let failed = components.iter().zip(outcomes).filter_map(|(component, outcome)| Some((*component, outcome.err()?)));
+    let (broken, errors): (Vec<_>, Vec<_>) = failed.unzip();
+    let merged = errors.into_iter().reduce(|first, second| second.within(first));
+    merged.map_or(Ok(()), |error| Err(Failure { error, broken }))
+}
+
+/// The API server stops before the etcd under it, or its requests would hang rather than fail over.
+async fn replace(watcher: &Watcher<'_>, due: &[&PodSwap], drain: Duration) -> Result<()> {
+    let mut leaving = Vec::new();
+    for pod in due.iter().rev() {
+        let serving = probe::manifest(watcher.machine.disk(), pod.component)?;
+        let pod = dismiss(watcher, pod).await?;
+        if serving.component == Component::ApiServer {
+            end_api_server(watcher, &serving, &pod.old, drain).await;
+        }
+        leaving.push(pod);
+    }
+    try_join_all(leaving.iter().map(|pod| admit(watcher, pod))).await.map(drop)
+}
+
+async fn dismiss<'a>(watcher: &Watcher<'_>, pod: &'a PodSwap) -> Result<Leaving<'a>> {
+    let (machine, path) = (watcher.machine, pod.component.manifest());
+    let mut old = machine.sandboxes(pod.component).await?;
+    old.retain(|sandbox| sandbox.ready);
+    let cgroups = old.iter().flat_map(|sandbox| machine.pod_cgroups(&sandbox.uid)).collect();
+    let keep_marker = machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
+    let marker = Timestamp::now().to_string();
+    let mut interim = Manifest::parse(pod.component, &pod.after)?.pod;
+    interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
+    watcher.task.status(&format!("stopping {}", pod.component));
+    machine.disk().write(path, &yaml::to_string(&interim), 0o600)?;
+    Ok(Leaving { pod, marker, old, cgroups, keep_marker })
+}
+
+/// An API server with open watches uses its whole grace period, so it is ended once it has drained.
+async fn end_api_server(watcher: &Watcher<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
+    let machine = watcher.machine;
+    let containers: Vec<_> = old.iter().filter_map(Sandbox::running).collect();
+    let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
+    let deadline = Instant::now() + KUBELET_NOTICE + delay.unsigned_abs();
+    while let Some(address) = serving.listener()
+        && !containers.is_empty()
+        && Instant::now() < deadline
+        && machine.is_listening(address).await
+    {
+        sleep(POLL / 2).await;
+    }
+    watcher.task.status("letting requests to the old kube-apiserver finish");
+    for container in containers {
+        // A second signal would make it exit at once, so none is sent until the time is up.
+        let deadline = Instant::now() + drain;
+        while Instant::now() < deadline && watcher.container_runs(serving.component, &container.id).await {
+            sleep(POLL.min(drain)).await;
+        }
+        // If this fails, the kubelet still ends it when its grace period is over.
+        let _ = machine.stop_container(&container.id, Duration::ZERO).await;
+    }
+}
+
+async fn admit(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
+    let (machine, component) = (watcher.machine, leaving.pod.component);
+    let grace = Manifest::parse(component, &leaving.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
+    let mut deadline = Instant::now() + KUBELET_NOTICE + Duration::from_secs(grace.unwrap_or(30).min(3600));
+    let mut stopped_at = None;
+    loop {
+        // The runtime may be restarting; the deadline covers that.
+        let sandboxes = machine.sandboxes(component).await.unwrap_or_else(|_| leaving.old.clone());
+        if sandboxes.iter().any(|sandbox| sandbox.marker.as_ref() == Some(&leaving.marker)) {
+            return Ok(());
+        }
+        let is_old = |sandbox: &&Sandbox| sandbox.ready && leaving.old.iter().any(|old| old.id == sandbox.id);
+        let standing: Vec<_> = sandboxes.iter().filter(is_old).collect();
+        if standing.is_empty() {
+            // Where the control groups cannot be seen, the kubelet's next look at its pods must do.
+            let waited = stopped_at.get_or_insert_with(Instant::now).elapsed();
+            let is_gone = !leaving.cgroups.is_empty() && !leaving.cgroups.iter().any(|group| group.exists());
+            if is_gone || waited > Duration::from_secs(if leaving.cgroups.is_empty() { 1 } else { 4 }) {
+                break;
+            }
+        } else if Instant::now() > deadline {
+            place(watcher, leaving)?;
+            return watcher.shake(component).await;
+        } else if standing.iter().all(|sandbox| sandbox.running().is_none()) {
+            deadline = deadline.min(Instant::now() + TEARDOWN);
+        }
+        watcher.task.status("waiting for the kubelet to remove the old pods");
+        sleep(POLL / 2).await;
+    }
+    place(watcher, leaving)
+}
+
+fn place(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
+    if leaving.keep_marker {
+        return Ok(());
+    }
+    crate::report::detail(format!("placing the manifest of {}", leaving.pod.component));
+    watcher.machine.disk().write(leaving.pod.component.manifest(), &leaving.pod.after, 0o600)
+}

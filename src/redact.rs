@@ -1,0 +1,143 @@
+//! Masks what may be a secret in settings that operators wrote, before they are shown or captured.
+
+use serde_json::Value;
+
+use crate::model::json::JsonExt;
+use crate::yaml;
+
+const MASK: &str = "REDACTED";
+
+/// Whether a flag, variable or field of this name holds a secret itself, rather than saying where one is.
+fn is_secret(name: &str) -> bool {
+    let name = name.to_lowercase().replace(['-', '_', '.'], "");
+    let endings = [
+        "token", "password", "passwd", "passphrase", "pass", "pwd", "secret", "credential", "credentials", "key",
+        "keyid", "keydata", "authorization", "headers", "dsn",
+    ];
+    // A toleration's `key` and a `topologyKey` are label names.
+    !matches!(name.as_str(), "key" | "topologykey") && endings.iter().any(|ending| name.ends_with(ending))
+}
+
+/// A path or a switch is no secret, whatever it is called.
+fn hides(name: &str, value: &str) -> bool {
+    let is_path = ["/etc/", "/var/", "/run/", "/opt/", "/srv/", "/root/"].iter().any(|top| value.starts_with(top));
+    is_secret(name) && !is_path && !matches!(value, "" | "true" | "false")
+}
+
+/// Masks `name=value` words, the word after a secret flag, private keys, and the credentials in URLs.
+pub fn text(text: &str) -> String {
+    if let Some(at) = text.find("PRIVATE KEY-----") {
+        return format!("{}{MASK}", self::text(&text[..at]));
+    }
+    let mut previous = "";
+    let mask = |word| {
+        let masked = mask_word(previous, word);
+        previous = word;
+        masked
+    };
+    text.split_inclusive(char::is_whitespace).map(mask).collect()
+}
+
+fn mask_word(previous: &str, word: &str) -> String {
+    let body = word.trim_end_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''));
+    let tail = &word[body.len()..];
+    let follows_flag = previous.starts_with("--") && !previous.contains('=') && !previous.ends_with('\n');
+    if follows_flag && !body.starts_with('-') && hides(previous.trim_end(), body) {
+        return format!("{MASK}{tail}");
+    }
+    if let Some((at, _)) = body.match_indices('=').find(|(at, _)| hides(&body[..*at], &body[at + 1..])) {
+        return format!("{}={MASK}{tail}", &body[..at]);
+    }
+    let mask_user = |part: &str| match part.rsplit_once('@') {
+        Some((user, host)) if !host.starts_with("sha256:") && !user.is_empty() => format!("{MASK}@{host}"),
+        _ => part.to_owned(),
+    };
+    match word.split_once("://") {
+        Some((scheme, rest)) => format!("{scheme}://{}", rest.split("://").map(mask_user).collect::<Vec<_>>().join("://")),
+        None => word.to_owned(),
+    }
+}
+
+/// Masks at every depth, in documents that are embedded as text too.
+pub fn document(value: &mut Value) {
+    match value {
+        Value::Object(members) => {
+            let named = members.get("name").map_or("", |name| name.text("")).to_owned();
+            for (key, member) in members {
+                let name = if key == "value" { &named } else { key };
+                match member {
+                    Value::String(secret) if hides(name, secret) => *secret = MASK.into(),
+                    // A proxy's address often lacks its scheme.
+                    Value::String(proxy) if name.to_lowercase().ends_with("_proxy") && !proxy.contains("://") => {
+                        *proxy = text(&format!("://{proxy}"))[3..].to_owned();
+                    }
+                    _ => document(member),
+                }
+            }
+        }
+        Value::Array(items) => {
+            let mut previous = String::new();
+            for item in items {
+                document(item);
+                if let Value::String(word) = item {
+                    *word = if word.contains(char::is_whitespace) { word.clone() } else { mask_word(&previous, word) };
+                    previous.clone_from(word);
+                }
+            }
+        }
+        Value::String(string) => *string = embedded(string).unwrap_or_else(|| text(string)),
+        _ => {}
+    }
+}
+
+fn embedded(string: &str) -> Option<String> {
+    let is_json = string.starts_with('{');
+    let parsed = yaml::parse(Some(string).filter(|string| is_json || string.contains('\n'))?, "").ok()?;
+    let mut masked = parsed.clone();
+    document(&mut masked);
+    // A comment can hold anything.
+    let untouched = masked == parsed && !string.contains('#');
+    Some(match (untouched, is_json) {
+        (true, _) => string.to_owned(),
+        (false, true) => masked.to_string(),
+        (false, false) => yaml::to_string(&masked),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn secrets_go_wherever_they_stand() {
+        let mut value = json!({
+            "command": ["x", "--oidc-client-secret=s3cret", "--api-token", "s3cret", "--url=https://me:s3cret@host/a"],
+            "env": [
+                {"name": "AWS_SECRET_ACCESS_KEY", "value": "s3cret"},
+                {"name": "https_proxy", "value": "me:s3cret@proxy:3128"},
+                {"name": "PEM", "value": "-----BEGIN EC PRIVATE KEY-----\ns3cret\n"},
+            ],
+            "data": {"config": "a: 1 # s3cret\nextraArgs:\n  root-password: s3cret\n"},
+            "applied": "{\"token\":\"s3cret\"}",
+            "flags": "ARGS=\"--a=1 --storage-driver-password=s3cret\"\n",
+        });
+        document(&mut value);
+        assert!(!value.to_string().contains("s3cret"), "{value}");
+        assert_eq!(value["flags"], "ARGS=\"--a=1 --storage-driver-password=REDACTED\"\n");
+    }
+
+    #[test]
+    fn ordinary_settings_stay() {
+        let original = json!({
+            "command": ["--kubelet-client-key=/etc/kubernetes/pki/a.key", "--use-service-account-credentials=true"],
+            "tolerations": [{"key": "node-role.kubernetes.io/control-plane"}],
+            "image": "docker://a/b@sha256:ab",
+            "data": {"config": "a:   1\nb: 2\n"},
+        });
+        let mut value = original.clone();
+        document(&mut value);
+        assert_eq!(value, original);
+    }
+}

@@ -1,0 +1,105 @@
+//! All that reaches the operator. Results go to stdout; progress, warnings and errors to stderr.
+//!
+//! A failed write is ignored, so that a closed pipe or terminal never stops a run half way.
+
+pub mod diff;
+mod progress;
+pub mod table;
+
+use std::fmt::Display;
+use std::io::{self, BufRead, Write};
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use console::style;
+
+pub use self::progress::{Gauge, Task};
+use crate::error::Error;
+
+static VERBOSITY: AtomicU8 = AtomicU8::new(0);
+
+pub fn set_verbosity(level: u8) {
+    VERBOSITY.store(level, Ordering::Relaxed);
+}
+
+/// A line of the command's result.
+pub fn result(text: impl Display) {
+    progress::suspend(|| drop(writeln!(io::stdout(), "{text}")));
+}
+
+pub fn note(text: impl Display) {
+    if !cfg!(test) {
+        progress::suspend(|| drop(writeln!(io::stderr(), "{text}")));
+    }
+}
+
+/// Shown only with `--v`.
+pub fn detail(text: impl Display) {
+    if VERBOSITY.load(Ordering::Relaxed) > 0 {
+        note(style(format!("{} {text}", jiff::Timestamp::now().strftime("%T%.3f"))).for_stderr().dim());
+    }
+}
+
+pub fn warn(text: impl Display) {
+    note(format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text)));
+}
+
+pub fn error(error: &Error) {
+    note(format!("{} {}", style("error:").for_stderr().red().bold(), printable(&error.cause)));
+    let hint = error.hint.as_deref().unwrap_or("run the command again with --v=1 to see each step");
+    note(format!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
+}
+
+/// Asks a question. Anything but a yes, the end of input included, is a no.
+pub fn confirm(question: &str) -> bool {
+    let _ = write!(io::stderr(), "{question} [y/N] ");
+    let mut answer = String::new();
+    let _ = io::stdin().lock().read_line(&mut answer);
+    if !answer.ends_with('\n') || !io::IsTerminal::is_terminal(&io::stdin()) {
+        note("");
+    }
+    matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
+}
+
+/// Logs and object names come from elsewhere, and must neither steer the terminal nor show a secret.
+fn printable(text: impl Display) -> String {
+    crate::redact::text(&text.to_string()).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
+}
+
+/// "1 node", "2 nodes".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// A list of names that stays short in a large cluster.
+pub fn some_of<T: Display>(names: impl IntoIterator<Item = T>) -> String {
+    const MOST: usize = 8;
+    let mut names = names.into_iter();
+    let shown = names.by_ref().take(MOST).map(|name| name.to_string()).collect::<Vec<_>>().join(", ");
+    match names.count() {
+        0 => shown,
+        rest => format!("{shown} and {rest} more"),
+    }
+}
+
+pub fn indent(text: &str, spaces: usize) -> String {
+    text.lines().map(|line| format!("{:spaces$}{line}", "")).collect::<Vec<_>>().join("\n")
+}
+
+/// Folds a sentence to the terminal's width. In a pipe it stays one line, for grep.
+pub fn fold(text: &str, first: usize, rest: usize) -> String {
+    let width = console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
+    let (mut folded, mut column) = (" ".repeat(first), first);
+    for (index, word) in text.split(' ').enumerate() {
+        let length = console::measure_text_width(word);
+        if index > 0 && column + 1 + length > width {
+            folded += &format!("\n{:rest$}", "");
+            column = rest;
+        } else if index > 0 {
+            folded.push(' ');
+            column += 1;
+        }
+        folded += word;
+        column += length;
+    }
+    folded
+}

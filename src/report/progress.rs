@@ -1,0 +1,84 @@
+//! Work in progress: live lines on a terminal, plain ones in a pipe.
+
+use std::cell::RefCell;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
+
+use console::style;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+/// In a pipe, a long wait says this often what it is waiting for.
+const REMINDER: Duration = Duration::from_secs(10);
+
+pub(super) fn suspend(write: impl FnOnce()) {
+    BARS.suspend(write);
+}
+
+fn live(bar: ProgressBar, template: &str, label: &str) -> ProgressBar {
+    let look = ProgressStyle::with_template(template).expect("the templates are fixed").progress_chars("=> ");
+    let bar = BARS.add(bar.with_style(look).with_prefix(label.to_owned()).with_finish(ProgressFinish::AndClear));
+    if !BARS.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(200));
+    }
+    bar
+}
+
+pub struct Task {
+    label: String,
+    bar: ProgressBar,
+    started: Instant,
+    reminded: RefCell<Instant>,
+}
+
+impl Task {
+    pub fn start(label: impl Into<String>) -> Self {
+        let (label, started) = (label.into(), Instant::now());
+        super::detail(format!("start: {label}"));
+        let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix} {wide_msg:.dim}", &label);
+        Self { label, bar, started, reminded: RefCell::new(started) }
+    }
+
+    /// Says what the task is waiting for.
+    pub fn status(&self, status: &str) {
+        if self.bar.message() != status {
+            super::detail(status);
+            self.bar.set_message(super::printable(status).replace('\n', " "));
+        }
+        if BARS.is_hidden() && self.reminded.borrow().elapsed() > REMINDER {
+            self.reminded.replace(Instant::now());
+            super::note(format!("  {:5.1}s {}: {}", self.seconds(), self.label, self.bar.message()));
+        }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.started.elapsed().as_secs_f64()
+    }
+
+    pub fn finish(self, succeeded: bool) {
+        self.bar.finish_and_clear();
+        let mark = if succeeded { style("✓").green() } else { style("✗").red() };
+        super::note(format!("{} {:5.1}s {}", mark.for_stderr(), self.seconds(), self.label));
+    }
+
+    /// Runs work under a label, and reports how it ended.
+    pub async fn run<T, E>(label: impl Into<String>, work: impl AsyncFnOnce(&Self) -> Result<T, E>) -> Result<T, E> {
+        let task = Self::start(label);
+        let outcome = work(&task).await;
+        task.finish(outcome.is_ok());
+        outcome
+    }
+}
+
+/// How many of a known number are done. It shows only on a terminal.
+pub struct Gauge(ProgressBar);
+
+impl Gauge {
+    pub fn start(label: &str, total: usize) -> Self {
+        Self(live(ProgressBar::new(total as u64), "  {elapsed:>6} {prefix} [{bar:30.cyan}] {pos}/{len}", label))
+    }
+
+    pub fn advance(&self) {
+        self.0.inc(1);
+    }
+}
