@@ -181,6 +181,12 @@ impl Api {
         info.text("/gitVersion").parse().context("the API server's version")
     }
 
+    /// The time by the server's clock.
+    pub async fn time(&self) -> Option<jiff::Timestamp> {
+        let response = self.send(Method::GET, "/version", None).await.ok()?;
+        Some(jiff::fmt::rfc2822::parse(response.headers().get("date")?.to_str().ok()?).ok()?.timestamp())
+    }
+
     /// The user that the server takes this credential for.
     pub async fn user_name(&self) -> Result<String> {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});

@@ -32,6 +32,13 @@ pub async fn restart_kubelet() -> Result<()> {
     restarted.map(drop).map_err(|error| error.hint("see `journalctl -u kubelet`"))
 }
 
+/// How often the kubelet has died since it was last started on purpose.
+pub async fn kubelet_restarts() -> u64 {
+    let shown = run("systemctl", &["show", "--property=NRestarts,SubState", "kubelet"], QUERY_TIMEOUT).await.unwrap_or_default();
+    let counted = shown.lines().find_map(|line| line.strip_prefix("NRestarts=")?.parse().ok()).unwrap_or(0);
+    counted + u64::from(shown.contains("SubState=auto-restart") || shown.contains("SubState=failed"))
+}
+
 pub async fn kubelet_log() -> String {
     let arguments = ["--unit=kubelet", "--lines=400", "--output=cat", "--no-pager"];
     run("journalctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default()

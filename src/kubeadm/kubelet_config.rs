@@ -49,6 +49,13 @@ pub fn defaulted(stored: &Value, config: &ClusterConfig, release: &Release) -> V
     document
 }
 
+/// The files that the kubelet cannot do without, by the fields that name them.
+pub fn named_paths(config: &Value) -> impl Iterator<Item = (&'static str, std::path::PathBuf)> {
+    let fields = ["resolvConf", "tlsCertFile", "tlsPrivateKeyFile", "authentication/x509/clientCAFile"];
+    let named = fields.into_iter().map(|field| (field, config.text(&format!("/{field}"))));
+    named.filter(|(_, path)| path.starts_with('/')).map(|(field, path)| (field, path.into()))
+}
+
 /// The tenth address of the first service subnet.
 fn dns_address(subnets: &str) -> Option<String> {
     use ipnet::IpAdd;

@@ -4,6 +4,9 @@ use std::ops::Range;
 
 use super::shape::{flag_name, flag_values};
 
+pub const PAUSE_IMAGE: &str = "pod-infra-container-image";
+pub const RUNTIME_ENDPOINT: &str = "container-runtime-endpoint";
+
 /// The words of every assignment, as ranges of the text, so that an edit leaves the rest alone.
 fn words(text: &str) -> Vec<Range<usize>> {
     let mut found = Vec::new();

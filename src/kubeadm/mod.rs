@@ -14,8 +14,10 @@ pub mod patches;
 mod quantity;
 pub mod rbac;
 pub mod release;
+pub mod removals;
 pub mod render;
 pub mod shape;
+pub mod skew;
 mod strategic;
 
 use std::fmt::Write;

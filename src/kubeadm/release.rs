@@ -26,6 +26,7 @@ pub enum Change {
     EtcdFeatureGates,
     NoPauseFlag,
     FailCgroupV1,
+    RuntimeConfigCall,
     NoFlexVolume,
     ExtraArgsLast,
     ExplicitProxyMode,
@@ -80,6 +81,12 @@ impl Release {
     pub fn find(version: &Version) -> Option<Self> {
         let minor = TABLES.minors.iter().find(|entry| (1, entry.minor) == version.series())?;
         Some(Self { version: version.clone(), minor })
+    }
+
+    /// The release whose stock files are most like those of this version.
+    pub fn nearest(version: &Version) -> Self {
+        let closest = TABLES.minors.iter().min_by_key(|entry| entry.minor.abs_diff(version.minor()));
+        Self { version: version.clone(), minor: closest.expect("the table is not empty") }
     }
 
     /// A release to upgrade to. Any patch of a known minor will do.

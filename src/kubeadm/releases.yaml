@@ -73,6 +73,7 @@ changes:
   etcd-feature-gates: {from: 34}
   no-pause-flag: {from: 35}
   fail-cgroup-v1: {from: 35}
+  runtime-config-call: {from: 35}
   no-flex-volume: {from: 36}
   extra-args-last: {from: 36}
   explicit-proxy-mode: {from: 37}

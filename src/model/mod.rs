@@ -6,6 +6,7 @@ pub mod json;
 mod object;
 mod observed;
 pub mod paths;
+pub mod selector;
 mod step;
 mod version;
 

@@ -35,6 +35,10 @@ impl ObjectRef {
         Self::new("v1", "Node", "", name)
     }
 
+    pub fn namespace(name: &str) -> Self {
+        Self::new("v1", "Namespace", "", name)
+    }
+
     pub fn of(object: &Value) -> Self {
         let text = |pointer| object.text(pointer);
         Self::new(text("/apiVersion"), text("/kind"), text("/metadata/namespace"), text("/metadata/name"))

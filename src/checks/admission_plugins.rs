@@ -1,0 +1,15 @@
+//! The API server exits at once on an admission plugin that it does not know.
+
+use super::{settings, Findings, Subject};
+use crate::kubeadm::removals::Setting;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let version = &subject.destination.version;
+    for source in settings::sources(subject) {
+        let named = source.entries("enable-admission-plugins").chain(source.entries("disable-admission-plugins"));
+        for name in named.filter(|name| Setting::AdmissionPlugin.is_rejected(name, version)) {
+            let message = format!("kube-apiserver {version} has no admission plugin {name}, which is named in {}", source.place);
+            findings.add(source.severity, message, source.fix(Setting::AdmissionPlugin, name, version));
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! The addresses in the manifests must be this host's, and must agree with each other.
+
+use super::{Findings, Subject};
+use crate::model::Component;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    if let Some(address) = subject.node().and_then(|node| node.system.missing_address) {
+        findings.warn(
+            format!("the API server advertises {address}, which no interface of this host has"),
+            "nothing, if that address is translated to this host; it stays as it is",
+        );
+    }
+    let Some((api_server, etcd)) = subject.manifest(Component::ApiServer).zip(subject.manifest(Component::Etcd)) else { return };
+    let (dialled, listeners) = (api_server.flag("etcd-servers").unwrap_or_default(), etcd.flag("listen-client-urls").unwrap_or_default());
+    let is_loopback = |url: &&str| url.contains("//127.0.0.1:") || url.contains("//[::1]:");
+    let is_served = |url: &str| listeners.split(',').any(|listener| listener == url || listener.contains("//0.0.0.0:") || listener.contains("//[::]:"));
+    if dialled.split(',').all(|url| is_loopback(&url) && !is_served(url)) {
+        findings.block(
+            format!("the API server would dial etcd at {dialled}, but etcd would listen on {listeners}"),
+            "make --etcd-servers and --listen-client-urls agree, in the manifests or in extraArgs",
+        );
+    }
+}

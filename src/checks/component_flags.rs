@@ -1,0 +1,28 @@
+//! A component exits at once on a flag that it does not know.
+
+use super::{settings, Findings, Severity, Subject};
+use crate::kubeadm::removals::{self, Setting};
+use crate::model::Component;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let version = &subject.destination.version;
+    for source in settings::sources(subject) {
+        let setting = Setting::Flag { component: source.component };
+        for (name, _) in source.flags.iter().filter(|(name, _)| setting.is_rejected(name, version)) {
+            let message = format!("{} {version} has no flag --{name}, which is set in {}", source.component, source.place);
+            findings.add(source.severity, message, source.fix(setting, name, version));
+        }
+    }
+    if let Some(etcd) = subject.manifest(Component::Etcd).filter(|_| subject.swaps(Component::Etcd))
+        && let Some(version) = etcd.version()
+    {
+        for (name, _) in etcd.flags().iter().filter(|(name, _)| removals::etcd_rejects(name, version.series())) {
+            let fix = "remove it from etcd's manifest and extraArgs; most experimental flags only lost that prefix";
+            findings.block(format!("etcd {version} has no flag --{name}"), fix);
+        }
+    }
+    if removals::is_partial(version) {
+        let message = format!("the list of flags, gates and plugins that {version} rejects is partial");
+        findings.add(Severity::Unchecked, message, "compare your settings with that release's notes");
+    }
+}

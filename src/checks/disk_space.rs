@@ -1,0 +1,27 @@
+//! There must be room for the snapshot, and for every file that the run writes.
+
+use indicatif::HumanBytes;
+
+use super::{Findings, Subject};
+use crate::model::Step;
+
+const FOR_FILES: u64 = 4 << 20;
+/// The snapshot must not take the last of a disk that etcd may share.
+const MARGIN: u64 = 64 << 20;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let Some(node) = subject.node().filter(|_| !subject.steps.is_empty()) else { return };
+    let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
+    let database = members.filter_map(|member| Some(member.status.as_ref().ok()?.database_bytes)).max().unwrap_or(0);
+    for (folder, free) in &node.system.free_bytes {
+        let gets_snapshot = subject.steps.iter().any(|step| matches!(step, Step::SnapshotEtcd { directory, .. } if directory == folder));
+        let needed = if gets_snapshot { database.saturating_add(MARGIN) } else { FOR_FILES };
+        if *free < needed {
+            let mut fix = format!("free some space{}", if gets_snapshot { ", or choose another --backup-dir" } else { "" });
+            if node.system.kubeadm_backups > 0 {
+                fix += &format!("; /etc/kubernetes/tmp holds {} of kubeadm's copies of etcd", node.system.kubeadm_backups);
+            }
+            findings.block(format!("{} has {} free and needs {}", folder.display(), HumanBytes(*free), HumanBytes(needed)), fix);
+        }
+    }
+}

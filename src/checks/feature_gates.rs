@@ -1,0 +1,23 @@
+//! A component exits at once on a gate that is gone, or that is locked to the other value.
+
+use super::{settings, Findings, Subject};
+use crate::kubeadm::removals::{self, Setting};
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let version = &subject.destination.version;
+    for source in settings::sources(subject) {
+        for entry in source.entries("feature-gates") {
+            let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
+            let name = name.trim().trim_start_matches("kube:");
+            let is_on = matches!(value.trim(), "true" | "True" | "TRUE" | "t" | "T" | "1");
+            let (who, place) = (format!("{} {version}", source.component), &source.place);
+            if Setting::Gate.is_rejected(name, version) {
+                let message = format!("{who} has no feature gate {name}, which is set in {place}");
+                findings.add(source.severity, message, source.fix(Setting::Gate, name, version));
+            } else if removals::locked_gate(name, version) == Some(!is_on) {
+                let message = format!("{who} locks the feature gate {name} to {}, but {place} sets it to {is_on}", !is_on);
+                findings.add(source.severity, message, "remove it there, once your workloads can do with the locked value");
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! A preview lists the images that are not on the node. A real run pulls them before its first change.
+
+use super::{Findings, Subject};
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let Some(node) = subject.node().filter(|node| subject.is_preview && node.system.runtime_fault.is_none()) else { return };
+    let absent: Vec<_> = subject.images.difference(&node.system.images).map(String::as_str).collect();
+    if !absent.is_empty() && !subject.allow.pulling {
+        findings.block(format!("pulling is off, and these images are not on the node: {}", absent.join(", ")), "import them into the runtime");
+    }
+}

@@ -1,0 +1,25 @@
+//! The kubelet's configuration as the run would leave it, which it reads only at its next start.
+
+use super::{Findings, Subject};
+use crate::kubeadm::kubelet_config;
+use crate::kubeadm::removals::Setting;
+use crate::model::paths;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let Some((node, config)) = subject.node().zip(subject.node_kubelet_config()) else { return };
+    for (field, path) in kubelet_config::named_paths(&config) {
+        if node.missing.contains(&path) {
+            findings.block(
+                format!("the kubelet's {field} would be {}, which does not exist on this node", path.display()),
+                format!("create it, or set this node's own value in {}", paths::KUBELET_CONFIG),
+            );
+        }
+    }
+    let version = &subject.destination.version;
+    let fields = config.as_object().into_iter().flatten().map(|(field, _)| field);
+    for field in fields.filter(|field| Setting::KubeletField.is_rejected(field, version)) {
+        let nearest = Setting::KubeletField.nearest(field, version);
+        let fix = nearest.map_or("remove it".to_owned(), |nearest| format!("did you mean {nearest}?"));
+        findings.warn(format!("kubelet {version} will ignore the field {field} in {}", paths::KUBELET_CONFIG), fix);
+    }
+}

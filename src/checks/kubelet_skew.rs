@@ -1,0 +1,42 @@
+//! A kubelet may be three minors older than the API server, and never a minor newer.
+
+use std::collections::BTreeMap;
+
+use super::{Findings, Severity, Subject};
+use crate::kubeadm::skew::KUBELET_LAG;
+use crate::model::Version;
+use crate::report::some_of;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let target = &subject.target.version;
+    let severity = if subject.allow.force { Severity::Warning } else { Severity::Blocker };
+    let mut by_version: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for node in subject.facts.nodes() {
+        by_version.entry(&node.kubelet).or_default().push(&node.name);
+    }
+    for (reported, nodes) in by_version {
+        let nodes = some_of(nodes);
+        match reported.parse::<Version>() {
+            Err(_) => findings.warn(format!("the kubelet's version is unknown on {nodes}"), "delete Nodes that have no machine"),
+            Ok(kubelet) if kubelet.minor() + KUBELET_LAG < target.minor() => findings.add(
+                severity,
+                format!("kubelet {kubelet} is more than {KUBELET_LAG} minors older than {target}, on {nodes}"),
+                "upgrade those kubelets first",
+            ),
+            Ok(kubelet) if kubelet.minor() > target.minor() => {
+                findings.add(severity, format!("kubelet {kubelet} is newer than {target}, on {nodes}"), "install an older kubelet there");
+            }
+            Ok(kubelet) if kubelet.minor() > subject.running.minor() && subject.running < target => findings.warn(
+                format!("kubelet {kubelet} is ahead of the control plane's {}, on {nodes}", subject.running),
+                "go on with this upgrade, which catches up; kubelets should follow the control plane",
+            ),
+            Ok(_) => {}
+        }
+    }
+    if let Some(installed) = subject.node().and_then(|node| node.kubelet.installed.as_ref())
+        && installed.minor() > target.minor()
+    {
+        let message = format!("the installed kubelet is {installed}, which is newer than {target} and takes over at its next restart");
+        findings.add(severity, message, format!("install kubelet {target}, or the version that runs now"));
+    }
+}

@@ -1,0 +1,167 @@
+//! Named checks, one a file. Each is a pure function of the facts and of the steps that are planned.
+
+mod admission_plugins;
+mod admission_webhooks;
+mod advertise_address;
+mod certificate_expiry;
+mod clock;
+mod component_flags;
+mod container_runtime;
+mod control_plane_health;
+mod control_plane_nodes;
+mod disk_space;
+mod disruption_budgets;
+mod etcd_health;
+mod etcd_upgrade_path;
+mod feature_gates;
+mod image_pull;
+mod kubelet_configuration;
+mod kubelet_credential;
+mod kubelet_skew;
+mod mirror_pods;
+mod removed_apis;
+mod settings;
+mod static_pod_manifest;
+mod subject;
+mod system_verification;
+mod version_skew;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::subject::{Allowances, Subject};
+use crate::error::{Error, Result};
+
+pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
+pub const IMAGE_PULL: &str = "ImagePull";
+pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
+pub const LOCAL_EDITS: &str = "LocalEdits";
+
+type Check = fn(&Subject, &mut Findings);
+
+const CHECKS: [(&str, Check); 23] = [
+    ("VersionSkew", version_skew::check),
+    ("KubeletVersionSkew", kubelet_skew::check),
+    ("ControlPlaneNodesReady", control_plane_nodes::check),
+    ("ControlPlaneHealth", control_plane_health::check),
+    ("StaticPodManifest", static_pod_manifest::check),
+    ("EtcdHealth", etcd_health::check),
+    ("EtcdUpgradePath", etcd_upgrade_path::check),
+    ("ComponentFlags", component_flags::check),
+    ("FeatureGates", feature_gates::check),
+    ("AdmissionPlugins", admission_plugins::check),
+    ("RemovedAPIs", removed_apis::check),
+    (ADMISSION_WEBHOOKS, admission_webhooks::check),
+    ("DisruptionBudgets", disruption_budgets::check),
+    ("MirrorPods", mirror_pods::check),
+    ("SystemVerification", system_verification::check),
+    ("ContainerRuntimeVersion", container_runtime::check),
+    (IMAGE_PULL, image_pull::check),
+    ("AdvertiseAddress", advertise_address::check),
+    ("DiskSpace", disk_space::check),
+    ("Clock", clock::check),
+    ("CertificateExpiry", certificate_expiry::check),
+    ("KubeletCredential", kubelet_credential::check),
+    ("KubeletConfiguration", kubelet_configuration::check),
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Severity {
+    Blocker,
+    Warning,
+    /// Worth knowing, though a stock cluster gets it too.
+    Advice,
+    /// The check could not be made from this place, or with these rights.
+    Unchecked,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Finding {
+    pub check: String,
+    pub severity: Severity,
+    pub message: String,
+    pub fix: String,
+}
+
+impl std::fmt::Display for Finding {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "[{}] {}", self.check, self.message)
+    }
+}
+
+/// What one check has found.
+pub struct Findings {
+    check: &'static str,
+    found: Vec<Finding>,
+}
+
+impl Findings {
+    fn add(&mut self, severity: Severity, message: impl ToString, fix: impl ToString) {
+        let message = crate::redact::text(&message.to_string());
+        let finding = Finding { check: self.check.into(), severity, message, fix: fix.to_string() };
+        if !self.found.contains(&finding) {
+            self.found.push(finding);
+        }
+    }
+
+    fn block(&mut self, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Blocker, message, fix);
+    }
+
+    fn warn(&mut self, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Warning, message, fix);
+    }
+
+    fn advise(&mut self, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Advice, message, fix);
+    }
+
+    /// The fact, if it could be learnt.
+    fn given<'a, T>(&mut self, fact: &'a crate::facts::Known<T>) -> Option<&'a T> {
+        fact.as_ref().inspect_err(|reason| self.add(Severity::Unchecked, reason, "use a kubeconfig with more rights")).ok()
+    }
+}
+
+pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
+    ignored.iter().any(|name| name.eq_ignore_ascii_case(check) || name.eq_ignore_ascii_case("all"))
+}
+
+/// Every finding, blockers first. An ignored check's blockers become warnings.
+pub fn run(subject: &Subject, ignored: &[String]) -> Vec<Finding> {
+    let mut all = Vec::new();
+    for (name, check) in CHECKS {
+        let mut findings = Findings { check: name, found: Vec::new() };
+        check(subject, &mut findings);
+        for mut finding in findings.found {
+            if is_ignored(name, ignored) {
+                finding.severity = finding.severity.max(Severity::Warning);
+            }
+            all.push(finding);
+        }
+    }
+    all.sort_by_key(|finding| finding.severity);
+    all
+}
+
+/// Refuses with every blocker and its fix.
+pub fn enforce(findings: &[Finding]) -> Result<()> {
+    let blockers: Vec<_> = findings.iter().filter(|finding| finding.severity == Severity::Blocker).collect();
+    if blockers.is_empty() {
+        return Ok(());
+    }
+    let lines: String = blockers.iter().map(|blocker| format!("\n  {blocker}\n    fix: {}", blocker.fix)).collect();
+    let mut names: Vec<_> = blockers.iter().map(|blocker| blocker.check.as_str()).filter(|name| *name != LOCAL_EDITS).collect();
+    names.dedup();
+    let or_ignore = if names.is_empty() { String::new() } else { format!(", or accept the risk with --ignore-preflight-errors={}", names.join(",")) };
+    Err(Error::refused(format!("{} in the way; nothing was changed{lines}", crate::report::count(blockers.len(), "blocker")))
+        .hint(format!("apply the fixes above{or_ignore}")))
+}
+
+#[cfg(test)]
+#[test]
+fn every_check_is_in_the_manual() {
+    let manual = include_str!("../../docs/checks.md");
+    for name in CHECKS.map(|(name, _)| name).iter().chain(&[PRIVILEGED_USER, LOCAL_EDITS]) {
+        assert!(manual.contains(&format!("| `{name}` |")), "{name}");
+    }
+}

@@ -1,0 +1,33 @@
+//! Whatever still uses an API version that the target no longer serves.
+
+use std::collections::BTreeMap;
+
+use super::{Findings, Severity, Subject};
+use crate::facts::usage::Trace;
+use crate::report::some_of;
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    let Some(cluster) = subject.cluster() else { return };
+    let crossed = subject.running.minor() + 1..=subject.destination.version.minor();
+    let mut places: BTreeMap<_, Vec<&str>> = BTreeMap::new();
+    for found in cluster.api_uses.iter().filter(|found| crossed.contains(&found.removed_in)) {
+        places.entry((found.trace, &found.api, found.removed_in)).or_default().push(&found.place);
+    }
+    for ((trace, api, minor), places) in places {
+        let (gone, places) = (format!("1.{minor} removes {api}"), some_of(places));
+        match trace {
+            Trace::Call => findings.block(
+                format!("{gone}, which a client has called on {places}"),
+                "find the client in the audit log (k8s.io/removed-release) and update it; the mark stays until that server restarts",
+            ),
+            Trace::Helm => findings.block(
+                format!("{gone}, which the Helm release {places} holds"),
+                "upgrade that release first: afterwards Helm can no longer do so",
+            ),
+            Trace::Write => findings.warn(format!("{gone}, through which {places} was written"), "update its manifest and apply it again"),
+        }
+    }
+    for reason in cluster.api_uses_unread.iter().filter(|_| !crossed.is_empty()) {
+        findings.add(Severity::Unchecked, reason, "run this on a control plane, with admin.conf");
+    }
+}

@@ -1,0 +1,73 @@
+//! What the checks look at: the facts, and the node as the planned steps would leave it.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use serde_json::Value;
+
+use crate::facts::{Cluster, Facts, Node};
+use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::release::Release;
+use crate::model::{paths, Component, Step, Version};
+use crate::yaml;
+
+pub struct Subject<'a> {
+    pub facts: &'a Facts,
+    pub config: &'a crate::kubeadm::cluster_config::ClusterConfig,
+    /// The cluster's KubeletConfiguration.
+    pub kubelet_config: &'a Value,
+    pub running: &'a Version,
+    pub target: &'a Release,
+    /// Where a plan over several minors ends; otherwise the target.
+    pub destination: &'a Release,
+    pub steps: &'a [Step],
+    pub images: &'a BTreeSet<String>,
+    pub allow: Allowances,
+    /// A plan speaks for the whole cluster; a run, for its own node.
+    pub is_plan: bool,
+    pub is_preview: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Allowances {
+    pub force: bool,
+    pub experimental: bool,
+    pub release_candidates: bool,
+    pub pulling: bool,
+}
+
+impl Subject<'_> {
+    pub fn node(&self) -> Option<&Node> {
+        self.facts.node.as_ref()
+    }
+
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.facts.cluster.as_ref()
+    }
+
+    pub fn is_here(&self, node: &str) -> bool {
+        self.node().is_some_and(|here| here.name == node)
+    }
+
+    /// A file's text after the run.
+    pub fn file(&self, wanted: impl AsRef<Path>) -> Option<&str> {
+        let wanted = wanted.as_ref();
+        let written = self.steps.iter().rev().find_map(|step| match step {
+            Step::WriteFile { path, after, .. } if path == wanted => after.as_deref(),
+            _ => step.swaps().iter().find(|pod| pod.component.manifest() == wanted).map(|pod| pod.after.as_str()),
+        });
+        written.or(self.node()?.file(wanted))
+    }
+
+    pub fn manifest(&self, component: Component) -> Option<Manifest> {
+        Manifest::parse(component, self.file(component.manifest())?).ok()
+    }
+
+    pub fn node_kubelet_config(&self) -> Option<Value> {
+        yaml::parse(self.file(paths::KUBELET_CONFIG)?, "").ok()
+    }
+
+    pub fn swaps(&self, component: Component) -> bool {
+        self.steps.iter().flat_map(Step::swaps).any(|pod| pod.component == component)
+    }
+}

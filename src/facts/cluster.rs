@@ -1,0 +1,215 @@
+//! Reading the cluster through its API.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::future::{join_all, try_join_all};
+use serde::Deserialize;
+use serde_json::{json, Value};
+
+use super::{known, usage, ApiServer, Budget, Cluster, Gatekeeper, MirrorPod, NodeSummary};
+use crate::api::Api;
+use crate::error::Result;
+use crate::kubeadm::manifest::Manifest;
+use crate::model::json::JsonExt;
+use crate::model::{selector, Component, ObjectRef};
+
+pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
+const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
+/// A workstation often cannot reach single API servers, and must not wait long to find that out.
+const DIRECT_TIMEOUT: Duration = Duration::from_millis(1500);
+
+/// Those of the objects that exist, without what changes by itself.
+pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> Result<BTreeMap<String, Value>> {
+    let found = try_join_all(wanted.into_iter().map(async |object| api.get(&object).await)).await?;
+    let settled = found.into_iter().flatten().map(|mut object| {
+        object.drop_key("", "status");
+        for key in ["resourceVersion", "uid", "generation", "creationTimestamp"] {
+            object.drop_key("/metadata", key);
+        }
+        (ObjectRef::of(&object).path(), object)
+    });
+    Ok(settled.collect())
+}
+
+/// `horizon` is the newest minor whose removals matter.
+pub async fn survey(api: &Api, horizon: u64) -> Result<Cluster> {
+    let version = api.version().await?;
+    let control_plane = async {
+        let pods = mirror_pods(api).await;
+        let servers = api_servers(api, pods.as_deref().unwrap_or_default()).await;
+        let uses = usage::survey(api, &servers, version.minor() + 1..=horizon).await;
+        (pods, servers, uses)
+    };
+    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, admission, budgets) =
+        tokio::join!(control_plane, nodes(api), gatekeepers(api), blocked_budgets(api));
+    let nodes = nodes.map(|nodes| nodes.iter().map(ListedNode::summary).collect());
+    let (nodes, pods, admission, blocked_budgets) = (known(nodes), known(pods), known(admission), known(budgets));
+    Ok(Cluster { version, nodes, pods, api_servers, api_uses, api_uses_unread, admission, blocked_budgets })
+}
+
+/// The few fields of a Node that matter here: a whole one can be tens of kilobytes.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ListedNode {
+    pub metadata: Metadata,
+    pub spec: NodeSpec,
+    pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    pub name: String,
+    pub labels: NodeLabels,
+    pub annotations: NodeMarks,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeLabels {
+    #[serde(rename = "node-role.kubernetes.io/control-plane")]
+    pub control_plane: Option<String>,
+    #[serde(rename = "topology.kubernetes.io/zone")]
+    pub zone: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeMarks {
+    #[serde(rename = "kubewinch.io/cordoned")]
+    pub cordoned_by_us: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    pub unschedulable: bool,
+    pub taints: Vec<Typed>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeStatus {
+    pub node_info: NodeInfo,
+    pub conditions: Vec<Typed>,
+    pub addresses: Vec<Typed>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeInfo {
+    pub kubelet_version: String,
+    pub architecture: String,
+    pub operating_system: String,
+}
+
+/// A condition, an address or a taint.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Typed {
+    #[serde(rename = "type", alias = "key")]
+    pub kind: String,
+    #[serde(alias = "status", alias = "address")]
+    pub value: String,
+}
+
+impl ListedNode {
+    pub fn summary(&self) -> NodeSummary {
+        NodeSummary {
+            name: self.metadata.name.clone(),
+            kubelet: self.status.node_info.kubelet_version.clone(),
+            ready: self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.value == "True"),
+            control_plane: self.metadata.labels.control_plane.is_some(),
+        }
+    }
+}
+
+async fn nodes(api: &Api) -> Result<Vec<ListedNode>> {
+    api.list("/api/v1/nodes", &[]).await
+}
+
+pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
+    let pods: Vec<Value> = api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
+    let convert = |pod: Value| {
+        let component = Component::ALL.into_iter().find(|one| pod["metadata"]["labels"]["component"] == one.name())?;
+        let kept = json!({"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": {"containers": pod["spec"]["containers"]}});
+        Some(MirrorPod { node: pod.text("/spec/nodeName").to_owned(), component, pod: kept })
+    };
+    Ok(pods.into_iter().filter_map(convert).collect())
+}
+
+pub async fn api_servers(api: &Api, pods: &[MirrorPod]) -> Vec<ApiServer> {
+    let ask = async |pod: &MirrorPod| {
+        let address = Manifest::of(pod.component, pod.pod.clone()).advertised()?;
+        let answer = tokio::time::timeout(DIRECT_TIMEOUT, async { api.direct(address)?.version().await }).await;
+        let version = answer.map_or_else(|_| Err(format!("no answer from {address}")), known);
+        Some(ApiServer { node: pod.node.clone(), address, version })
+    };
+    join_all(pods.iter().filter(|pod| pod.component == Component::ApiServer).map(ask)).await.into_iter().flatten().collect()
+}
+
+async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
+    let list = async |kind: &str| api.list::<Value>(&format!("{ADMISSION}/{kind}"), &[]).await;
+    let (validating, mutating, policies) =
+        tokio::join!(list("validatingwebhookconfigurations"), list("mutatingwebhookconfigurations"), denying_policies(api));
+    let configurations = [validating?, mutating?].concat();
+    let hooks = configurations.iter().flat_map(|owner| owner.items("/webhooks").iter().map(move |hook| (owner, hook)));
+    let describe = async |(owner, hook): (&Value, &Value)| {
+        let service = &hook["clientConfig"]["service"];
+        let is_dead = service.is_object() && has_endpoints(api, service).await == Ok(false);
+        Gatekeeper {
+            name: format!("webhook {} of {}", hook.text("/name"), owner.text("/metadata/name")),
+            scope: ["rules", "namespaceSelector", "objectSelector", "matchConditions"].map(|key| (key, hook[key].clone())).into_iter().collect(),
+            dead_service: is_dead.then(|| format!("{}/{}", service.text("/namespace"), service.text("/name"))),
+        }
+    };
+    let mut found = join_all(hooks.filter(|(_, hook)| hook["failurePolicy"] != "Ignore").map(describe)).await;
+    found.extend(policies.unwrap_or_default());
+    Ok(found)
+}
+
+/// Kubernetes 1.29 does not serve these.
+async fn denying_policies(api: &Api) -> Result<Vec<Gatekeeper>> {
+    let mut found = Vec::new();
+    for binding in api.list::<Value>(&format!("{ADMISSION}/validatingadmissionpolicybindings"), &[]).await? {
+        let name = binding.text("/spec/policyName");
+        if binding.items("/spec/validationActions").contains(&"Deny".into())
+            && let Ok(text) = api.text(&format!("{ADMISSION}/validatingadmissionpolicies/{name}")).await
+        {
+            let mut scope = serde_json::from_str::<Value>(&text).unwrap_or_default()["spec"]["matchConstraints"].clone();
+            let rules = scope.drop_key("", "resourceRules").unwrap_or_default();
+            scope.fill_from(&json!({"rules": rules}));
+            scope.fill_from(&binding["spec"]["matchResources"]);
+            found.push(Gatekeeper { name: format!("policy {name}"), scope, dead_service: None });
+        }
+    }
+    Ok(found)
+}
+
+async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
+    let (namespace, name) = (service.text("/namespace"), service.text("/name"));
+    let (collection, label) = (format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"), format!("kubernetes.io/service-name={name}"));
+    let slices: Vec<Value> = api.list(&collection, &[("labelSelector", &label)]).await?;
+    if slices.iter().flat_map(|slice| slice.items("/endpoints")).any(|endpoint| endpoint["conditions"]["ready"] != false) {
+        return Ok(true);
+    }
+    let service = api.get(&ObjectRef::new("v1", "Service", namespace, name)).await?;
+    Ok(service.is_some_and(|service| service["spec"]["type"] == "ExternalName"))
+}
+
+pub async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
+    const MOST_LOOKUPS: usize = 20;
+    let mut budgets: Vec<Value> = api.list("/apis/policy/v1/poddisruptionbudgets", &[]).await?;
+    budgets.retain(|budget| budget["status"]["disruptionsAllowed"] == 0 && budget["status"]["expectedPods"].as_u64() > Some(0));
+    let describe = async |(index, budget): (usize, &Value)| {
+        let namespace = budget.text("/metadata/namespace");
+        let query = selector::query(&budget["spec"]["selector"]);
+        let collection = format!("/api/v1/namespaces/{namespace}/pods");
+        let pods: Vec<Value> =
+            if index < MOST_LOOKUPS { api.list(&collection, &[("labelSelector", &query)]).await.unwrap_or_default() } else { vec![] };
+        let pods = pods.iter().map(|pod| (pod.text("/metadata/name").to_owned(), pod.text("/spec/nodeName").to_owned()));
+        Budget { name: format!("{namespace}/{}", budget.text("/metadata/name")), pods: pods.collect() }
+    };
+    Ok(join_all(budgets.iter().enumerate().map(describe)).await)
+}

@@ -1,0 +1,110 @@
+//! Which Node this host is. The kubelet's credential decides, and other sources may only confirm it.
+
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::Node;
+use crate::api::Api;
+use crate::error::{Error, Result};
+use crate::host::system;
+use crate::kubeadm::shape::flag_values;
+use crate::kubeadm::{kubelet_config, kubelet_flags};
+use crate::model::json::JsonExt;
+use crate::model::{paths, ObjectRef};
+use crate::yaml;
+
+const NODE_USER: &str = "system:node:";
+const DEFAULT_SOCKET: &str = "unix:///run/containerd/containerd.sock";
+
+/// A name, and where it came from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Clue {
+    pub source: String,
+    pub name: String,
+}
+
+impl Clue {
+    pub fn new(source: impl Into<String>, name: &str) -> Self {
+        Self { source: source.into(), name: name.trim().to_lowercase() }
+    }
+}
+
+/// The last value of one of the kubelet's flags: as it runs, or else as it would start.
+fn kubelet_flag(node: &Node, name: &str) -> Option<String> {
+    let mut flags = flag_values(node.kubelet.running.iter().map(String::as_str));
+    if flags.is_empty() {
+        flags = kubelet_flags::parse(node.file(paths::KUBELET_FLAGS).unwrap_or_default());
+    }
+    flags.into_iter().rfind(|(flag, value)| flag == name && !value.is_empty()).map(|(_, value)| value)
+}
+
+pub fn cri_socket(node: &Node) -> String {
+    let configured = || {
+        let config = yaml::parse(node.file(paths::KUBELET_CONFIG)?, "").ok()?;
+        config[kubelet_config::RUNTIME_ENDPOINT].as_str().filter(|socket| !socket.is_empty()).map(str::to_owned)
+    };
+    let socket = kubelet_flag(node, kubelet_flags::RUNTIME_ENDPOINT).or_else(configured).unwrap_or_else(|| DEFAULT_SOCKET.into());
+    if socket.contains("://") { socket } else { format!("unix://{socket}") }
+}
+
+fn certificate_clue(node: &Node) -> Option<Clue> {
+    let name = node.kubelet.credential.as_ref()?.summary.common_name.strip_prefix(NODE_USER)?;
+    Some(Clue::new("the kubelet's client certificate", name))
+}
+
+fn override_clue(node: &Node) -> Option<Clue> {
+    Some(Clue::new("the kubelet's --hostname-override", &kubelet_flag(node, "hostname-override")?))
+}
+
+/// The name for when no API can be asked.
+pub fn local_name(node: &Node) -> String {
+    certificate_clue(node).or_else(|| override_clue(node)).map_or_else(system::host_name, |clue| clue.name)
+}
+
+/// Finds the Node. `stated` are the names that the operator gave.
+pub async fn resolve(api: &Api, node: &Node, stated: Vec<Clue>) -> Result<Value> {
+    let mut clues: Vec<_> = reviewed().await.or_else(|| certificate_clue(node)).into_iter().chain(stated).collect();
+    clues.extend(override_clue(node));
+    clues.retain(|clue| !clue.name.is_empty());
+    if clues.iter().any(|clue| clue.name != clues[0].name) {
+        return Err(Error::invalid(format!("these names for this node contradict each other:{}", listed(&clues)))
+            .hint("remove the wrong one; none is needed, since the kubelet's credential names the node"));
+    }
+    if clues.is_empty() {
+        clues.extend(matching_status(api).await);
+    }
+    clues.push(Clue::new("the host name", &system::host_name()));
+    let (name, lookup) = (&clues[0].name, ObjectRef::node(&clues[0].name));
+    let cause = match api.get(&lookup).await {
+        Ok(Some(found)) => return Ok(found),
+        Ok(None) => format!("there is no Node named {name}"),
+        Err(error) => error.cause,
+    };
+    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", listed(&clues)))
+        .hint("compare with `kubectl get nodes`; if the Node was deleted, restart the kubelet to register it again"))
+}
+
+fn listed(clues: &[Clue]) -> String {
+    clues.iter().map(|clue| format!("\n  {}: {}", clue.source, clue.name)).collect()
+}
+
+async fn reviewed() -> Option<Clue> {
+    let api = Api::connect(Path::new(paths::KUBELET_CONF)).await.ok()?.with_patience(Duration::ZERO);
+    let user = tokio::time::timeout(Duration::from_secs(2), api.user_name()).await.ok()?.ok()?;
+    Some(Clue::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
+}
+
+/// Cloned machines share an id and NAT hides addresses, so only a unique match counts.
+async fn matching_status(api: &Api) -> Option<Clue> {
+    let nodes: Vec<Value> = api.list("/api/v1/nodes", &[]).await.ok()?;
+    let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes.iter().filter(|node| is_this(node)).collect::<Vec<_>>()[..] {
+        [node] => Some(Clue::new(source, node.text("/metadata/name"))),
+        _ => None,
+    };
+    let id = system::machine_id();
+    let is_local = |entry: &Value| entry.text("/address").parse().is_ok_and(system::has_address);
+    unique("the machine id", &|node| !id.is_empty() && node.text("/status/nodeInfo/machineID") == id)
+        .or_else(|| unique("an address of this host", &|node| node.items("/status/addresses").iter().any(is_local)))
+}

@@ -1,0 +1,209 @@
+//! All that an upgrade reads, gathered before anything is decided.
+//!
+//! Planning and the checks see only these facts, so a capture of them rehearses a run exactly. They
+//! hold no private key. A capture stores them, so a field may be added only with a default.
+
+pub mod capture;
+pub mod cluster;
+pub mod identity;
+pub mod node;
+pub mod probe;
+pub mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::kubeadm::manifest::Manifest;
+use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version};
+use crate::pki::{Inventory, LeafState};
+
+/// A fact, or why it could not be learnt.
+pub type Known<T> = std::result::Result<T, String>;
+
+pub fn known<T>(outcome: Result<T>) -> Known<T> {
+    outcome.map_err(|error| error.cause)
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Facts {
+    pub now: Timestamp,
+    /// Objects by their URL path. One that was looked for and is not here does not exist.
+    pub objects: BTreeMap<String, Value>,
+    /// Absent on a worker, whose credential sees little of the cluster.
+    pub cluster: Option<Cluster>,
+    /// Absent on a workstation.
+    pub node: Option<Node>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Cluster {
+    /// What the API server behind the kubeconfig reports.
+    pub version: Version,
+    pub nodes: Known<Vec<NodeSummary>>,
+    pub pods: Known<Vec<MirrorPod>>,
+    pub api_servers: Vec<ApiServer>,
+    pub api_uses: Vec<usage::ApiUse>,
+    /// The sources of `api_uses` that could not be read.
+    pub api_uses_unread: Vec<String>,
+    pub admission: Known<Vec<Gatekeeper>>,
+    pub blocked_budgets: Known<Vec<Budget>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeSummary {
+    pub name: String,
+    pub kubelet: String,
+    pub ready: bool,
+    pub control_plane: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MirrorPod {
+    pub node: String,
+    pub component: Component,
+    pub pod: Value,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ApiServer {
+    pub node: String,
+    pub address: SocketAddr,
+    /// Asked of the server itself, since a mirror pod lags.
+    pub version: Known<Version>,
+}
+
+/// An admission webhook or policy that refuses a write when it fails.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Gatekeeper {
+    pub name: String,
+    /// Its `rules`, `namespaceSelector`, `objectSelector` and `matchConditions`.
+    pub scope: Value,
+    /// The Service behind a webhook, if nothing ready stands behind it.
+    pub dead_service: Option<String>,
+}
+
+/// A disruption budget that allows no eviction now.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Budget {
+    pub name: String,
+    /// Each pod with its node.
+    pub pods: Vec<(String, String)>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Node {
+    pub name: String,
+    pub control_plane: bool,
+    pub cri_socket: String,
+    /// Manifests, the kubelet's files and kubewinch's records.
+    pub files: BTreeMap<PathBuf, String>,
+    /// Those of the paths that rendering and the checks ask about that do not exist.
+    pub missing: BTreeSet<PathBuf>,
+    pub kubelet: Kubelet,
+    pub certificates: Inventory,
+    pub system: System,
+    /// What is wrong with each component that is not well.
+    pub ailing: BTreeMap<Component, Ailment>,
+    pub etcd: Option<Etcd>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Kubelet {
+    /// The command line of the running process; empty if none runs.
+    pub running: Vec<String>,
+    pub unit_settings: String,
+    pub environment_files: Vec<PathBuf>,
+    pub installed: Option<Version>,
+    /// The API server in kubelet.conf.
+    pub server: String,
+    pub credential: Option<LeafState>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct System {
+    pub runtime_fault: Option<String>,
+    pub runtime: String,
+    pub has_runtime_config: bool,
+    pub images: BTreeSet<String>,
+    pub cgroup_v2: bool,
+    pub resolved_is_active: bool,
+    /// An advertised address that no interface has.
+    pub missing_address: Option<std::net::IpAddr>,
+    /// How far this clock is ahead of the API server's.
+    pub clock_offset_seconds: i64,
+    pub free_bytes: BTreeMap<PathBuf, u64>,
+    pub kubeadm_backups: usize,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ailment {
+    Unhealthy(String),
+    /// It runs, from something other than its manifest.
+    OtherImage,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Etcd {
+    /// Absent for an external etcd.
+    pub local: Option<EtcdAccess>,
+    pub members: Known<Vec<EtcdMember>>,
+    pub read_millis: u64,
+}
+
+impl Facts {
+    pub fn object(&self, object: &ObjectRef) -> Option<&Value> {
+        self.objects.get(&object.path())
+    }
+
+    pub fn nodes(&self) -> &[NodeSummary] {
+        self.cluster.as_ref().and_then(|cluster| cluster.nodes.as_deref().ok()).unwrap_or_default()
+    }
+
+    pub fn mirror_pods(&self, component: Component) -> impl Iterator<Item = (&str, Manifest)> {
+        let pods = self.cluster.iter().flat_map(|cluster| cluster.pods.iter().flatten());
+        pods.filter(move |pod| pod.component == component).map(|pod| (pod.node.as_str(), Manifest::of(pod.component, pod.pod.clone())))
+    }
+
+    /// Each API server's version by its node: its own answer, or else its image's tag.
+    pub fn api_server_versions(&self) -> BTreeMap<&str, Version> {
+        let tags = self.mirror_pods(Component::ApiServer).filter_map(|(node, pod)| Some((node, pod.version()?)));
+        let servers = self.cluster.iter().flat_map(|cluster| &cluster.api_servers);
+        tags.chain(servers.filter_map(|server| Some((server.node.as_str(), server.version.clone().ok()?)))).collect()
+    }
+
+    pub fn control_plane_is_healthy(&self) -> bool {
+        let etcd = self.node.iter().flat_map(|node| &node.etcd).filter(|etcd| etcd.local.is_some());
+        self.nodes().iter().all(|node| node.ready || !node.control_plane)
+            && self.cluster.iter().flat_map(|cluster| &cluster.api_servers).all(|server| server.version.is_ok())
+            && etcd.into_iter().all(|etcd| etcd.members.as_ref().is_ok_and(|members| EtcdMember::faults(members).is_empty()))
+    }
+}
+
+impl Node {
+    pub fn file(&self, path: impl AsRef<Path>) -> Option<&str> {
+        self.files.get(path.as_ref()).map(String::as_str)
+    }
+
+    pub fn manifest(&self, component: Component) -> Result<Manifest> {
+        let text = self.file(component.manifest()).ok_or_else(|| {
+            Error::refused(format!("[StaticPodManifest] {} does not exist", component.manifest().display()))
+                .hint("restore it from a backup, or make it with `kubeadm init phase control-plane`")
+        })?;
+        Manifest::parse(component, text)
+    }
+}

@@ -1,0 +1,142 @@
+//! Reading the node that this process runs on.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::{identity, known, probe, Ailment, Etcd, Kubelet, Node, System};
+use crate::api::kubeconfig::Document;
+use crate::error::Result;
+use crate::host::cri::Runtime;
+use crate::host::{etcd, system, Disk};
+use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::render::CA_FOLDERS;
+use crate::model::{paths, Component, EtcdAccess, Sandbox, TlsFiles};
+use crate::pki;
+
+/// What can be read with no API and no runtime.
+pub async fn read(disk: &Disk) -> Result<Node> {
+    let unit = system::kubelet_unit().await;
+    let mut node = Node { control_plane: disk.exists(Component::ApiServer.manifest()), ..Node::default() };
+    let own = [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS].map(PathBuf::from);
+    let manifests = Component::ALL.map(Component::manifest);
+    for path in own.iter().chain(&manifests).chain(&disk.list(paths::RECORDS)?).chain(&unit.environment_files) {
+        node.files.extend(disk.read(path)?.map(|text| (path.clone(), text)));
+    }
+    for path in disk.list(paths::MANIFESTS)? {
+        // The kubelet loads every file here but hidden ones, and passes over what it cannot read.
+        if path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+            && let Ok(Some(text)) = disk.read(&path)
+        {
+            node.files.insert(path, text);
+        }
+    }
+    let folder = certificates_folder(&node);
+    let kubeconfig = Path::new(paths::KUBELET_CONF);
+    node.kubelet = Kubelet {
+        running: unit.running,
+        unit_settings: unit.settings,
+        environment_files: unit.environment_files,
+        installed: None,
+        server: Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned(),
+        credential: pki::kubelet_credential(disk, &folder)?,
+    };
+    if node.control_plane {
+        node.certificates = pki::inventory(disk, &folder, node.file(Component::Etcd.manifest()).is_some())?;
+    }
+    node.cri_socket = identity::cri_socket(&node);
+    node.name = identity::local_name(&node);
+    Ok(node)
+}
+
+fn certificates_folder(node: &Node) -> PathBuf {
+    let key = node.manifest(Component::ApiServer).ok().and_then(|api| api.host_path(&api.flag("tls-cert-file")?));
+    key.filter(|file| file.ends_with("apiserver.crt")).and_then(|file| Some(file.parent()?.to_owned())).unwrap_or(paths::PKI.into())
+}
+
+/// What to look at beyond the usual.
+pub struct Interest<'a> {
+    pub kubeconfig: &'a Path,
+    pub backup_folder: &'a Path,
+    pub paths: Vec<PathBuf>,
+}
+
+/// Adds what the runtime, the components and etcd say.
+pub async fn examine(node: &mut Node, disk: &Disk, interest: Interest<'_>) -> Result<()> {
+    let runtime = Runtime::at(&node.cri_socket)?;
+    let (system, ailing, etcd, installed) = tokio::join!(
+        system_of(node, disk, &runtime, interest.backup_folder),
+        ailments(node, &runtime, interest.kubeconfig),
+        etcd_of(node),
+        system::installed_kubelet(node.kubelet.unit_settings.split_whitespace().find(|word| word.ends_with("/kubelet")).unwrap_or("kubelet")),
+    );
+    (node.system, node.ailing, node.etcd) = (system, ailing, etcd);
+    node.kubelet.installed = installed.and_then(|version| version.parse().ok());
+    node.missing = CA_FOLDERS.iter().map(PathBuf::from).chain(interest.paths).filter(|path| !disk.exists(path)).collect();
+    Ok(())
+}
+
+async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &Path) -> System {
+    let (described, has_runtime_config, images, resolved_is_active) =
+        tokio::join!(runtime.describe(), runtime.has_runtime_config(), runtime.images(), system::is_active("systemd-resolved"));
+    let advertised = node.manifest(Component::ApiServer).ok().and_then(|api| api.advertised()).map(|endpoint| endpoint.ip());
+    let folders = [backup_folder, Path::new(paths::STATE), Path::new(paths::KUBERNETES), Path::new("/var/lib/kubelet")];
+    let leftovers = disk.list(Path::new(paths::KUBERNETES).join("tmp")).unwrap_or_default();
+    System {
+        runtime_fault: described.as_ref().err().map(|error| error.cause.clone()),
+        runtime: described.unwrap_or_default(),
+        has_runtime_config,
+        images: images.unwrap_or_default().into_iter().collect(),
+        cgroup_v2: disk.exists("/sys/fs/cgroup/cgroup.controllers"),
+        resolved_is_active,
+        missing_address: advertised.filter(|address| !system::has_address(*address)),
+        clock_offset_seconds: 0,
+        free_bytes: folders.into_iter().filter_map(|folder| Some((folder.to_owned(), disk.free_bytes(folder)?))).collect(),
+        kubeadm_backups: leftovers.iter().filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd")).count(),
+    }
+}
+
+async fn ailments(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> BTreeMap<Component, Ailment> {
+    let examine = async |manifest: Manifest| {
+        let sandboxes = runtime.sandboxes(manifest.component, &node.name).await.ok()?;
+        let ailment = match sandboxes.iter().rev().find_map(Sandbox::running) {
+            None => Ailment::Unhealthy("its container is not running".into()),
+            Some(container) if !runtime.runs_image(&container.id, manifest.image()).await.ok()? => Ailment::OtherImage,
+            Some(_) => Ailment::Unhealthy(probe::health(&manifest, kubeconfig).await.err()?.cause),
+        };
+        Some((manifest.component, ailment))
+    };
+    let manifests = Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok());
+    join_all(manifests.map(examine)).await.into_iter().flatten().collect()
+}
+
+async fn etcd_of(node: &Node) -> Option<Etcd> {
+    let Ok(manifest) = node.manifest(Component::Etcd) else {
+        return Some(external_etcd(&node.manifest(Component::ApiServer).ok()?).await);
+    };
+    let (name, url) = (manifest.flag("name").unwrap_or_else(|| "default".into()), manifest.etcd_url()?);
+    let mut access = EtcdAccess { name, url, tls: probe::etcd_client(&manifest), peers: Vec::new(), version: None };
+    let timed_read = async {
+        let began = Instant::now();
+        probe::health(&manifest, Path::new("")).await.map_or(0, |()| began.elapsed().as_millis() as u64)
+    };
+    let (members, read_millis) = tokio::join!(etcd::members(&access), timed_read);
+    for member in members.iter().flatten() {
+        if access.is_local(member) {
+            access.version = member.status.as_ref().ok().map(|status| status.version.clone());
+        } else {
+            access.peers.push(member.url.clone());
+        }
+    }
+    Some(Etcd { local: Some(access), members: known(members), read_millis })
+}
+
+/// It is reached as the API server reaches it.
+async fn external_etcd(api_server: &Manifest) -> Etcd {
+    let file = |flag| api_server.flag(flag).and_then(|file| api_server.host_path(&file)).unwrap_or_default();
+    let tls = TlsFiles { ca: file("etcd-cafile"), certificate: file("etcd-certfile"), key: file("etcd-keyfile") };
+    let urls = api_server.flag("etcd-servers").unwrap_or_default();
+    Etcd { local: None, members: Ok(join_all(urls.split(',').map(|url| etcd::ask(url, &tls))).await), read_millis: 0 }
+}

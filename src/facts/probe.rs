@@ -1,0 +1,78 @@
+//! Asking the components on this node how they are, without the load balancer or a mirror pod.
+
+use std::net::SocketAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout, Instant};
+
+use crate::api::web::{self, Trust};
+use crate::api::Api;
+use crate::error::{Error, Result};
+use crate::host::etcd::Etcd;
+use crate::host::{system, Disk};
+use crate::kubeadm::manifest::Manifest;
+use crate::model::json::JsonExt;
+use crate::model::{paths, Component, TlsFiles};
+use crate::yaml;
+
+const KUBELET_START: Duration = Duration::from_secs(45);
+
+pub fn manifest(disk: &Disk, component: Component) -> Result<Manifest> {
+    Manifest::parse(component, &disk.require(component.manifest())?)
+}
+
+/// kubeadm's health-check client lies beside etcd's authority.
+pub fn etcd_client(etcd: &Manifest) -> TlsFiles {
+    let ca = etcd.flag("trusted-ca-file").and_then(|file| etcd.host_path(&file));
+    let ca = ca.unwrap_or_else(|| Path::new(paths::PKI).join("etcd/ca.crt"));
+    TlsFiles { certificate: ca.with_file_name("healthcheck-client.crt"), key: ca.with_file_name("healthcheck-client.key"), ca }
+}
+
+pub async fn health(manifest: &Manifest, kubeconfig: &Path) -> Result<()> {
+    if let Some(url) = manifest.etcd_url().filter(|_| manifest.component == Component::Etcd) {
+        return Etcd::at(&url, &etcd_client(manifest))?.read_through_quorum().await;
+    }
+    let Some(address) = manifest.listener() else { return Ok(()) };
+    if !is_listening(address).await {
+        return Err(Error::failed(format!("nothing listens on {address}")));
+    }
+    if manifest.component != Component::ApiServer {
+        return web::get(&format!("https://{address}/healthz"), Trust::OwnHost).await.map(drop);
+    }
+    let api = Api::connect(kubeconfig).await?.direct(address)?;
+    api.text("/readyz").await?;
+    match (api.version().await?, manifest.version()) {
+        (served, Some(tagged)) if tagged.major() == 1 && served.numbers() != tagged.numbers() => {
+            Err(Error::failed(format!("the server at {address} reports {served}, not {tagged}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub async fn is_listening(address: SocketAddr) -> bool {
+    // A full backlog leaves a connection waiting, so only a refusal means that the port is closed.
+    !matches!(timeout(Duration::from_secs(1), tokio::net::TcpStream::connect(address)).await, Ok(Err(_)))
+}
+
+pub async fn await_kubelet(disk: &Disk) -> Result<()> {
+    let config = yaml::parse(&disk.require(paths::KUBELET_CONFIG)?, paths::KUBELET_CONFIG)?;
+    let host = config.text("/healthzBindAddress").parse().unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
+    let address = SocketAddr::new(host, config["healthzPort"].as_u64().unwrap_or(10248) as u16);
+    let began = Instant::now();
+    loop {
+        let answer = web::get(&format!("http://{address}/healthz"), Trust::OwnHost).await;
+        if answer.is_ok() || (address.port() == 0 && system::is_active("kubelet").await) {
+            return Ok(());
+        }
+        // systemd would go on restarting it, and it would fail in the same way.
+        if began.elapsed() > KUBELET_START || system::kubelet_restarts().await >= 1 {
+            let log = system::kubelet_log().await;
+            let lines: Vec<_> = log.lines().filter(|line| line.starts_with(['E', 'F'])).collect();
+            let last = crate::report::indent(&lines[lines.len().saturating_sub(3)..].join("\n"), 2);
+            return Err(Error::failed(format!("the kubelet did not come up. Its journal says:\n{last}"))
+                .hint("see `journalctl -u kubelet`"));
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
