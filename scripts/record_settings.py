@@ -82,7 +82,7 @@ class Memory:
             for at in range(len(words) - 8):
                 if 0 < words[at + 1] < 100 and words[at + 3] <= 1 and words[at + 5] < 1 << 16:
                     name = self.read(words[at], words[at + 1])
-                    if re.fullmatch(rb"[a-z][a-zA-Z0-9.-]*", name) and self.read(words[at + 6], 1):
+                    if re.fullmatch(rb"[a-z][a-z0-9-]*", name) and self.read(words[at + 6], 1):
                         names.add(name.decode())
         return names
 
@@ -110,7 +110,7 @@ def flags(version: str, component: str, memory: Memory) -> set[str]:
     def accepts(name: str) -> bool:
         # The flag may take the first of these for its value. The second ends the program.
         done = attempt(kubernetes(version) / component, f"--{name}", "--absent", "--absent")
-        return f"unknown flag: --{name}\n" not in done.stdout + done.stderr
+        return not re.search(f"unknown flag: --{name}[\n\"]", done.stdout + done.stderr)
 
     rows = re.findall(r"(?m)^ {2}(?:-(\w), | {4})--([\w.-]+)", usage(version, component))
     shown = {name for _, name in rows}

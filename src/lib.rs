@@ -1,1 +1,25 @@
-mod api; mod error; mod host; mod kubeadm; mod model; mod pki; mod yaml;
+//! kubewinch upgrades Kubernetes clusters that kubeadm built.
+//!
+//! Its interface is the command line. The library offers only [`run`]; docs/architecture.md maps the rest.
+
+#![forbid(unsafe_code)]
+
+mod api;
+mod assets;
+mod checks;
+mod cli;
+mod engine;
+mod error;
+mod facts;
+mod host;
+mod kubeadm;
+mod model;
+#[path = "../phases/mod.rs"]
+mod phases;
+mod pipeline;
+mod pki;
+mod redact;
+mod report;
+mod yaml;
+
+pub use cli::run;

@@ -11,8 +11,21 @@ const MASK: &str = "REDACTED";
 fn is_secret(name: &str) -> bool {
     let name = name.to_lowercase().replace(['-', '_', '.'], "");
     let endings = [
-        "token", "password", "passwd", "passphrase", "pass", "pwd", "secret", "credential", "credentials", "key",
-        "keyid", "keydata", "authorization", "headers", "dsn",
+        "token",
+        "password",
+        "passwd",
+        "passphrase",
+        "pass",
+        "pwd",
+        "secret",
+        "credential",
+        "credentials",
+        "key",
+        "keyid",
+        "keydata",
+        "authorization",
+        "headers",
+        "dsn",
     ];
     // A toleration's `key` and a `topologyKey` are label names.
     !matches!(name.as_str(), "key" | "topologykey") && endings.iter().any(|ending| name.ends_with(ending))
@@ -53,7 +66,9 @@ fn mask_word(previous: &str, word: &str) -> String {
         _ => part.to_owned(),
     };
     match word.split_once("://") {
-        Some((scheme, rest)) => format!("{scheme}://{}", rest.split("://").map(mask_user).collect::<Vec<_>>().join("://")),
+        Some((scheme, rest)) => {
+            format!("{scheme}://{}", rest.split("://").map(mask_user).collect::<Vec<_>>().join("://"))
+        }
         None => word.to_owned(),
     }
 }

@@ -3,8 +3,8 @@
 //! Kubernetes speaks YAML 1.1, where a bare `on` is a boolean and `0644` a number, so its
 //! documents go through serde-saphyr. serde_yaml reads only kubewinch's own tables.
 
-use serde::de::DeserializeOwned;
 use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
@@ -55,8 +55,7 @@ fn syntax_error(error: &serde_saphyr::Error, origin: &str) -> Error {
 /// Writes a document as Kubernetes reads it. Long strings stay on one line, for grep and diff.
 pub fn to_string(document: &impl Serialize) -> String {
     let options = serde_saphyr::ser_options! { min_fold_chars: usize::MAX, folded_wrap_chars: usize::MAX };
-    serde_saphyr::to_string_with_options(document, options)
-        .expect("plain data with string keys always serialises")
+    serde_saphyr::to_string_with_options(document, options).expect("plain data with string keys always serialises")
 }
 
 /// Reads a table that is compiled into the program.

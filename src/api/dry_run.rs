@@ -10,8 +10,8 @@ use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 use tower::{Layer, Service, ServiceExt};
 
-use super::transport::{answer, refuse};
 use super::SELF_REVIEW;
+use super::transport::{answer, refuse};
 use crate::error::{Error, Result};
 use crate::model::json::JsonExt;
 

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
 use serde_json::Value;
 
-use super::transport::{answer, refuse, Transport};
 use super::Api;
+use super::transport::{Transport, answer, refuse};
 use crate::model::ObjectRef;
 
 #[derive(Clone, Default)]
@@ -43,7 +43,8 @@ impl FakeServer {
     fn serve(&self, request: &Request<Bytes>) -> Response<Bytes> {
         let mut state = self.0.lock().unwrap();
         let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
-        let path = if request.method() == Method::POST { ObjectRef::of(&body).path() } else { request.uri().path().into() };
+        let path =
+            if request.method() == Method::POST { ObjectRef::of(&body).path() } else { request.uri().path().into() };
         state.writes += usize::from(request.method() != Method::GET);
         let stored = match (request.method().clone(), state.objects.get(&path).cloned()) {
             (Method::POST, None) => body,

@@ -52,12 +52,26 @@ impl Document {
     }
 }
 
+/// `$KUBECONFIG`, else a control plane's admin.conf, else `~/.kube/config`.
+pub fn of_the_user() -> PathBuf {
+    let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
+    let named = std::env::split_paths(&listed).find(|path| !path.as_os_str().is_empty());
+    let admin =
+        || Some(PathBuf::from(crate::model::paths::ADMIN_CONF)).filter(|path| std::fs::File::open(path).is_ok());
+    named.or_else(admin).unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".kube/config"))
+}
+
 pub async fn load(path: &Path) -> Result<kube::Config> {
     let text = crate::host::Disk::system().require(path).map_err(|error| {
         error.hint("name a kubeconfig with --kubeconfig; the ones in /etc/kubernetes can be read only by root")
     })?;
     let mut document = Document::parse(path, &text)?;
-    let files = [("cluster", "certificate-authority"), ("user", "client-certificate"), ("user", "client-key"), ("user", "tokenFile")];
+    let files = [
+        ("cluster", "certificate-authority"),
+        ("user", "client-certificate"),
+        ("user", "client-key"),
+        ("user", "tokenFile"),
+    ];
     for (kind, field) in files {
         let pointer = format!("{}/{field}", document.current(kind));
         if let (Some(file), Some(slot)) = (document.file(kind, field), document.value.pointer_mut(&pointer)) {

@@ -15,9 +15,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, Response, StatusCode};
-use serde::de::DeserializeOwned;
 use serde::Deserialize;
-use serde_json::{json, Value};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use tower::{ServiceBuilder, ServiceExt};
 
 use self::dry_run::DryRunLayer;
@@ -146,7 +146,12 @@ impl Api {
         self.list_as("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", collection, &[]).await
     }
 
-    async fn list_as<T: DeserializeOwned>(&self, accept: &str, collection: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
+    async fn list_as<T: DeserializeOwned>(
+        &self,
+        accept: &str,
+        collection: &str,
+        query: &[(&str, &str)],
+    ) -> Result<Vec<T>> {
         #[derive(Deserialize)]
         struct Page<T> {
             metadata: Value,
@@ -158,7 +163,8 @@ impl Api {
             pairs.extend_pairs(query).extend_pairs([("limit", "500"), ("continue", &token)]);
             let request = Request::get(format!("{collection}?{}", pairs.finish())).header("accept", accept);
             let response = self.call(request.body(Bytes::new()).context(collection)?).await?;
-            let page: Page<T> = decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
+            let page: Page<T> =
+                decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
             items.extend(page.items.unwrap_or_default());
             match page.metadata.text("/continue") {
                 next if next.is_empty() || next == token => return Ok(items),
@@ -181,16 +187,19 @@ impl Api {
         info.text("/gitVersion").parse().context("the API server's version")
     }
 
-    /// The time by the server's clock.
-    pub async fn time(&self) -> Option<jiff::Timestamp> {
-        let response = self.send(Method::GET, "/version", None).await.ok()?;
-        Some(jiff::fmt::rfc2822::parse(response.headers().get("date")?.to_str().ok()?).ok()?.timestamp())
+    /// Proves that the server answers to this credential, and gives the time by its clock.
+    pub async fn time(&self) -> Result<Option<jiff::Timestamp>> {
+        let response = self.send(Method::GET, "/version", None).await?;
+        decode::<Value>(&response, "read the version")?;
+        let date = response.headers().get("date").and_then(|date| date.to_str().ok());
+        Ok(date.and_then(|date| jiff::fmt::rfc2822::parse(date).ok()).map(|time| time.timestamp()))
     }
 
     /// The user that the server takes this credential for.
     pub async fn user_name(&self) -> Result<String> {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
-        let answer: Value = decode(&self.send(Method::POST, SELF_REVIEW, Some(&review)).await?, "review the credential")?;
+        let answer: Value =
+            decode(&self.send(Method::POST, SELF_REVIEW, Some(&review)).await?, "review the credential")?;
         Ok(answer.text("/status/userInfo/username").to_owned())
     }
 
@@ -213,7 +222,14 @@ impl Api {
         self.write(Method::DELETE, object.path(), &options, WriteMode::Store, &format!("delete {object}")).await
     }
 
-    async fn write(&self, method: Method, path: String, body: &Value, mode: WriteMode, action: &str) -> Result<Written> {
+    async fn write(
+        &self,
+        method: Method,
+        path: String,
+        body: &Value,
+        mode: WriteMode,
+        action: &str,
+    ) -> Result<Written> {
         let probe = if mode == WriteMode::Probe { "&dryRun=All" } else { "" };
         let response = self.send(method, &format!("{path}?fieldManager=kubewinch{probe}"), Some(body)).await?;
         match response.status() {
@@ -238,7 +254,9 @@ fn refusal(response: &Response<Bytes>, action: &str) -> Error {
     let reason = match serde_json::from_str::<Value>(&body) {
         Ok(status) => status.text("/message").to_owned(),
         // A health endpoint lists its checks, and marks those that fail.
-        Err(_) => body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect::<Vec<_>>().join(", "),
+        Err(_) => {
+            body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect::<Vec<_>>().join(", ")
+        }
     };
     Error::failed(format!("cannot {action}: {}: {reason}", response.status())).hint(match response.status() {
         StatusCode::UNAUTHORIZED => "the credential was not accepted; see `kubewinch certs check-expiration`",

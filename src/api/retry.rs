@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Request, Response, StatusCode};
-use tokio::time::{sleep, timeout, Instant};
+use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, Service, ServiceExt};
 
 use super::transport::Transport;
@@ -69,7 +69,8 @@ impl Service<Request<Bytes>> for Retry {
                 if status == Ok(StatusCode::FORBIDDEN) {
                     let mut probe = Request::new(Bytes::new());
                     *probe.uri_mut() = http::Uri::from_static("/readyz");
-                    server_is_ready = attempt(inner.clone(), probe).await.is_ok_and(|ready| ready.status().is_success());
+                    server_is_ready =
+                        attempt(inner.clone(), probe).await.is_ok_and(|ready| ready.status().is_success());
                 }
                 if !server_is_ready || status != Ok(StatusCode::FORBIDDEN) {
                     sleep(pause).await;
@@ -92,8 +93,8 @@ mod tests {
     use std::sync::{Arc, Mutex};
 
     use super::*;
-    use crate::api::transport::refuse;
     use crate::api::Api;
+    use crate::api::transport::refuse;
     use crate::model::ObjectRef;
 
     /// Reads a Node from a server that gives these statuses in turn, the last for ever.

@@ -4,22 +4,29 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Response, StatusCode};
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 use tower::util::BoxCloneService;
-use tower::{service_fn, ServiceExt};
+use tower::{ServiceExt, service_fn};
 
-use crate::error::{root_cause, Error, Result};
+use crate::error::{Error, Result, root_cause};
 
 pub type Transport = BoxCloneService<Request<Bytes>, Response<Bytes>, Error>;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub fn connect(mut config: kube::Config) -> Result<Transport> {
+pub fn failure(error: kube::Error) -> Error {
+    Error::failed(root_cause(&error))
+}
+
+pub fn client(mut config: kube::Config) -> Result<kube::Client> {
     // kube's own retries can hide minutes inside one call.
     config.default_retry = false;
     config.connect_timeout = Some(CONNECT_TIMEOUT);
-    let failure = |error: kube::Error| Error::failed(root_cause(&error));
-    let client = kube::Client::try_from(config).map_err(failure)?;
+    kube::Client::try_from(config).map_err(failure)
+}
+
+pub fn connect(config: kube::Config) -> Result<Transport> {
+    let client = client(config)?;
     Ok(Transport::new(service_fn(move |request: Request<Bytes>| {
         let client = client.clone();
         async move {

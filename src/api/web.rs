@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Request, Uri};
+use http_body_util::BodyExt;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
-use tower::ServiceExt;
 
-use super::{refusal, transport};
+use super::transport;
 use crate::error::{Context, Error, Result};
 use crate::model::TlsFiles;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
+const SILENCE: Duration = Duration::from_secs(30);
+const LONGEST_TEXT: usize = 64 << 10;
 const MOST_REDIRECTS: usize = 3;
 
 #[derive(Clone, Copy)]
@@ -28,23 +30,47 @@ pub enum Trust<'a> {
     Files(&'a TlsFiles),
 }
 
+/// A short text, within a few seconds.
 pub async fn get(url: &str, trust: Trust<'_>) -> Result<String> {
-    let late = |_| Err(Error::failed(format!("no answer in {} s", TIMEOUT.as_secs())));
-    tokio::time::timeout(TIMEOUT, follow(url, trust)).await.unwrap_or_else(late).map_err(|error| error.within(url))
+    let mut body = Vec::new();
+    let mut keep = |bytes: &[u8]| {
+        body.extend(bytes.iter().take(LONGEST_TEXT.saturating_sub(body.len())));
+        Ok(())
+    };
+    within(TIMEOUT, download(url, trust, &mut keep)).await.map_err(|error| error.within(url))?;
+    Ok(String::from_utf8_lossy(&body).into_owned())
 }
 
-async fn follow(url: &str, trust: Trust<'_>) -> Result<String> {
+async fn within<T>(timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Error::failed(format!("no answer in {} s", timeout.as_secs())));
+    tokio::time::timeout(timeout, work).await.unwrap_or_else(late)
+}
+
+/// Streams a body of any size. The error leaves the URL out, since it may be a signed one.
+pub async fn download(url: &str, trust: Trust<'_>, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let mut url: Uri = url.parse().context("not a URL")?;
     for _ in 0..=MOST_REDIRECTS {
-        let origin = format!("{}://{}", url.scheme_str().unwrap_or("https"), url.authority().map_or("", |a| a.as_str()));
-        let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str())).body(Bytes::new());
-        let response = transport::connect(config(&origin, trust).await?)?.oneshot(request.context("not a URL")?).await?;
-        match response.headers().get("location").and_then(|location| location.to_str().ok()) {
-            Some(next) if response.status().is_redirection() => {
-                url = if next.starts_with('/') { origin + next } else { next.to_owned() }.parse().context("bad redirect")?;
+        let origin =
+            format!("{}://{}", url.scheme_str().unwrap_or("https"), url.authority().map_or("", |a| a.as_str()));
+        let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str())).body(Bytes::new().into());
+        let (client, request) = (transport::client(config(&origin, trust).await?)?, request.context("not a URL")?);
+        let (head, mut body) =
+            within(SILENCE, async { client.send(request).await.map_err(transport::failure) }).await?.into_parts();
+        match head.headers.get("location").and_then(|location| location.to_str().ok()) {
+            Some(next) if head.status.is_redirection() => {
+                url = if next.starts_with('/') { origin + next } else { next.to_owned() }
+                    .parse()
+                    .context("bad redirect")?;
             }
-            _ if response.status().is_success() => return Ok(String::from_utf8_lossy(response.body()).into_owned()),
-            _ => return Err(refusal(&response, "be read")),
+            _ if head.status.is_success() => {
+                while let Some(frame) =
+                    within(SILENCE, async { body.frame().await.transpose().map_err(transport::failure) }).await?
+                {
+                    frame.data_ref().map_or(Ok(()), |bytes| sink(bytes))?;
+                }
+                return Ok(());
+            }
+            _ => return Err(Error::failed(format!("the server answered {}", head.status))),
         }
     }
     Err(Error::failed("too many redirects"))
@@ -79,9 +105,15 @@ async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
 /// The certificate that a server presents. The handshake is then broken off.
 pub async fn served_certificate(address: SocketAddr) -> Option<Vec<u8>> {
     let witness = Arc::new(Witness::default());
-    let config = rustls::ClientConfig::builder().dangerous().with_custom_certificate_verifier(witness.clone());
+    let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
+    let config = builder
+        .with_safe_default_protocol_versions()
+        .ok()?
+        .dangerous()
+        .with_custom_certificate_verifier(witness.clone());
     let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
-    let handshake = async { connector.connect(address.ip().into(), tokio::net::TcpStream::connect(address).await?).await };
+    let handshake =
+        async { connector.connect(address.ip().into(), tokio::net::TcpStream::connect(address).await?).await };
     let _ = tokio::time::timeout(TIMEOUT, handshake).await;
     witness.0.get().cloned()
 }
@@ -105,11 +137,21 @@ impl ServerCertVerifier for Witness {
         Err(rustls::CertificateError::ApplicationVerificationFailure.into())
     }
 
-    fn verify_tls12_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+    fn verify_tls12_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
         Err(rustls::CertificateError::BadSignature.into())
     }
 
-    fn verify_tls13_signature(&self, _: &[u8], _: &CertificateDer, _: &DigitallySignedStruct) -> Verdict<HandshakeSignatureValid> {
+    fn verify_tls13_signature(
+        &self,
+        _: &[u8],
+        _: &CertificateDer,
+        _: &DigitallySignedStruct,
+    ) -> Verdict<HandshakeSignatureValid> {
         Err(rustls::CertificateError::BadSignature.into())
     }
 

@@ -1,6 +1,6 @@
 //! The API server exits at once on an admission plugin that it does not know.
 
-use super::{settings, Findings, Subject};
+use super::{Findings, Subject, settings};
 use crate::kubeadm::removals::Setting;
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
@@ -8,7 +8,8 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for source in settings::sources(subject) {
         let named = source.entries("enable-admission-plugins").chain(source.entries("disable-admission-plugins"));
         for name in named.filter(|name| Setting::AdmissionPlugin.is_rejected(name, version)) {
-            let message = format!("kube-apiserver {version} has no admission plugin {name}, which is named in {}", source.place);
+            let message =
+                format!("kube-apiserver {version} has no admission plugin {name}, which is named in {}", source.place);
             findings.add(source.severity, message, source.fix(Setting::AdmissionPlugin, name, version));
         }
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use super::{Findings, Severity, Subject};
 use crate::facts::Gatekeeper;
 use crate::model::json::JsonExt;
-use crate::model::{selector, ObjectRef, Step};
+use crate::model::{ObjectRef, Step, selector};
 use crate::report::some_of;
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
@@ -32,15 +32,19 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
 fn judged<'a>(subject: &Subject, gatekeeper: &Gatekeeper, step: &'a Step) -> Option<&'a ObjectRef> {
     let Step::PutObject { object, before, after } = step else { return None };
     let group = object.api_version.split_once('/').map_or("", |(group, _)| group);
-    let (resource, operation) = (format!("{}s", object.kind.to_lowercase()), if before.is_some() { "UPDATE" } else { "CREATE" });
+    let (resource, operation) =
+        (format!("{}s", object.kind.to_lowercase()), if before.is_some() { "UPDATE" } else { "CREATE" });
     let covers = |rule: &Value| {
-        let lists = |list: &str, wanted: &str| rule[list].items("").iter().any(|item| [wanted, "*", "*/*"].contains(&item.text("")));
+        let lists = |list: &str, wanted: &str| {
+            rule[list].items("").iter().any(|item| [wanted, "*", "*/*"].contains(&item.text("")))
+        };
         lists("apiGroups", group) && lists("resources", &resource) && lists("operations", operation)
     };
     let namespace = subject.facts.object(&ObjectRef::namespace(&object.namespace));
     let scope = &gatekeeper.scope;
     let is_judged = scope.items("/rules").iter().any(covers)
         && selector::matches(&scope["objectSelector"], &after["metadata"]["labels"])
-        && namespace.is_none_or(|namespace| selector::matches(&scope["namespaceSelector"], &namespace["metadata"]["labels"]));
+        && namespace
+            .is_none_or(|namespace| selector::matches(&scope["namespaceSelector"], &namespace["metadata"]["labels"]));
     is_judged.then_some(object)
 }

@@ -10,10 +10,17 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             "nothing, if that address is translated to this host; it stays as it is",
         );
     }
-    let Some((api_server, etcd)) = subject.manifest(Component::ApiServer).zip(subject.manifest(Component::Etcd)) else { return };
-    let (dialled, listeners) = (api_server.flag("etcd-servers").unwrap_or_default(), etcd.flag("listen-client-urls").unwrap_or_default());
+    let Some((api_server, etcd)) = subject.manifest(Component::ApiServer).zip(subject.manifest(Component::Etcd)) else {
+        return;
+    };
+    let (dialled, listeners) =
+        (api_server.flag("etcd-servers").unwrap_or_default(), etcd.flag("listen-client-urls").unwrap_or_default());
     let is_loopback = |url: &&str| url.contains("//127.0.0.1:") || url.contains("//[::1]:");
-    let is_served = |url: &str| listeners.split(',').any(|listener| listener == url || listener.contains("//0.0.0.0:") || listener.contains("//[::]:"));
+    let is_served = |url: &str| {
+        listeners
+            .split(',')
+            .any(|listener| listener == url || listener.contains("//0.0.0.0:") || listener.contains("//[::]:"))
+    };
     if dialled.split(',').all(|url| is_loopback(&url) && !is_served(url)) {
         findings.block(
             format!("the API server would dial etcd at {dialled}, but etcd would listen on {listeners}"),

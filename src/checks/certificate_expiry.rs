@@ -1,7 +1,6 @@
 //! Certificates and authorities that have run out, or soon will and are not renewed by this run.
 
 use super::{Findings, Subject};
-use crate::model::Step;
 use crate::pki::{Renewal, Summary};
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
@@ -16,16 +15,28 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         }
     };
     for (path, summary) in &node.certificates.authorities {
-        judge(format!("the authority {}", path.display()), summary, false, "rotate it, as the Kubernetes manual describes");
+        judge(
+            format!("the authority {}", path.display()),
+            summary,
+            false,
+            "rotate it, as the Kubernetes manual describes",
+        );
     }
     for state in &node.certificates.leaves {
-        let is_renewed = subject.steps.iter().any(|step| matches!(step, Step::RenewCertificate { leaf, .. } if *leaf == state.leaf));
-        let fix = if state.renewal == Renewal::Possible { "run `kubewinch certs renew`" } else { "have its authority issue a new one" };
+        let is_renewed = subject.steps.iter().any(|step| step.renews() == Some(&state.leaf));
+        let fix = if state.renewal == Renewal::Possible {
+            "run `kubewinch certs renew`"
+        } else {
+            "have its authority issue a new one"
+        };
         judge(format!("certificate {}", state.leaf.name), &state.summary, is_renewed, fix);
     }
     for state in &node.certificates.leaves {
         if let Renewal::Broken(reason) = &state.renewal {
-            findings.block(format!("certificates cannot be renewed: {reason}"), "restore that key, or remove it if the authority is external");
+            findings.block(
+                format!("certificates cannot be renewed: {reason}"),
+                "restore that key, or remove it if the authority is external",
+            );
         }
     }
 }

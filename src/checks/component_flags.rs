@@ -1,6 +1,6 @@
 //! A component exits at once on a flag that it does not know.
 
-use super::{settings, Findings, Severity, Subject};
+use super::{Findings, Severity, Subject, settings};
 use crate::kubeadm::removals::{self, Setting};
 use crate::model::Component;
 
@@ -9,7 +9,8 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for source in settings::sources(subject) {
         let setting = Setting::Flag { component: source.component };
         for (name, _) in source.flags.iter().filter(|(name, _)| setting.is_rejected(name, version)) {
-            let message = format!("{} {version} has no flag --{name}, which is set in {}", source.component, source.place);
+            let message =
+                format!("{} {version} has no flag --{name}, which is set in {}", source.component, source.place);
             findings.add(source.severity, message, source.fix(setting, name, version));
         }
     }

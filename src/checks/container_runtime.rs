@@ -9,7 +9,10 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         findings.block(fault, "start the container runtime");
     } else if !system.has_runtime_config && subject.destination.has(Change::RuntimeConfigCall) {
         findings.warn(
-            format!("{} lacks the CRI's RuntimeConfig call, which the kubelet is due to need from 1.38", system.runtime),
+            format!(
+                "{} lacks the CRI's RuntimeConfig call, which the kubelet is due to need from 1.38",
+                system.runtime
+            ),
             "move to containerd 2, or to another runtime that has it",
         );
     }

@@ -7,6 +7,9 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(nodes) = subject.cluster().and_then(|cluster| findings.given(&cluster.nodes)) else { return };
     let down: Vec<_> = nodes.iter().filter(|node| node.control_plane && !node.ready).map(|node| &node.name).collect();
     if !down.is_empty() {
-        findings.block(format!("control planes that are not Ready: {}", some_of(down)), "bring each back, or delete its Node if it is gone");
+        findings.block(
+            format!("control planes that are not Ready: {}", some_of(down)),
+            "bring each back, or delete its Node if it is gone",
+        );
     }
 }

@@ -14,14 +14,22 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
     let database = members.filter_map(|member| Some(member.status.as_ref().ok()?.database_bytes)).max().unwrap_or(0);
     for (folder, free) in &node.system.free_bytes {
-        let gets_snapshot = subject.steps.iter().any(|step| matches!(step, Step::SnapshotEtcd { directory, .. } if directory == folder));
+        let gets_snapshot = subject
+            .steps
+            .iter()
+            .any(|step| matches!(step, Step::SnapshotEtcd { directory, .. } if directory == folder));
         let needed = if gets_snapshot { database.saturating_add(MARGIN) } else { FOR_FILES };
         if *free < needed {
-            let mut fix = format!("free some space{}", if gets_snapshot { ", or choose another --backup-dir" } else { "" });
+            let mut fix =
+                format!("free some space{}", if gets_snapshot { ", or choose another --backup-dir" } else { "" });
             if node.system.kubeadm_backups > 0 {
-                fix += &format!("; /etc/kubernetes/tmp holds {} of kubeadm's copies of etcd", node.system.kubeadm_backups);
+                fix +=
+                    &format!("; /etc/kubernetes/tmp holds {} of kubeadm's copies of etcd", node.system.kubeadm_backups);
             }
-            findings.block(format!("{} has {} free and needs {}", folder.display(), HumanBytes(*free), HumanBytes(needed)), fix);
+            findings.block(
+                format!("{} has {} free and needs {}", folder.display(), HumanBytes(*free), HumanBytes(needed)),
+                fix,
+            );
         }
     }
 }

@@ -9,16 +9,26 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(etcd) = subject.node().and_then(|node| node.etcd.as_ref()) else { return };
     let members = match &etcd.members {
         Ok(members) => members,
-        Err(reason) => return findings.block(format!("etcd does not answer: {reason}"), "see its log under /var/log/pods"),
+        Err(reason) => {
+            return findings.block(format!("etcd does not answer: {reason}"), "see its log under /var/log/pods");
+        }
     };
     let faults = EtcdMember::faults(members);
-    let severity = if etcd.local.is_some() || faults.len() == members.len() { Severity::Blocker } else { Severity::Warning };
+    let severity =
+        if etcd.local.is_some() || faults.len() == members.len() { Severity::Blocker } else { Severity::Warning };
     for (member, fault) in faults {
         let has_alarm = member.status.as_ref().is_ok_and(|status| !status.alarms.is_empty());
-        let fix = if has_alarm { "mend the cause, then `etcdctl alarm disarm`" } else { "bring that member back, or remove it from etcd" };
+        let fix = if has_alarm {
+            "mend the cause, then `etcdctl alarm disarm`"
+        } else {
+            "bring that member back, or remove it from etcd"
+        };
         findings.add(severity, fault, fix);
     }
     if etcd.read_millis > SLOW_MILLIS {
-        findings.warn(format!("a read from etcd took {} ms", etcd.read_millis), "relieve etcd's disk first: a slow etcd can fail a new API server");
+        findings.warn(
+            format!("a read from etcd took {} ms", etcd.read_millis),
+            "relieve etcd's disk first: a slow etcd can fail a new API server",
+        );
     }
 }

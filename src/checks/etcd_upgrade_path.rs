@@ -13,19 +13,37 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(node) = subject.node().filter(|_| subject.swaps(Component::Etcd)) else { return };
     let Some(next) = subject.manifest(Component::Etcd).and_then(|etcd| etcd.version()) else { return };
     let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
-    let reported: Vec<(&str, &Version)> = members.filter_map(|one| Some((one.name.as_str(), &one.status.as_ref().ok()?.version))).collect();
-    let Some(oldest) = reported.iter().map(|(_, version)| *version).min().filter(|oldest| oldest.series() < next.series()) else { return };
-    let pin = |(major, minor, patch)| format!("first pin etcd.local.imageTag to {major}.{minor}.{patch}-0 or later and upgrade each control plane to it");
+    let reported: Vec<(&str, &Version)> =
+        members.filter_map(|one| Some((one.name.as_str(), &one.status.as_ref().ok()?.version))).collect();
+    let Some(oldest) =
+        reported.iter().map(|(_, version)| *version).min().filter(|oldest| oldest.series() < next.series())
+    else {
+        return;
+    };
+    let pin = |(major, minor, patch)| {
+        format!(
+            "first pin etcd.local.imageTag to {major}.{minor}.{patch}-0 or later and upgrade each control plane to it"
+        )
+    };
     let below: Vec<_> = reported.iter().filter(|(_, version)| version.numbers() < FIRST_SAFE_FOR_3_6).collect();
     if next.minor() > oldest.minor() + 1 {
         findings.block(format!("etcd cannot go from {oldest} to {next} at once"), pin((3, oldest.minor() + 1, 0)));
     } else if next.series() == (3, 6) && reported.len() > 1 && !below.is_empty() {
         let members = some_of(below.iter().map(|(name, version)| format!("{name} ({version})")));
-        findings.block(format!("etcd 3.6 may not start after a version below 3.5.20: {members}"), pin(FIRST_SAFE_FOR_3_6));
-    } else if let Some((_, advised)) = ADVISED.iter().find(|(series, advised)| *series == next.series() && oldest.numbers() < *advised) {
+        findings
+            .block(format!("etcd 3.6 may not start after a version below 3.5.20: {members}"), pin(FIRST_SAFE_FOR_3_6));
+    } else if let Some((_, advised)) =
+        ADVISED.iter().find(|(series, advised)| *series == next.series() && oldest.numbers() < *advised)
+    {
         let tagged = node.manifest(Component::Etcd).ok().and_then(|etcd| etcd.version());
-        let tag = tagged.filter(|tag| tag.numbers() != oldest.numbers()).map(|tag| format!(" (its tag says {tag})")).unwrap_or_default();
+        let tag = tagged
+            .filter(|tag| tag.numbers() != oldest.numbers())
+            .map(|tag| format!(" (its tag says {tag})"))
+            .unwrap_or_default();
         let (major, minor, patch) = advised;
-        findings.advise(format!("etcd advises {major}.{minor}.{patch} before {next}, and this one is {oldest}{tag}"), format!("optional: {}", pin(*advised)));
+        findings.advise(
+            format!("etcd advises {major}.{minor}.{patch} before {next}, and this one is {oldest}{tag}"),
+            format!("optional: {}", pin(*advised)),
+        );
     }
 }

@@ -1,6 +1,6 @@
 //! A component exits at once on a gate that is gone, or that is locked to the other value.
 
-use super::{settings, Findings, Subject};
+use super::{Findings, Subject, settings};
 use crate::kubeadm::removals::{self, Setting};
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
@@ -15,8 +15,13 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
                 let message = format!("{who} has no feature gate {name}, which is set in {place}");
                 findings.add(source.severity, message, source.fix(Setting::Gate, name, version));
             } else if removals::locked_gate(name, version) == Some(!is_on) {
-                let message = format!("{who} locks the feature gate {name} to {}, but {place} sets it to {is_on}", !is_on);
-                findings.add(source.severity, message, "remove it there, once your workloads can do with the locked value");
+                let message =
+                    format!("{who} locks the feature gate {name} to {}, but {place} sets it to {is_on}", !is_on);
+                findings.add(
+                    source.severity,
+                    message,
+                    "remove it there, once your workloads can do with the locked value",
+                );
             }
         }
     }

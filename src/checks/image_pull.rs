@@ -3,9 +3,14 @@
 use super::{Findings, Subject};
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node().filter(|node| subject.is_preview && node.system.runtime_fault.is_none()) else { return };
+    let Some(node) = subject.node().filter(|node| subject.is_preview && node.system.runtime_fault.is_none()) else {
+        return;
+    };
     let absent: Vec<_> = subject.images.difference(&node.system.images).map(String::as_str).collect();
     if !absent.is_empty() && !subject.allow.pulling {
-        findings.block(format!("pulling is off, and these images are not on the node: {}", absent.join(", ")), "import them into the runtime");
+        findings.block(
+            format!("pulling is off, and these images are not on the node: {}", absent.join(", ")),
+            "import them into the runtime",
+        );
     }
 }

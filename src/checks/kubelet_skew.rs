@@ -17,14 +17,19 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for (reported, nodes) in by_version {
         let nodes = some_of(nodes);
         match reported.parse::<Version>() {
-            Err(_) => findings.warn(format!("the kubelet's version is unknown on {nodes}"), "delete Nodes that have no machine"),
+            Err(_) => findings
+                .warn(format!("the kubelet's version is unknown on {nodes}"), "delete Nodes that have no machine"),
             Ok(kubelet) if kubelet.minor() + KUBELET_LAG < target.minor() => findings.add(
                 severity,
                 format!("kubelet {kubelet} is more than {KUBELET_LAG} minors older than {target}, on {nodes}"),
                 "upgrade those kubelets first",
             ),
             Ok(kubelet) if kubelet.minor() > target.minor() => {
-                findings.add(severity, format!("kubelet {kubelet} is newer than {target}, on {nodes}"), "install an older kubelet there");
+                findings.add(
+                    severity,
+                    format!("kubelet {kubelet} is newer than {target}, on {nodes}"),
+                    "install an older kubelet there",
+                );
             }
             Ok(kubelet) if kubelet.minor() > subject.running.minor() && subject.running < target => findings.warn(
                 format!("kubelet {kubelet} is ahead of the control plane's {}, on {nodes}", subject.running),
@@ -36,7 +41,9 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     if let Some(installed) = subject.node().and_then(|node| node.kubelet.installed.as_ref())
         && installed.minor() > target.minor()
     {
-        let message = format!("the installed kubelet is {installed}, which is newer than {target} and takes over at its next restart");
+        let message = format!(
+            "the installed kubelet is {installed}, which is newer than {target} and takes over at its next restart"
+        );
         findings.add(severity, message, format!("install kubelet {target}, or the version that runs now"));
     }
 }

@@ -83,6 +83,13 @@ pub struct Finding {
     pub fix: String,
 }
 
+impl Finding {
+    pub fn blocker(check: &str, message: impl ToString, fix: impl ToString) -> Self {
+        let message = crate::redact::text(&message.to_string());
+        Self { check: check.into(), severity: Severity::Blocker, message, fix: fix.to_string() }
+    }
+}
+
 impl std::fmt::Display for Finding {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(out, "[{}] {}", self.check, self.message)
@@ -97,8 +104,7 @@ pub struct Findings {
 
 impl Findings {
     fn add(&mut self, severity: Severity, message: impl ToString, fix: impl ToString) {
-        let message = crate::redact::text(&message.to_string());
-        let finding = Finding { check: self.check.into(), severity, message, fix: fix.to_string() };
+        let finding = Finding { severity, ..Finding::blocker(self.check, message, fix) };
         if !self.found.contains(&finding) {
             self.found.push(finding);
         }
@@ -118,8 +124,14 @@ impl Findings {
 
     /// The fact, if it could be learnt.
     fn given<'a, T>(&mut self, fact: &'a crate::facts::Known<T>) -> Option<&'a T> {
-        fact.as_ref().inspect_err(|reason| self.add(Severity::Unchecked, reason, "use a kubeconfig with more rights")).ok()
+        fact.as_ref()
+            .inspect_err(|reason| self.add(Severity::Unchecked, reason, "use a kubeconfig with more rights"))
+            .ok()
     }
+}
+
+pub fn names() -> impl Iterator<Item = &'static str> {
+    CHECKS.into_iter().map(|(name, _)| name).chain([PRIVILEGED_USER])
 }
 
 pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
@@ -150,18 +162,26 @@ pub fn enforce(findings: &[Finding]) -> Result<()> {
         return Ok(());
     }
     let lines: String = blockers.iter().map(|blocker| format!("\n  {blocker}\n    fix: {}", blocker.fix)).collect();
-    let mut names: Vec<_> = blockers.iter().map(|blocker| blocker.check.as_str()).filter(|name| *name != LOCAL_EDITS).collect();
+    let mut names: Vec<_> =
+        blockers.iter().map(|blocker| blocker.check.as_str()).filter(|name| *name != LOCAL_EDITS).collect();
     names.dedup();
-    let or_ignore = if names.is_empty() { String::new() } else { format!(", or accept the risk with --ignore-preflight-errors={}", names.join(",")) };
-    Err(Error::refused(format!("{} in the way; nothing was changed{lines}", crate::report::count(blockers.len(), "blocker")))
-        .hint(format!("apply the fixes above{or_ignore}")))
+    let or_ignore = if names.is_empty() {
+        String::new()
+    } else {
+        format!(", or accept the risk with --ignore-preflight-errors={}", names.join(","))
+    };
+    Err(Error::refused(format!(
+        "{} in the way; nothing was changed{lines}",
+        crate::report::count(blockers.len(), "blocker")
+    ))
+    .hint(format!("apply the fixes above{or_ignore}")))
 }
 
 #[cfg(test)]
 #[test]
 fn every_check_is_in_the_manual() {
     let manual = include_str!("../../docs/checks.md");
-    for name in CHECKS.map(|(name, _)| name).iter().chain(&[PRIVILEGED_USER, LOCAL_EDITS]) {
+    for name in names().chain([LOCAL_EDITS]) {
         assert!(manual.contains(&format!("| `{name}` |")), "{name}");
     }
 }

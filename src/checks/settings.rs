@@ -2,13 +2,13 @@
 
 use super::{Severity, Subject};
 use crate::kubeadm::addons::Addon;
+use crate::kubeadm::kubelet_flags;
 use crate::kubeadm::manifest::container_flags;
 use crate::kubeadm::release::Change;
 use crate::kubeadm::removals::Setting;
 use crate::kubeadm::shape::flag_values;
-use crate::kubeadm::kubelet_flags;
 use crate::model::json::JsonExt;
-use crate::model::{paths, Component, Version};
+use crate::model::{Component, Version, paths};
 use crate::yaml;
 
 pub struct Source {
@@ -36,22 +36,43 @@ impl Source {
 
 pub fn sources(subject: &Subject) -> Vec<Source> {
     let mut sources = Vec::new();
-    let mut add = |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
+    let mut add =
+        |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
     let elsewhere = if subject.is_plan { Severity::Blocker } else { Severity::Warning };
     for component in Component::KUBERNETES.into_iter().filter(|_| subject.cluster().is_some()) {
-        let configured: Vec<_> = subject.config.extra_args(component).iter().map(|arg| (arg.name.replace('_', "-"), arg.value.clone())).collect();
+        let configured: Vec<_> = subject
+            .config
+            .extra_args(component)
+            .iter()
+            .map(|arg| (arg.name.replace('_', "-"), arg.value.clone()))
+            .collect();
         let local = subject.manifest(component).map(|manifest| manifest.flags());
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
         // A patch or a local edit may have taken a configured flag out again.
         let in_effect = configured.iter().filter(|flag| local.as_ref().is_none_or(|local| local.contains(flag)));
-        add(component.name(), "the ClusterConfiguration's extraArgs".into(), in_effect.cloned().collect(), Severity::Blocker);
-        add(component.name(), component.manifest().display().to_string(), own(local.unwrap_or_default()), Severity::Blocker);
+        add(
+            component.name(),
+            "the ClusterConfiguration's extraArgs".into(),
+            in_effect.cloned().collect(),
+            Severity::Blocker,
+        );
+        add(
+            component.name(),
+            component.manifest().display().to_string(),
+            own(local.unwrap_or_default()),
+            Severity::Blocker,
+        );
         for (node, pod) in subject.facts.mirror_pods(component).filter(|(node, _)| !subject.is_here(node)) {
             add(component.name(), format!("its manifest on {node}"), own(pod.flags()), elsewhere);
         }
     }
     if let Some(node) = subject.node() {
-        add("kubelet", "the kubelet's systemd unit".into(), flag_values(node.kubelet.unit_settings.split_whitespace()), Severity::Blocker);
+        add(
+            "kubelet",
+            "the kubelet's systemd unit".into(),
+            flag_values(node.kubelet.unit_settings.split_whitespace()),
+            Severity::Blocker,
+        );
         let mut files: Vec<_> = node.kubelet.environment_files.iter().map(|path| path.as_path()).collect();
         files.push(paths::KUBELET_FLAGS.as_ref());
         for path in files {
@@ -67,7 +88,9 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
         None => add("kubelet", "ConfigMap kubelet-config".into(), gates_of(subject.kubelet_config), Severity::Blocker),
     }
     let proxy = Addon::KubeProxy;
-    if let Some((workload, config_map)) = subject.facts.object(&proxy.workload()).zip(subject.facts.object(&proxy.config_map())) {
+    if let Some((workload, config_map)) =
+        subject.facts.object(&proxy.workload()).zip(subject.facts.object(&proxy.config_map()))
+    {
         add(proxy.name(), "DaemonSet kube-proxy".into(), container_flags(proxy.container(workload)), Severity::Blocker);
         let config = yaml::parse(config_map["data"]["config.conf"].text(""), "").unwrap_or_default();
         add(proxy.name(), "ConfigMap kube-proxy".into(), gates_of(&config), Severity::Blocker);

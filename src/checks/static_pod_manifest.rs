@@ -2,24 +2,32 @@
 
 use super::{Findings, Subject};
 use crate::model::json::JsonExt;
-use crate::model::{paths, Component};
+use crate::model::{Component, paths};
 use crate::yaml;
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(node) = subject.node().filter(|node| node.control_plane) else { return };
-    let is_stray = |path: &std::path::Path| path.starts_with(paths::MANIFESTS) && Component::ALL.iter().all(|one| one.manifest() != path);
+    let is_stray = |path: &std::path::Path| {
+        path.starts_with(paths::MANIFESTS) && Component::ALL.iter().all(|one| one.manifest() != path)
+    };
     for (path, text) in node.files.iter().filter(|(path, _)| is_stray(path)) {
         let (pod, fix) = (yaml::parse(text, "").unwrap_or_default(), format!("move it out of {}", paths::MANIFESTS));
         let name = pod.text("/metadata/name");
         if pod["kind"] != "Pod" {
             findings.warn(format!("{} is not a Pod", path.display()), fix);
         } else if Component::ALL.iter().any(|component| component.name() == name) {
-            findings.block(format!("{} also defines {name}, and the kubelet may keep running that copy", path.display()), fix);
+            findings.block(
+                format!("{} also defines {name}, and the kubelet may keep running that copy", path.display()),
+                fix,
+            );
         }
     }
     let config = subject.node_kubelet_config().unwrap_or_default();
     let watched = config.text("/staticPodPath");
     if !watched.is_empty() && std::path::Path::new(watched) != std::path::Path::new(paths::MANIFESTS) {
-        findings.block(format!("the kubelet's staticPodPath is {watched}, not {}", paths::MANIFESTS), "set it back, unless it is a link to that folder");
+        findings.block(
+            format!("the kubelet's staticPodPath is {watched}, not {}", paths::MANIFESTS),
+            "set it back, unless it is a link to that folder",
+        );
     }
 }

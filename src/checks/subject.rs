@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::facts::{Cluster, Facts, Node};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::release::Release;
-use crate::model::{paths, Component, Step, Version};
+use crate::model::{Component, Step, Version, paths};
 use crate::yaml;
 
 pub struct Subject<'a> {
@@ -51,12 +51,7 @@ impl Subject<'_> {
 
     /// A file's text after the run.
     pub fn file(&self, wanted: impl AsRef<Path>) -> Option<&str> {
-        let wanted = wanted.as_ref();
-        let written = self.steps.iter().rev().find_map(|step| match step {
-            Step::WriteFile { path, after, .. } if path == wanted => after.as_deref(),
-            _ => step.swaps().iter().find(|pod| pod.component.manifest() == wanted).map(|pod| pod.after.as_str()),
-        });
-        written.or(self.node()?.file(wanted))
+        self.steps.iter().rev().find_map(|step| step.text_for(wanted.as_ref())).or(self.node()?.file(wanted))
     }
 
     pub fn manifest(&self, component: Component) -> Option<Manifest> {

@@ -6,7 +6,11 @@ use crate::kubeadm::release::Change;
 pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(node) = subject.node() else {
         let message = "nothing on the nodes themselves was checked: local edits, etcd, certificates, disks, runtimes";
-        return findings.add(Severity::Unchecked, message, "run this as root on a control plane, or `upgrade cluster --dry-run`");
+        return findings.add(
+            Severity::Unchecked,
+            message,
+            "run this as root on a control plane, or `upgrade cluster --dry-run`",
+        );
     };
     let is_waived = subject.node_kubelet_config().is_some_and(|config| config["failCgroupV1"] == false);
     if !node.system.cgroup_v2 && subject.destination.has(Change::FailCgroupV1) && !is_waived {

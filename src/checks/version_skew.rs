@@ -9,14 +9,19 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     let (running, target, allow) = (subject.running, &subject.target.version, subject.allow);
     let forceable = if allow.force { Severity::Warning } else { Severity::Blocker };
     if target.minor() < running.minor() {
-        let fix = "use `kubewinch upgrade rollback`, or --force; objects that the newer release stored may be unreadable";
+        let fix =
+            "use `kubewinch upgrade rollback`, or --force; objects that the newer release stored may be unreadable";
         findings.add(forceable, format!("{target} is a minor older than the running {running}"), fix);
     }
     match target.pre_release() {
         "" => {}
         _ if allow.experimental => {}
         stage if stage.starts_with("rc") && allow.release_candidates => {}
-        stage if stage.starts_with("rc") => findings.add(forceable, format!("{target} is a release candidate"), "pass --allow-release-candidate-upgrades"),
+        stage if stage.starts_with("rc") => findings.add(
+            forceable,
+            format!("{target} is a release candidate"),
+            "pass --allow-release-candidate-upgrades",
+        ),
         _ => findings.add(forceable, format!("{target} is a pre-release"), "pass --allow-experimental-upgrades"),
     }
     for (node, version) in subject.facts.api_server_versions() {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::host::Disk;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::meaning;
-use crate::model::{paths, Component, EtcdAccess, Leaf, Step};
+use crate::model::{Component, EtcdAccess, Leaf, Step, paths};
 use crate::pki;
 
 pub fn replace(disk: &Disk, path: &Path, before: Option<&str>, after: Option<&str>) -> Result<()> {

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use crate::error::{Context, Error, Result};
 use crate::host::Disk;
-use crate::model::{paths, Component, Step, Version};
+use crate::model::{Component, Step, Version, paths};
 
 const FORMAT: u64 = 1;
 
@@ -69,14 +69,26 @@ fn pending(steps: Vec<Step>) -> Vec<Entry> {
 impl Journal {
     pub fn new(node: NodeAccess, from: Version, to: Version, steps: Vec<Step>) -> Self {
         let (started, steps) = (Timestamp::now(), pending(steps));
-        Self { format: FORMAT, state: State::Open, node, from, to, started, updated: started, error: None, steps, undo: vec![] }
+        Self {
+            format: FORMAT,
+            state: State::Open,
+            node,
+            from,
+            to,
+            started,
+            updated: started,
+            error: None,
+            steps,
+            undo: vec![],
+        }
     }
 
     /// Takes over what a failed attempt at the same upgrade achieved, so that a rollback undoes both.
     pub fn after(mut self, earlier: Option<Self>) -> Self {
         let was_rollback = |earlier: &Self| earlier.undo.len() > 1;
         if let Some(earlier) = earlier.filter(|e| e.state == State::Failed && e.to == self.to && !was_rollback(e)) {
-            let undone: Vec<_> = earlier.undo.iter().flat_map(|entry| entry.step.swaps()).map(|pod| pod.component).collect();
+            let undone: Vec<_> =
+                earlier.undo.iter().flat_map(|entry| entry.step.swaps()).map(|pod| pod.component).collect();
             let lasting = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
                 (Progress::Done, _) => Some(entry),
                 (Progress::Started, Step::SwapPods { pods, .. }) if !undone.is_empty() => {

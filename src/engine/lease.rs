@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use crate::api::{Api, WriteMode, Written};
 use crate::error::{Error, Result};
-use crate::model::json::JsonExt;
 use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
 use crate::report;
 
 const DURATION: SignedDuration = SignedDuration::from_secs(60);
@@ -30,7 +30,8 @@ pub struct Claim {
 impl Claim {
     pub fn of_this_host(role: &str) -> Self {
         let id = crate::host::system::machine_id();
-        let holder = format!("{role} {} ({})", crate::host::system::host_name(), id.get(..8).unwrap_or("no machine id"));
+        let holder =
+            format!("{role} {} ({})", crate::host::system::host_name(), id.get(..8).unwrap_or("no machine id"));
         Self { holder, inherited: false }
     }
 
@@ -45,9 +46,13 @@ impl Claim {
         }
         let cause = format!("{} is held by {holder}, last renewed {} s ago", object(), age.as_secs().max(0));
         Err(Error::refused(cause).hint(if age > DURATION {
-            "that run has stopped and the control plane is not healthy: finish it or roll it back on that host".to_owned()
+            "that run has stopped and the control plane is not healthy: finish it or roll it back on that host"
+                .to_owned()
         } else {
-            format!("wait for that run to end; if it has died, the Lease expires {} s after its renewal", DURATION.as_secs())
+            format!(
+                "wait for that run to end; if it has died, the Lease expires {} s after its renewal",
+                DURATION.as_secs()
+            )
         }))
     }
 

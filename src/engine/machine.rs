@@ -8,12 +8,12 @@ use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
 use super::journal::NodeAccess;
-use crate::api::{web, Api};
+use crate::api::{Api, web};
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::cri::{Ending, Runtime};
 use crate::host::etcd::{self, Etcd};
-use crate::host::{system, Disk, Draft};
+use crate::host::{Disk, Draft, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, EtcdMember, Sandbox, Version};
 

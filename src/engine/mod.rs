@@ -58,8 +58,11 @@ impl Engine<'_> {
             let step = entry.step.clone();
             if stop() && !journal.is_undoing() {
                 journal.save(disk)?;
-                return Err(Error::failed(format!("interrupted at a safe point; the next step is to {}", step.describe()))
-                    .hint("run the same command to finish, or `kubewinch upgrade rollback` to go back"));
+                return Err(Error::failed(format!(
+                    "interrupted at a safe point; the next step is to {}",
+                    step.describe()
+                ))
+                .hint("run the same command to finish, or `kubewinch upgrade rollback` to go back"));
             }
             journal.mark(Progress::Started);
             // A full disk must not keep a broken component from being put back.
@@ -84,7 +87,8 @@ impl Engine<'_> {
         match (journal.error.take(), journal.undo.first()) {
             (Some(cause), Some(undone)) => {
                 let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
-                let hint = format!("{} is back as it was; mend the cause and run the same command", names.join(" with "));
+                let hint =
+                    format!("{} is back as it was; mend the cause and run the same command", names.join(" with "));
                 journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
             }
             (_, Some(_)) => journal.close(disk, State::RolledBack, None),
@@ -114,7 +118,9 @@ impl Engine<'_> {
                 return swap::run(&watcher, pods, etcd.as_ref(), Duration::from_millis(*drain_millis)).await;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
-            Step::RenewCertificate { leaf, serial, valid_for_seconds } => files::renew(disk, leaf, serial, *valid_for_seconds)?,
+            Step::RenewCertificate { leaf, serial, valid_for_seconds } => {
+                files::renew(disk, leaf, serial, *valid_for_seconds)?
+            }
             Step::RestartPod { component } => watcher.restart(*component).await?,
             Step::AwaitCertificate { component, path } => watcher.certificate(*component, path).await?,
             Step::WriteFile { path, before, after } => files::replace(disk, path, before.as_deref(), after.as_deref())?,

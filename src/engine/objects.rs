@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::api::{Api, WriteMode, Written};
 use crate::error::{Error, Result};
 use crate::kubeadm::meaning;
-use crate::kubeadm::merge::{merge, Outcome, Policy, Sides};
+use crate::kubeadm::merge::{Outcome, Policy, Sides, merge};
 use crate::model::json::merge_patch;
 use crate::model::{ObjectRef, Step};
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{sleep, Instant};
+use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
 use crate::error::{Error, Result};
@@ -18,14 +18,18 @@ pub async fn prepare(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
     loop {
         let members = machine.etcd_members(etcd).await.unwrap_or_default();
         // A member that is down already costs the quorum nothing more.
-        let Some(local) = members.iter().find(|member| etcd.is_local(member)).and_then(|member| member.status.as_ref().ok()) else {
+        let Some(local) =
+            members.iter().find(|member| etcd.is_local(member)).and_then(|member| member.status.as_ref().ok())
+        else {
             return Ok(());
         };
         let faults = faults_of_others(&members, etcd);
         if faults.is_empty() {
             let others = members.iter().filter(|member| !member.learner && !etcd.is_local(member));
             // A member that has been upgraded will not restart again, so the lead need move only once more.
-            let heir = others.filter_map(|member| member.status.as_ref().ok()).max_by_key(|one| (&one.version, one.applied_index));
+            let heir = others
+                .filter_map(|member| member.status.as_ref().ok())
+                .max_by_key(|one| (&one.version, one.applied_index));
             if let Some(heir) = heir.filter(|_| local.leader == local.id)
                 && let Err(error) = machine.move_leader(etcd, heir.id).await
             {
@@ -34,8 +38,11 @@ pub async fn prepare(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
             return Ok(());
         }
         if began.elapsed() > PATIENCE {
-            return Err(Error::refused(format!("restarting this etcd member could cost the quorum: {}", faults.join("; ")))
-                .hint("bring that member back, or remove it from etcd, and run the same command"));
+            return Err(Error::refused(format!(
+                "restarting this etcd member could cost the quorum: {}",
+                faults.join("; ")
+            ))
+            .hint("bring that member back, or remove it from etcd, and run the same command"));
         }
         sleep(Duration::from_millis(500)).await;
     }

@@ -9,17 +9,17 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use jiff::Timestamp;
-use tokio::time::{sleep, Instant};
+use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
-use super::watch::{Watcher, POLL};
-use super::{quorum, Failure};
+use super::watch::{POLL, Watcher};
+use super::{Failure, quorum};
 use crate::error::Result;
 use crate::facts::probe;
-use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::go_duration;
+use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
-use crate::model::{Component, EtcdAccess, PodSwap, Sandbox, INTERIM_MARKER};
+use crate::model::{Component, EtcdAccess, INTERIM_MARKER, PodSwap, Sandbox};
 use crate::yaml;
 
 /// The kubelet rereads its folder this often, in case it missed an event.
@@ -39,7 +39,12 @@ struct Leaving<'a> {
     keep_marker: bool,
 }
 
-pub async fn run(watcher: &Watcher<'_>, pods: &[PodSwap], etcd: Option<&EtcdAccess>, drain: Duration) -> Result<(), Failure> {
+pub async fn run(
+    watcher: &Watcher<'_>,
+    pods: &[PodSwap],
+    etcd: Option<&EtcdAccess>,
+    drain: Duration,
+) -> Result<(), Failure> {
     let mut due = Vec::new();
     for pod in pods {
         let text = watcher.machine.disk().require(pod.component.manifest())?;
@@ -98,7 +103,8 @@ async fn dismiss<'a>(watcher: &Watcher<'_>, pod: &'a PodSwap) -> Result<Leaving<
     let mut old = machine.sandboxes(pod.component).await?;
     old.retain(|sandbox| sandbox.ready);
     let cgroups = old.iter().flat_map(|sandbox| machine.pod_cgroups(&sandbox.uid)).collect();
-    let keep_marker = machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
+    let keep_marker =
+        machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
     let marker = Timestamp::now().to_string();
     let mut interim = Manifest::parse(pod.component, &pod.after)?.pod;
     interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());

@@ -27,8 +27,11 @@ pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step
         }
     }
     if let Some(path) = files::first_foreign(machine.disk(), steps.iter()) {
-        return Err(Error::refused(format!("{} has changed since the run, and a rollback would lose that", path.display()))
-            .hint("take that edit back first; the journal holds the text that the run wrote"));
+        return Err(Error::refused(format!(
+            "{} has changed since the run, and a rollback would lose that",
+            path.display()
+        ))
+        .hint("take that edit back first; the journal holds the text that the run wrote"));
     }
     if steps.iter().any(|step| matches!(step, Step::SetServer { .. })) {
         steps.push(Step::RestartKubelet);
@@ -56,11 +59,13 @@ async fn reason_to_stay(machine: &dyn Machine, etcd: &EtcdAccess, back: &PodSwap
     let tagged = || Manifest::parse(Component::Etcd, &back.after).ok()?.version();
     let old = etcd.version.clone().or_else(tagged)?.series();
     let members = machine.etcd_members(etcd).await.unwrap_or_default();
-    let all_moved_on = members.iter().all(|member| member.status.as_ref().is_ok_and(|status| status.version.series() > old));
+    let all_moved_on =
+        members.iter().all(|member| member.status.as_ref().is_ok_and(|status| status.version.series() > old));
     let has_risen = machine.etcd_cluster_version(etcd).await.is_some_and(|version| version.series() > old);
     if has_risen || (all_moved_on && !members.is_empty()) {
         return Some("the old one could no longer read its data");
     }
     let is_serving = members.iter().any(|member| etcd.is_local(member) && member.status.is_ok());
-    (is_serving && !quorum::faults_of_others(&members, etcd).is_empty()).then_some("another restart could cost the quorum")
+    (is_serving && !quorum::faults_of_others(&members, etcd).is_empty())
+        .then_some("another restart could cost the quorum")
 }

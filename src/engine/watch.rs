@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::time::{sleep, Instant};
+use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, ContainerState, Sandbox};
-use crate::report::{self, Task};
 use crate::pki;
+use crate::report::{self, Task};
 
 pub const POLL: Duration = Duration::from_millis(100);
 /// Longer than the kubelet ever puts a pod off.
@@ -50,7 +50,10 @@ impl Watcher<'_> {
 
     pub async fn exited(&self, component: Component) -> Result<Vec<String>> {
         let containers = self.machine.sandboxes(component).await?.into_iter().flat_map(|sandbox| sandbox.containers);
-        Ok(containers.filter(|container| container.state == ContainerState::Exited).map(|container| container.id).collect())
+        Ok(containers
+            .filter(|container| container.state == ContainerState::Exited)
+            .map(|container| container.id)
+            .collect())
     }
 
     /// Waits for the pod of a manifest that has just been written.
@@ -70,7 +73,12 @@ impl Watcher<'_> {
         self.healthy_in_place(component, &self.exited(component).await?).await
     }
 
-    async fn settle(&self, manifest: &Manifest, forgiven: &[String], find: impl AsyncFn() -> Result<Option<Sandbox>>) -> Result<()> {
+    async fn settle(
+        &self,
+        manifest: &Manifest,
+        forgiven: &[String],
+        find: impl AsyncFn() -> Result<Option<Sandbox>>,
+    ) -> Result<()> {
         let (component, began) = (manifest.component, Instant::now());
         let (mut progressed, mut shaken) = (began, false);
         let (mut exits, mut seen) = (Vec::new(), BTreeSet::new());
@@ -85,7 +93,10 @@ impl Watcher<'_> {
                 },
             };
             for container in sandbox.iter().flatten().flat_map(|sandbox| &sandbox.containers) {
-                if container.state == ContainerState::Exited && !forgiven.contains(&container.id) && !exits.contains(&container.id) {
+                if container.state == ContainerState::Exited
+                    && !forgiven.contains(&container.id)
+                    && !exits.contains(&container.id)
+                {
                     exits.push(container.id.clone());
                 }
             }
@@ -170,13 +181,15 @@ impl Watcher<'_> {
 
     async fn crash(&self, component: Component, container: &str) -> Error {
         let ending = self.machine.ending(container).await.unwrap_or_default();
-        let head = format!("{component} keeps exiting (status {}, {}). Its last words:", ending.exit_code, ending.reason);
+        let head =
+            format!("{component} keeps exiting (status {}, {}). Its last words:", ending.exit_code, ending.reason);
         Error::failed(format!("{head}\n{}", report::indent(&last_words(&ending.log), 2)))
     }
 
     async fn timeout(&self, component: Component, waited: Duration, state: &str) -> Error {
         let log = self.machine.kubelet_log().await;
-        let about: Vec<_> = log.lines().filter(|line| line.starts_with('E') && line.contains(component.name())).collect();
+        let about: Vec<_> =
+            log.lines().filter(|line| line.starts_with('E') && line.contains(component.name())).collect();
         let said = about.last().map(|line| format!("\nThe kubelet said:\n  {line}")).unwrap_or_default();
         Error::failed(format!("{component} was not healthy after {} s; last seen: {state}{said}", waited.as_secs()))
     }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::Facts;
 use crate::error::{Context, Error, Result};
@@ -10,7 +10,7 @@ use crate::host::Disk;
 use crate::kubeadm::addons::{self, Addon};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::model::json::JsonExt;
-use crate::model::{paths, Component};
+use crate::model::{Component, paths};
 use crate::{redact, yaml};
 
 const FORMAT: u64 = 1;
@@ -47,7 +47,8 @@ fn strip(facts: &mut Facts, config: &ClusterConfig) {
 pub fn load(folder: &Path) -> Result<Facts> {
     let path = folder.join(FILE);
     let unusable = |fault: String| {
-        Error::invalid(format!("{} {fault}", path.display())).hint("make a capture with `kubewinch capture DIR` on a node")
+        Error::invalid(format!("{} {fault}", path.display()))
+            .hint("make a capture with `kubewinch capture DIR` on a node")
     };
     let text = Disk::system().read(&path)?.ok_or_else(|| unusable("does not exist".into()))?;
     let document: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))

@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use serde::Deserialize;
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
-use super::{known, usage, ApiServer, Budget, Cluster, Gatekeeper, MirrorPod, NodeSummary};
+use super::{ApiServer, Budget, Cluster, Gatekeeper, MirrorPod, NodeSummary, known, usage};
 use crate::api::Api;
 use crate::error::Result;
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
-use crate::model::{selector, Component, ObjectRef};
+use crate::model::{Component, ObjectRef, selector};
 
-pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 /// A workstation often cannot reach single API servers, and must not wait long to find that out.
 const DIRECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -119,7 +118,11 @@ impl ListedNode {
         NodeSummary {
             name: self.metadata.name.clone(),
             kubelet: self.status.node_info.kubelet_version.clone(),
-            ready: self.status.conditions.iter().any(|condition| condition.kind == "Ready" && condition.value == "True"),
+            ready: self
+                .status
+                .conditions
+                .iter()
+                .any(|condition| condition.kind == "Ready" && condition.value == "True"),
             control_plane: self.metadata.labels.control_plane.is_some(),
         }
     }
@@ -130,7 +133,8 @@ async fn nodes(api: &Api) -> Result<Vec<ListedNode>> {
 }
 
 pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
-    let pods: Vec<Value> = api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
+    let pods: Vec<Value> =
+        api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
     let convert = |pod: Value| {
         let component = Component::ALL.into_iter().find(|one| pod["metadata"]["labels"]["component"] == one.name())?;
         let kept = json!({"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": {"containers": pod["spec"]["containers"]}});
@@ -146,13 +150,20 @@ pub async fn api_servers(api: &Api, pods: &[MirrorPod]) -> Vec<ApiServer> {
         let version = answer.map_or_else(|_| Err(format!("no answer from {address}")), known);
         Some(ApiServer { node: pod.node.clone(), address, version })
     };
-    join_all(pods.iter().filter(|pod| pod.component == Component::ApiServer).map(ask)).await.into_iter().flatten().collect()
+    join_all(pods.iter().filter(|pod| pod.component == Component::ApiServer).map(ask))
+        .await
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
     let list = async |kind: &str| api.list::<Value>(&format!("{ADMISSION}/{kind}"), &[]).await;
-    let (validating, mutating, policies) =
-        tokio::join!(list("validatingwebhookconfigurations"), list("mutatingwebhookconfigurations"), denying_policies(api));
+    let (validating, mutating, policies) = tokio::join!(
+        list("validatingwebhookconfigurations"),
+        list("mutatingwebhookconfigurations"),
+        denying_policies(api)
+    );
     let configurations = [validating?, mutating?].concat();
     let hooks = configurations.iter().flat_map(|owner| owner.items("/webhooks").iter().map(move |hook| (owner, hook)));
     let describe = async |(owner, hook): (&Value, &Value)| {
@@ -160,7 +171,10 @@ async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
         let is_dead = service.is_object() && has_endpoints(api, service).await == Ok(false);
         Gatekeeper {
             name: format!("webhook {} of {}", hook.text("/name"), owner.text("/metadata/name")),
-            scope: ["rules", "namespaceSelector", "objectSelector", "matchConditions"].map(|key| (key, hook[key].clone())).into_iter().collect(),
+            scope: ["rules", "namespaceSelector", "objectSelector", "matchConditions"]
+                .map(|key| (key, hook[key].clone()))
+                .into_iter()
+                .collect(),
             dead_service: is_dead.then(|| format!("{}/{}", service.text("/namespace"), service.text("/name"))),
         }
     };
@@ -177,7 +191,8 @@ async fn denying_policies(api: &Api) -> Result<Vec<Gatekeeper>> {
         if binding.items("/spec/validationActions").contains(&"Deny".into())
             && let Ok(text) = api.text(&format!("{ADMISSION}/validatingadmissionpolicies/{name}")).await
         {
-            let mut scope = serde_json::from_str::<Value>(&text).unwrap_or_default()["spec"]["matchConstraints"].clone();
+            let mut scope =
+                serde_json::from_str::<Value>(&text).unwrap_or_default()["spec"]["matchConstraints"].clone();
             let rules = scope.drop_key("", "resourceRules").unwrap_or_default();
             scope.fill_from(&json!({"rules": rules}));
             scope.fill_from(&binding["spec"]["matchResources"]);
@@ -189,9 +204,16 @@ async fn denying_policies(api: &Api) -> Result<Vec<Gatekeeper>> {
 
 async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
     let (namespace, name) = (service.text("/namespace"), service.text("/name"));
-    let (collection, label) = (format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"), format!("kubernetes.io/service-name={name}"));
+    let (collection, label) = (
+        format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"),
+        format!("kubernetes.io/service-name={name}"),
+    );
     let slices: Vec<Value> = api.list(&collection, &[("labelSelector", &label)]).await?;
-    if slices.iter().flat_map(|slice| slice.items("/endpoints")).any(|endpoint| endpoint["conditions"]["ready"] != false) {
+    if slices
+        .iter()
+        .flat_map(|slice| slice.items("/endpoints"))
+        .any(|endpoint| endpoint["conditions"]["ready"] != false)
+    {
         return Ok(true);
     }
     let service = api.get(&ObjectRef::new("v1", "Service", namespace, name)).await?;
@@ -201,14 +223,20 @@ async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
 pub async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
     const MOST_LOOKUPS: usize = 20;
     let mut budgets: Vec<Value> = api.list("/apis/policy/v1/poddisruptionbudgets", &[]).await?;
-    budgets.retain(|budget| budget["status"]["disruptionsAllowed"] == 0 && budget["status"]["expectedPods"].as_u64() > Some(0));
+    budgets.retain(|budget| {
+        budget["status"]["disruptionsAllowed"] == 0 && budget["status"]["expectedPods"].as_u64() > Some(0)
+    });
     let describe = async |(index, budget): (usize, &Value)| {
         let namespace = budget.text("/metadata/namespace");
         let query = selector::query(&budget["spec"]["selector"]);
         let collection = format!("/api/v1/namespaces/{namespace}/pods");
-        let pods: Vec<Value> =
-            if index < MOST_LOOKUPS { api.list(&collection, &[("labelSelector", &query)]).await.unwrap_or_default() } else { vec![] };
-        let pods = pods.iter().map(|pod| (pod.text("/metadata/name").to_owned(), pod.text("/spec/nodeName").to_owned()));
+        let pods: Vec<Value> = if index < MOST_LOOKUPS {
+            api.list(&collection, &[("labelSelector", &query)]).await.unwrap_or_default()
+        } else {
+            vec![]
+        };
+        let pods =
+            pods.iter().map(|pod| (pod.text("/metadata/name").to_owned(), pod.text("/spec/nodeName").to_owned()));
         Budget { name: format!("{namespace}/{}", budget.text("/metadata/name")), pods: pods.collect() }
     };
     Ok(join_all(budgets.iter().enumerate().map(describe)).await)

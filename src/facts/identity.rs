@@ -12,7 +12,7 @@ use crate::host::system;
 use crate::kubeadm::shape::flag_values;
 use crate::kubeadm::{kubelet_config, kubelet_flags};
 use crate::model::json::JsonExt;
-use crate::model::{paths, ObjectRef};
+use crate::model::{ObjectRef, paths};
 use crate::yaml;
 
 const NODE_USER: &str = "system:node:";
@@ -45,7 +45,9 @@ pub fn cri_socket(node: &Node) -> String {
         let config = yaml::parse(node.file(paths::KUBELET_CONFIG)?, "").ok()?;
         config[kubelet_config::RUNTIME_ENDPOINT].as_str().filter(|socket| !socket.is_empty()).map(str::to_owned)
     };
-    let socket = kubelet_flag(node, kubelet_flags::RUNTIME_ENDPOINT).or_else(configured).unwrap_or_else(|| DEFAULT_SOCKET.into());
+    let socket = kubelet_flag(node, kubelet_flags::RUNTIME_ENDPOINT)
+        .or_else(configured)
+        .unwrap_or_else(|| DEFAULT_SOCKET.into());
     if socket.contains("://") { socket } else { format!("unix://{socket}") }
 }
 
@@ -99,7 +101,11 @@ async fn reviewed() -> Option<Clue> {
 /// Cloned machines share an id and NAT hides addresses, so only a unique match counts.
 async fn matching_status(api: &Api) -> Option<Clue> {
     let nodes: Vec<Value> = api.list("/api/v1/nodes", &[]).await.ok()?;
-    let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes.iter().filter(|node| is_this(node)).collect::<Vec<_>>()[..] {
+    let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes
+        .iter()
+        .filter(|node| is_this(node))
+        .collect::<Vec<_>>()[..]
+    {
         [node] => Some(Clue::new(source, node.text("/metadata/name"))),
         _ => None,
     };

@@ -126,6 +126,8 @@ pub struct Kubelet {
     pub unit_settings: String,
     pub environment_files: Vec<PathBuf>,
     pub installed: Option<Version>,
+    /// The version in its Node.
+    pub reported: Option<Version>,
     /// The API server in kubelet.conf.
     pub server: String,
     pub credential: Option<LeafState>,
@@ -176,7 +178,8 @@ impl Facts {
 
     pub fn mirror_pods(&self, component: Component) -> impl Iterator<Item = (&str, Manifest)> {
         let pods = self.cluster.iter().flat_map(|cluster| cluster.pods.iter().flatten());
-        pods.filter(move |pod| pod.component == component).map(|pod| (pod.node.as_str(), Manifest::of(pod.component, pod.pod.clone())))
+        pods.filter(move |pod| pod.component == component)
+            .map(|pod| (pod.node.as_str(), Manifest::of(pod.component, pod.pod.clone())))
     }
 
     /// Each API server's version by its node: its own answer, or else its image's tag.
@@ -190,13 +193,21 @@ impl Facts {
         let etcd = self.node.iter().flat_map(|node| &node.etcd).filter(|etcd| etcd.local.is_some());
         self.nodes().iter().all(|node| node.ready || !node.control_plane)
             && self.cluster.iter().flat_map(|cluster| &cluster.api_servers).all(|server| server.version.is_ok())
-            && etcd.into_iter().all(|etcd| etcd.members.as_ref().is_ok_and(|members| EtcdMember::faults(members).is_empty()))
+            && etcd
+                .into_iter()
+                .all(|etcd| etcd.members.as_ref().is_ok_and(|members| EtcdMember::faults(members).is_empty()))
     }
 }
 
 impl Node {
     pub fn file(&self, path: impl AsRef<Path>) -> Option<&str> {
         self.files.get(path.as_ref()).map(String::as_str)
+    }
+
+    /// An external etcd is the operator's, even if it runs here as a static pod.
+    pub fn disown_etcd(&mut self) {
+        self.files.remove(&Component::Etcd.manifest());
+        self.certificates.leaves.retain(|state| !state.leaf.authority.ends_with("etcd/ca.crt"));
     }
 
     pub fn manifest(&self, component: Component) -> Result<Manifest> {

@@ -6,14 +6,14 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::{identity, known, probe, Ailment, Etcd, Kubelet, Node, System};
+use super::{Ailment, Etcd, Kubelet, Node, System, identity, known, probe};
 use crate::api::kubeconfig::Document;
 use crate::error::Result;
 use crate::host::cri::Runtime;
-use crate::host::{etcd, system, Disk};
+use crate::host::{Disk, etcd, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::render::CA_FOLDERS;
-use crate::model::{paths, Component, EtcdAccess, Sandbox, TlsFiles};
+use crate::model::{Component, EtcdAccess, Sandbox, TlsFiles, paths};
 use crate::pki;
 
 /// What can be read with no API and no runtime.
@@ -40,6 +40,7 @@ pub async fn read(disk: &Disk) -> Result<Node> {
         unit_settings: unit.settings,
         environment_files: unit.environment_files,
         installed: None,
+        reported: None,
         server: Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned(),
         credential: pki::kubelet_credential(disk, &folder)?,
     };
@@ -53,7 +54,9 @@ pub async fn read(disk: &Disk) -> Result<Node> {
 
 fn certificates_folder(node: &Node) -> PathBuf {
     let key = node.manifest(Component::ApiServer).ok().and_then(|api| api.host_path(&api.flag("tls-cert-file")?));
-    key.filter(|file| file.ends_with("apiserver.crt")).and_then(|file| Some(file.parent()?.to_owned())).unwrap_or(paths::PKI.into())
+    key.filter(|file| file.ends_with("apiserver.crt"))
+        .and_then(|file| Some(file.parent()?.to_owned()))
+        .unwrap_or(paths::PKI.into())
 }
 
 /// What to look at beyond the usual.
@@ -70,18 +73,26 @@ pub async fn examine(node: &mut Node, disk: &Disk, interest: Interest<'_>) -> Re
         system_of(node, disk, &runtime, interest.backup_folder),
         ailments(node, &runtime, interest.kubeconfig),
         etcd_of(node),
-        system::installed_kubelet(node.kubelet.unit_settings.split_whitespace().find(|word| word.ends_with("/kubelet")).unwrap_or("kubelet")),
+        system::installed_kubelet(
+            node.kubelet.unit_settings.split_whitespace().find(|word| word.ends_with("/kubelet")).unwrap_or("kubelet")
+        ),
     );
     (node.system, node.ailing, node.etcd) = (system, ailing, etcd);
     node.kubelet.installed = installed.and_then(|version| version.parse().ok());
-    node.missing = CA_FOLDERS.iter().map(PathBuf::from).chain(interest.paths).filter(|path| !disk.exists(path)).collect();
+    node.missing =
+        CA_FOLDERS.iter().map(PathBuf::from).chain(interest.paths).filter(|path| !disk.exists(path)).collect();
     Ok(())
 }
 
 async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &Path) -> System {
-    let (described, has_runtime_config, images, resolved_is_active) =
-        tokio::join!(runtime.describe(), runtime.has_runtime_config(), runtime.images(), system::is_active("systemd-resolved"));
-    let advertised = node.manifest(Component::ApiServer).ok().and_then(|api| api.advertised()).map(|endpoint| endpoint.ip());
+    let (described, has_runtime_config, images, resolved_is_active) = tokio::join!(
+        runtime.describe(),
+        runtime.has_runtime_config(),
+        runtime.images(),
+        system::is_active("systemd-resolved")
+    );
+    let advertised =
+        node.manifest(Component::ApiServer).ok().and_then(|api| api.advertised()).map(|endpoint| endpoint.ip());
     let folders = [backup_folder, Path::new(paths::STATE), Path::new(paths::KUBERNETES), Path::new("/var/lib/kubelet")];
     let leftovers = disk.list(Path::new(paths::KUBERNETES).join("tmp")).unwrap_or_default();
     System {
@@ -92,8 +103,11 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
         cgroup_v2: disk.exists("/sys/fs/cgroup/cgroup.controllers"),
         resolved_is_active,
         missing_address: advertised.filter(|address| !system::has_address(*address)),
-        clock_offset_seconds: 0,
-        free_bytes: folders.into_iter().filter_map(|folder| Some((folder.to_owned(), disk.free_bytes(folder)?))).collect(),
+        clock_offset_seconds: node.system.clock_offset_seconds,
+        free_bytes: folders
+            .into_iter()
+            .filter_map(|folder| Some((folder.to_owned(), disk.free_bytes(folder)?)))
+            .collect(),
         kubeadm_backups: leftovers.iter().filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd")).count(),
     }
 }

@@ -4,16 +4,16 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout, Instant};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::api::web::{self, Trust};
 use crate::api::Api;
+use crate::api::web::{self, Trust};
 use crate::error::{Error, Result};
 use crate::host::etcd::Etcd;
-use crate::host::{system, Disk};
+use crate::host::{Disk, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
-use crate::model::{paths, Component, TlsFiles};
+use crate::model::{Component, TlsFiles, paths};
 use crate::yaml;
 
 const KUBELET_START: Duration = Duration::from_secs(45);
@@ -26,7 +26,11 @@ pub fn manifest(disk: &Disk, component: Component) -> Result<Manifest> {
 pub fn etcd_client(etcd: &Manifest) -> TlsFiles {
     let ca = etcd.flag("trusted-ca-file").and_then(|file| etcd.host_path(&file));
     let ca = ca.unwrap_or_else(|| Path::new(paths::PKI).join("etcd/ca.crt"));
-    TlsFiles { certificate: ca.with_file_name("healthcheck-client.crt"), key: ca.with_file_name("healthcheck-client.key"), ca }
+    TlsFiles {
+        certificate: ca.with_file_name("healthcheck-client.crt"),
+        key: ca.with_file_name("healthcheck-client.key"),
+        ca,
+    }
 }
 
 pub async fn health(manifest: &Manifest, kubeconfig: &Path) -> Result<()> {

@@ -6,8 +6,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::ops::RangeInclusive;
 
-use base64::engine::general_purpose::STANDARD as BASE64;
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -76,7 +76,8 @@ async fn calls(api: &Api, servers: &[ApiServer]) -> Vec<Result<Vec<ApiUse>>> {
 fn callers(metrics: &str, place: &str) -> Vec<ApiUse> {
     let parse = |line: &str| {
         let labels = line.strip_prefix("apiserver_requested_deprecated_apis{")?.split_once('}')?.0;
-        let label: HashMap<_, _> = labels.split(',').filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k, v.trim_matches('"'))).collect();
+        let label: HashMap<_, _> =
+            labels.split(',').filter_map(|pair| pair.split_once('=')).map(|(k, v)| (k, v.trim_matches('"'))).collect();
         let removed_in = label.get("removed_release")?.strip_prefix("1.")?.parse().ok()?;
         let api = format!("{}/{} {}", label.get("group")?, label.get("version")?, label.get("resource")?);
         Some(ApiUse { api, removed_in, trace: Trace::Call, place: place.to_owned() })
@@ -95,15 +96,25 @@ async fn writes(api: &Api, removed: &RemovedApi) -> Result<Vec<ApiUse>> {
             listed => listed?,
         };
         for object in objects {
-            let applied = object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"].text("");
+            let applied =
+                object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"].text("");
             let applied: Value = serde_json::from_str(applied).unwrap_or_default();
-            let managers = object.items("/metadata/managedFields").iter().filter(|entry| entry["apiVersion"] == removed.api_version);
+            let managers = object
+                .items("/metadata/managedFields")
+                .iter()
+                .filter(|entry| entry["apiVersion"] == removed.api_version);
             // Kubernetes' own controllers move on with it.
-            let is_own = |manager: &&str| ["api-priority-and-fairness", "kube-"].iter().any(|own| manager.starts_with(own));
+            let is_own =
+                |manager: &&str| ["api-priority-and-fairness", "kube-"].iter().any(|own| manager.starts_with(own));
             let writer = managers.map(|entry| entry.text("/manager")).find(|manager| !is_own(manager));
             if let Some(writer) = writer.or((applied["apiVersion"] == removed.api_version).then_some("kubectl apply")) {
                 let place = format!("{} (by {writer})", object.text("/metadata/name"));
-                found.push(ApiUse { api: format!("{} {kind}", removed.api_version), removed_in: removed.minor, trace: Trace::Write, place });
+                found.push(ApiUse {
+                    api: format!("{} {kind}", removed.api_version),
+                    removed_in: removed.minor,
+                    trace: Trace::Write,
+                    place,
+                });
             }
         }
     }
@@ -124,8 +135,14 @@ fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Vec<ApiUse> {
     let suspects = manifest.split("\n---").filter(|text| removed.iter().any(|one| text.contains(&one.api_version)));
     let describe = |object: Value| {
         let kind = object.text("/kind");
-        let gone = removed.iter().find(|one| object["apiVersion"] == one.api_version && one.kinds.contains_key(kind))?;
-        Some(ApiUse { api: format!("{} {kind}", gone.api_version), removed_in: gone.minor, trace: Trace::Helm, place: place.clone() })
+        let gone =
+            removed.iter().find(|one| object["apiVersion"] == one.api_version && one.kinds.contains_key(kind))?;
+        Some(ApiUse {
+            api: format!("{} {kind}", gone.api_version),
+            removed_in: gone.minor,
+            trace: Trace::Helm,
+            place: place.clone(),
+        })
     };
     suspects.filter_map(|text| yaml::parse(text, "").ok()).filter_map(describe).collect()
 }

@@ -2,7 +2,7 @@
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::{fchown, DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
@@ -152,7 +152,10 @@ impl Draft {
 
     /// Opens what has been written so far, once it is on the disk.
     pub fn read_back(&self) -> Result<File> {
-        self.file.sync_all().and_then(|()| File::open(&self.temporary)).map_err(|error| write_failure(&self.named, &error))
+        self.file
+            .sync_all()
+            .and_then(|()| File::open(&self.temporary))
+            .map_err(|error| write_failure(&self.named, &error))
     }
 
     pub fn commit(self) -> Result<()> {

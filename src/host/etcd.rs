@@ -89,7 +89,8 @@ impl Etcd {
             let read = |path: &std::path::Path| std::fs::read(path).context(path.display());
             // An IPv6 address is a server name only without its brackets.
             let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-            let mut config = ClientTlsConfig::new().domain_name(host).ca_certificate(Certificate::from_pem(read(&tls.ca)?));
+            let mut config =
+                ClientTlsConfig::new().domain_name(host).ca_certificate(Certificate::from_pem(read(&tls.ca)?));
             if !tls.certificate.as_os_str().is_empty() {
                 config = config.identity(Identity::from_pem(read(&tls.certificate)?, read(&tls.key)?));
             }
@@ -112,7 +113,10 @@ impl Etcd {
 
     /// A linearizable read, which succeeds only through a quorum and on a member that has caught up.
     pub async fn read_through_quorum(&self) -> Result<()> {
-        self.client.call::<_, Nothing>("/etcdserverpb.KV/Range", Range { key: "health".into() }, CALL_TIMEOUT).await.map(drop)
+        self.client
+            .call::<_, Nothing>("/etcdserverpb.KV/Range", Range { key: "health".into() }, CALL_TIMEOUT)
+            .await
+            .map(drop)
     }
 
     /// Every member of this one's cluster, each asked for its own status.
@@ -133,14 +137,19 @@ impl Etcd {
 
     /// Only the leader can be asked this.
     pub async fn move_leader(&self, target: u64) -> Result<()> {
-        self.client.call::<_, Nothing>("/etcdserverpb.Maintenance/MoveLeader", MoveLeader { target }, CALL_TIMEOUT).await.map(drop)
+        self.client
+            .call::<_, Nothing>("/etcdserverpb.Maintenance/MoveLeader", MoveLeader { target }, CALL_TIMEOUT)
+            .await
+            .map(drop)
     }
 
     /// Streams a snapshot into the draft, and keeps it only if what reached the disk matches its checksum.
     pub async fn snapshot(&self, mut draft: Draft) -> Result<()> {
         let opening = self.client.stream::<_, SnapshotChunk>("/etcdserverpb.Maintenance/Snapshot", Nothing {});
         let mut stream = grpc::within(SNAPSHOT_SILENCE, opening).await?;
-        while let Some(chunk) = grpc::within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await? {
+        while let Some(chunk) =
+            grpc::within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await?
+        {
             draft.append(&chunk.blob)?;
         }
         let file = draft.read_back()?;

@@ -8,7 +8,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::error::{root_cause, Context, Error, Result};
+use crate::error::{Context, Error, Result, root_cause};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A busy node lists more than tonic's default of 4 MiB.
@@ -49,7 +49,8 @@ impl Client {
     {
         let mut grpc = self.grpc.clone();
         grpc.ready().await.context("cannot connect")?;
-        let call = grpc.server_streaming(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
+        let call =
+            grpc.server_streaming(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
         Ok(call.await.map_err(failure)?.into_inner())
     }
 }

@@ -16,7 +16,8 @@ pub struct HostLock {
 impl HostLock {
     pub async fn take(disk: &Disk, command: &str) -> Result<Self> {
         let mut options = OpenOptions::new();
-        let mut file = options.append(true).create(true).mode(0o600).open(disk.locate(paths::LOCK)).context(paths::LOCK)?;
+        let mut file =
+            options.append(true).create(true).mode(0o600).open(disk.locate(paths::LOCK)).context(paths::LOCK)?;
         // `upgrade status` holds the lock for an instant to see whether anyone else does.
         for _ in 0..5 {
             match file.try_lock() {
@@ -37,7 +38,8 @@ impl HostLock {
 
     /// Who holds the lock now, if anyone does.
     pub fn holder(disk: &Disk) -> Option<String> {
-        let held = matches!(File::open(disk.locate(paths::LOCK)).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
+        let held =
+            matches!(File::open(disk.locate(paths::LOCK)).ok()?.try_lock_shared(), Err(TryLockError::WouldBlock));
         held.then(|| disk.require(paths::LOCK).unwrap_or_default())
     }
 }

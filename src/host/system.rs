@@ -34,7 +34,9 @@ pub async fn restart_kubelet() -> Result<()> {
 
 /// How often the kubelet has died since it was last started on purpose.
 pub async fn kubelet_restarts() -> u64 {
-    let shown = run("systemctl", &["show", "--property=NRestarts,SubState", "kubelet"], QUERY_TIMEOUT).await.unwrap_or_default();
+    let shown = run("systemctl", &["show", "--property=NRestarts,SubState", "kubelet"], QUERY_TIMEOUT)
+        .await
+        .unwrap_or_default();
     let counted = shown.lines().find_map(|line| line.strip_prefix("NRestarts=")?.parse().ok()).unwrap_or(0);
     counted + u64::from(shown.contains("SubState=auto-restart") || shown.contains("SubState=failed"))
 }
@@ -100,7 +102,8 @@ pub fn pod_cgroups(uid: &str) -> Vec<PathBuf> {
             let name = entry.file_name().to_string_lossy().into_owned();
             if names.iter().any(|wanted| name.contains(wanted)) {
                 found.push(entry.path());
-            } else if depth < 4 && (depth == 0 || name.contains("kube") || name == "burstable" || name == "besteffort") {
+            } else if depth < 4 && (depth == 0 || name.contains("kube") || name == "burstable" || name == "besteffort")
+            {
                 // Other pods' groups are not worth entering.
                 if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !name.contains("-pod") {
                     search(&entry.path(), names, depth + 1, found);

@@ -1,15 +1,15 @@
 //! CoreDNS and kube-proxy, as kubeadm generates them.
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::cluster_config::ClusterConfig;
 use super::release::{Change, Release};
 use super::{patches, rbac};
-use crate::model::json::JsonExt;
 use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
 use crate::yaml;
 
-pub const CONTAINER: &str = "/spec/template/spec/containers/0";
+const CONTAINER: &str = "/spec/template/spec/containers/0";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addon {
@@ -69,7 +69,8 @@ impl Addon {
             Self::KubeProxy => include_str!("templates/kube-proxy.yaml"),
         });
         let container = workload.pointer_mut(CONTAINER).expect("each template has a container");
-        let mut extend = |list: &str, more: &[Value]| container[list] = [container[list].items(""), more].concat().into();
+        let mut extend =
+            |list: &str, more: &[Value]| container[list] = [container[list].items(""), more].concat().into();
         match self {
             Self::KubeProxy => {
                 extend("env", proxy_variables);
@@ -89,6 +90,60 @@ impl Addon {
     }
 }
 
+/// What the API server fills in, by the pointer of its parent.
+fn server_defaults(workload: &Value) -> [(&'static str, &'static str, Value); 4] {
+    [
+        ("/spec/template/spec", "serviceAccount", workload.text("/spec/template/spec/serviceAccountName").into()),
+        ("/spec/strategy/rollingUpdate", "maxSurge", json!("25%")),
+        ("/spec/updateStrategy/rollingUpdate", "maxSurge", json!(0)),
+        ("/spec/updateStrategy/rollingUpdate", "maxUnavailable", json!(1)),
+    ]
+}
+
+/// The part of a workload that its author wrote. Its own annotations are mostly its controller's.
+pub fn authored(workload: &Value) -> Value {
+    let mut authored = workload.clone();
+    authored.mapping(&["metadata"]).retain(|key, _| matches!(key.as_str(), "name" | "namespace" | "labels"));
+    for (parent, key, default) in server_defaults(workload) {
+        if workload.pointer(&format!("{parent}/{key}")) == Some(&default) {
+            authored.drop_key(parent, key);
+        }
+    }
+    super::meaning::tidy(&authored)
+}
+
+/// The live workload with a new authored part.
+pub fn reauthored(live: &Value, authored: &Value) -> Value {
+    let mut workload = authored.clone();
+    for (parent, key, default) in server_defaults(authored) {
+        if live.pointer(&format!("{parent}/{key}")) == Some(&default) {
+            let keys: Vec<_> = parent.split('/').skip(1).collect();
+            workload.mapping(&keys).entry(key).or_insert(default);
+        }
+    }
+    for (key, value) in live["metadata"].as_object().into_iter().flatten().filter(|(key, _)| *key != "labels") {
+        workload["metadata"][key].fill_from(value);
+    }
+    workload
+}
+
+/// Scaling and restarting are not edits, and not even a reset takes them back.
+pub fn keep_scale(workload: &mut Value, live: &Value) {
+    const RESTARTED: &str = "kubectl.kubernetes.io/restartedAt";
+    if let Some(replicas) = live["spec"].get("replicas") {
+        workload["spec"]["replicas"] = replicas.clone();
+    }
+    if let Some(time) = live["spec"]["template"]["metadata"]["annotations"].get(RESTARTED) {
+        workload["spec"]["template"]["metadata"]["annotations"][RESTARTED] = time.clone();
+    }
+}
+
+pub fn set_image(rendered: &mut Value, image: &str) {
+    if let Some(container) = rendered.pointer_mut(CONTAINER) {
+        container["image"] = image.into();
+    }
+}
+
 pub fn corefile(config: &ClusterConfig, release: &Release) -> String {
     let domain = &config.networking.dns_domain;
     let block = |head: &str, options: &[&str]| {
@@ -102,7 +157,10 @@ pub fn corefile(config: &ClusterConfig, release: &Release) -> String {
         block("errors", &[]),
         block("health", &["lameduck 5s"]),
         block("ready", &[]),
-        block(&format!("kubernetes {domain} {reverse}"), &["pods insecure", &format!("fallthrough {reverse}"), "ttl 30"]),
+        block(
+            &format!("kubernetes {domain} {reverse}"),
+            &["pods insecure", &format!("fallthrough {reverse}"), "ttl 30"],
+        ),
         block("prometheus :9153", &[]),
         block("forward . /etc/resolv.conf", &["max_concurrent 1000"]),
         block("cache 30", if release.has(Change::CorednsCacheExclusions) { &uncached } else { &[] }),

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 
 use jiff::SignedDuration;
-use serde::de::IgnoredAny;
 use serde::Deserialize;
-use serde_json::{json, Value};
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
 
-use super::decode::{decode, Source, UnknownField};
+use super::decode::{Source, UnknownField, decode};
 use super::release::{Change, Release};
 use crate::error::{Error, Result};
 use crate::model::json::JsonExt;
-use crate::model::{paths, Component, Version};
+use crate::model::{Component, Version, paths};
 
 pub const V1BETA3: &str = "kubeadm.k8s.io/v1beta3";
 pub const V1BETA4: &str = "kubeadm.k8s.io/v1beta4";
@@ -136,8 +136,11 @@ impl ClusterConfig {
     pub fn parse(document: &Value, source: Source) -> Result<(Self, Vec<UnknownField>)> {
         let api_version = document.text("/apiVersion");
         if document["kind"] != "ClusterConfiguration" || ![V1BETA3, V1BETA4].contains(&api_version) {
-            return Err(Error::invalid(format!("{} is no ClusterConfiguration of {V1BETA3} or {V1BETA4}", source.name))
-                .hint("correct its kind and apiVersion; `kubeadm config migrate` converts older forms"));
+            return Err(Error::invalid(format!(
+                "{} is no ClusterConfiguration of {V1BETA3} or {V1BETA4}",
+                source.name
+            ))
+            .hint("correct its kind and apiVersion; `kubeadm config migrate` converts older forms"));
         }
         let mut document = document.clone();
         document.drop_nulls();
@@ -353,7 +356,8 @@ mod tests {
 
     #[test]
     fn the_two_api_versions_and_empty_values_compare_equal() {
-        let old = "apiServer:\n  timeoutForControlPlane: 4m0s\n  extraArgs: {b: '2', a: '1'}\ndns: null\nfeatureGates: {}";
+        let old =
+            "apiServer:\n  timeoutForControlPlane: 4m0s\n  extraArgs: {b: '2', a: '1'}\ndns: null\nfeatureGates: {}";
         let new = "apiServer:\n  extraArgs: [{name: b, value: '2'}, {name: a, value: '1'}]\n  certSANs: []\n\
                    kubernetesVersion: v1.34.3\ncertificateValidityPeriod: 8760h\nclusterName: ''\nproxy: {disabled: false}";
         assert!(meaning::same(&parse(V1BETA3, old).unwrap().0.comparable(), &config(new).comparable()));

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use serde::de::IgnoredAny;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::cluster_config::{ClusterConfig, V1BETA3, V1BETA4};
-use super::decode::{decode, Source, UnknownField};
+use super::decode::{Source, UnknownField, decode};
 use crate::error::{Error, Result};
 use crate::model::json::JsonExt;
 use crate::yaml;
@@ -142,6 +142,17 @@ impl ConfigFile {
         Ok(file)
     }
 
+    /// One command's settings. A preview has no patches of its own, and takes those of `apply`.
+    pub fn section(&self, command: &str) -> Section {
+        let UpgradeConfig { apply, node, plan, diff, .. } = &self.upgrade;
+        match command {
+            "apply" => apply.clone(),
+            "node" => node.clone(),
+            "plan" => Section { patches: apply.patches.clone(), ..plan.clone() },
+            _ => Section { patches: apply.patches.clone(), etcd_upgrade: apply.etcd_upgrade, ..diff.clone() },
+        }
+    }
+
     /// Reads one document, and says whether it is of a kind that matters here.
     fn take(&mut self, document: &Value, source: Source) -> Result<bool> {
         let (kind, name) = (document.text("/kind"), source.name);
@@ -207,7 +218,10 @@ mod tests {
         for (fields, cause) in [
             ("apply:\n  etcdUpgade: false", "line 4: unknown field apply.etcdUpgade (did you mean etcdUpgrade?)"),
             ("node: {}\napply:\n  dryRun: s3cret", "line 5: apply.dryRun should be a boolean"),
-            ("timeouts: {discovery: s3cret}", "line 3: timeouts.discovery should be a duration such as 4m0s, of at most 24h"),
+            (
+                "timeouts: {discovery: s3cret}",
+                "line 3: timeouts.discovery should be a duration such as 4m0s, of at most 24h",
+            ),
         ] {
             let error = ConfigFile::parse("f.yaml", &format!("{UPGRADE}{fields}")).unwrap_err();
             assert_eq!(error.cause, format!("f.yaml, {cause}"));

@@ -1,6 +1,6 @@
 //! The KubeletConfiguration that kubeadm stores for the cluster and writes on each node.
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::cluster_config::ClusterConfig;
 use super::release::{Change, Release};

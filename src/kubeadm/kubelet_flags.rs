@@ -60,7 +60,8 @@ pub fn without(text: &str, name: &str) -> String {
         let words = words(&text);
         let is_flag = |word: &Range<usize>| flag_name(&text[word.clone()]);
         let Some(index) = words.iter().position(|word| is_flag(word).as_deref() == Some(name)) else { return text };
-        let value = words.get(index + 1).filter(|next| !text[words[index].clone()].contains('=') && is_flag(next).is_none());
+        let value =
+            words.get(index + 1).filter(|next| !text[words[index].clone()].contains('=') && is_flag(next).is_none());
         let (mut start, mut end) = (words[index].start, value.unwrap_or(&words[index]).end);
         if text[end..].starts_with(' ') {
             end += 1;

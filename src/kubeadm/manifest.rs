@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::shape::flag_values;
 use crate::error::{Error, Result};
 use crate::model::json::JsonExt;
-use crate::model::{Component, Image, Version, INTERIM_MARKER};
+use crate::model::{Component, INTERIM_MARKER, Image, Version};
 use crate::yaml;
 
 pub const ENDPOINT_ANNOTATION: &str = "kubeadm.kubernetes.io/kube-apiserver.advertise-address.endpoint";
@@ -80,9 +80,11 @@ impl Manifest {
 
     /// The address and port that the API server was set up with.
     pub fn advertised(&self) -> Option<SocketAddr> {
-        self.pod["metadata"]["annotations"][ENDPOINT_ANNOTATION].text("").parse().ok().or_else(|| {
-            Some(SocketAddr::new(self.flag("advertise-address")?.parse().ok()?, self.listener()?.port()))
-        })
+        self.pod["metadata"]["annotations"][ENDPOINT_ANNOTATION]
+            .text("")
+            .parse()
+            .ok()
+            .or_else(|| Some(SocketAddr::new(self.flag("advertise-address")?.parse().ok()?, self.listener()?.port())))
     }
 
     /// Where the component can be reached from its own host; `None` if it serves nothing.
@@ -97,6 +99,11 @@ impl Manifest {
         let bound = self.flag("bind-address").and_then(|address| address.parse::<IpAddr>().ok());
         let address = bound.filter(|address| !address.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into());
         (port != 0).then_some(SocketAddr::new(address, port))
+    }
+
+    /// Where etcd keeps its data on the host.
+    pub fn data_folder(&self) -> Option<PathBuf> {
+        self.host_path(&self.flag("data-dir")?)
     }
 
     /// etcd's first client listener.

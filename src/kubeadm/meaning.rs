@@ -1,9 +1,9 @@
 //! Compares documents by what they mean: absent, null, empty and defaulted values are equal
 //! wherever Kubernetes treats them so.
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
-use super::shape::{flag_values, Shape};
+use super::shape::{Shape, flag_values};
 use super::{go_duration, quantity};
 use crate::model::json::JsonExt;
 

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::meaning::{same_at, Place};
+use super::meaning::{Place, same_at};
 use super::shape::{Parts, Shape};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -143,7 +143,8 @@ fn common_shape(place: Place, sides: &Sides) -> Option<Shape> {
     let present = [&sides.local, &sides.target, &sides.base].into_iter().filter(|side| !side.is_null());
     let mut shapes = present.map(|side| Shape::of(place.field, side));
     let shape = shapes.next()??;
-    let is_collection = matches!(shape, Shape::Keyed(_) | Shape::Flags) || matches!(place.field, "labels" | "annotations");
+    let is_collection =
+        matches!(shape, Shape::Keyed(_) | Shape::Flags) || matches!(place.field, "labels" | "annotations");
     let both_have_it = !sides.local.is_null() && !sides.target.is_null();
     (shapes.all(|other| other == Some(shape)) && (is_collection || both_have_it)).then_some(shape)
 }
@@ -156,7 +157,8 @@ mod tests {
 
     fn flags(base: &str, local: &str, target: &str, policy: Policy) -> (String, Vec<(String, Outcome)>) {
         let pod = |line: &str| json!({"command": line.split(' ').collect::<Vec<_>>()});
-        let sides = Sides { base: pod(base), local: pod(local), target: pod(target), unpatched: pod(target), stock: vec![] };
+        let sides =
+            Sides { base: pod(base), local: pod(local), target: pod(target), unpatched: pod(target), stock: vec![] };
         let merged = merge(sides, policy);
         let words: Vec<String> = serde_json::from_value(merged.document["command"].clone()).unwrap();
         (words.join(" "), merged.edits.into_iter().map(|edit| (edit.path, edit.outcome)).collect())
@@ -164,7 +166,8 @@ mod tests {
 
     #[test]
     fn additions_changes_and_removals_are_carried_over() {
-        let (line, edits) = flags("x --a=1 --b=1 --c=1", "x --mine on --a=2 --c=1", "x --a=1 --b=1 --d=1", Policy::Stop);
+        let (line, edits) =
+            flags("x --a=1 --b=1 --c=1", "x --mine on --a=2 --c=1", "x --a=1 --b=1 --d=1", Policy::Stop);
         assert_eq!(line, "x --a=2 --d=1 --mine on");
         assert_eq!(edits, ["command --a", "command --b", "command --mine"].map(|path| (path.into(), Outcome::Kept)));
     }
@@ -198,8 +201,13 @@ mod tests {
     fn a_local_repository_gets_the_new_tag() {
         let image = |image: &str| json!({"image": image});
         let target = image("k8s/a:v2");
-        let sides =
-            Sides { base: image("k8s/a:v1"), local: image("mine:5000/a:v1"), unpatched: target.clone(), target, stock: vec![] };
+        let sides = Sides {
+            base: image("k8s/a:v1"),
+            local: image("mine:5000/a:v1"),
+            unpatched: target.clone(),
+            target,
+            stock: vec![],
+        };
         assert_eq!(merge(sides, Policy::Stop).document, image("mine:5000/a:v2"));
     }
 }

@@ -5,6 +5,7 @@ pub mod addons;
 pub mod cluster_config;
 pub mod config_file;
 pub mod decode;
+pub mod export;
 pub mod kubelet_config;
 pub mod kubelet_flags;
 pub mod manifest;

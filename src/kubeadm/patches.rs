@@ -4,8 +4,8 @@ use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
-use super::decode::{decode, Source};
-use super::meaning::{is_quantity, Place};
+use super::decode::{Source, decode};
+use super::meaning::{Place, is_quantity};
 use super::shape::Shape;
 use super::{quantity, strategic};
 use crate::error::{Error, Result};

@@ -40,7 +40,8 @@ mod tests {
 
     #[test]
     fn spells_as_kubernetes_does() {
-        for (given, spelt) in [("0.5", "500m"), ("1000m", "1"), ("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("2000", "2k")] {
+        for (given, spelt) in [("0.5", "500m"), ("1000m", "1"), ("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("2000", "2k")]
+        {
             assert_eq!(canonical(given).as_deref(), Some(spelt));
         }
         for text in ["", "Mi", "1.2.3", "1x", &"9".repeat(60)] {

@@ -1,6 +1,6 @@
 //! The roles and bindings that kubeadm keeps in a cluster.
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::release::{Change, Release};
 use crate::model::json::JsonExt;

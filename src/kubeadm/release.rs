@@ -182,7 +182,10 @@ mod tests {
         let off = BTreeMap::from([(NODE_LOCAL_CRI_SOCKET.to_owned(), false)]);
         let gate = |version, gates| release(version).gate(NODE_LOCAL_CRI_SOCKET, gates);
         let unset = BTreeMap::new();
-        assert_eq!([gate("1.31.0", &unset), gate("1.33.0", &unset), gate("1.34.0", &unset)], [None, Some(false), Some(true)]);
+        assert_eq!(
+            [gate("1.31.0", &unset), gate("1.33.0", &unset), gate("1.34.0", &unset)],
+            [None, Some(false), Some(true)]
+        );
         assert_eq!([gate("1.35.0", &off), gate("1.36.0", &off)], [Some(false), Some(true)]);
     }
 }

@@ -82,7 +82,10 @@ impl Setting<'_> {
             return !(listed(minor) || (version.patch() > list.version.patch() && listed(minor + 1)));
         }
         let announced = match self {
-            Self::Flag { component } => REMOVALS.flags.range(..=minor).any(|(_, gone)| gone.get(component).is_some_and(|gone| gone.contains(name))),
+            Self::Flag { component } => REMOVALS
+                .flags
+                .range(..=minor)
+                .any(|(_, gone)| gone.get(component).is_some_and(|gone| gone.contains(name))),
             Self::Gate => REMOVALS.gates.range(..=minor).any(|(_, gone)| gone.contains(name)),
             _ => false,
         };
@@ -127,7 +130,11 @@ mod tests {
             (Setting::AdmissionPlugin, "PersistentVolumeLabel", 30),
         ] {
             for minor in last..=37 {
-                assert_eq!(setting.is_rejected(name, &Version::kubernetes(minor, 0)), minor > last, "{name} in 1.{minor}");
+                assert_eq!(
+                    setting.is_rejected(name, &Version::kubernetes(minor, 0)),
+                    minor > last,
+                    "{name} in 1.{minor}"
+                );
             }
         }
     }

@@ -2,14 +2,20 @@
 
 use serde_json::Value;
 
-use crate::model::json::JsonExt;
 use crate::model::Image;
+use crate::model::json::JsonExt;
 
 /// The key by which Kubernetes matches the items of a list in a Pod, Deployment or DaemonSet.
 pub fn merge_key(field: &str) -> Option<&'static str> {
     Some(match field {
-        "containers" | "initContainers" | "ephemeralContainers" | "env" | "volumes" | "imagePullSecrets"
-        | "schedulingGates" | "resourceClaims" => "name",
+        "containers"
+        | "initContainers"
+        | "ephemeralContainers"
+        | "env"
+        | "volumes"
+        | "imagePullSecrets"
+        | "schedulingGates"
+        | "resourceClaims" => "name",
         "volumeMounts" => "mountPath",
         "volumeDevices" => "devicePath",
         "ports" => "containerPort",

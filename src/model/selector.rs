@@ -19,7 +19,8 @@ pub fn matches(selector: &Value, labels: &Value) -> bool {
             _ => label.is_null(),
         }
     };
-    labels_of(selector).all(|(key, value)| labels[key] == *value) && selector.items("/matchExpressions").iter().all(holds)
+    labels_of(selector).all(|(key, value)| labels[key] == *value)
+        && selector.items("/matchExpressions").iter().all(holds)
 }
 
 /// The selector as a list request takes it.

@@ -11,24 +11,55 @@ use super::{Component, EtcdMember, ObjectRef, TlsFiles, Version};
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Step {
-    SnapshotEtcd { etcd: EtcdAccess, directory: PathBuf, keep: usize },
+    SnapshotEtcd {
+        etcd: EtcdAccess,
+        directory: PathBuf,
+        keep: usize,
+    },
     /// Signs the leaf's key again, unless its serial is no longer the one that was planned for.
-    RenewCertificate { leaf: Leaf, serial: String, valid_for_seconds: i64 },
+    RenewCertificate {
+        leaf: Leaf,
+        serial: String,
+        valid_for_seconds: i64,
+    },
     /// Replaces static pods that go down and come up together.
-    SwapPods { pods: Vec<PodSwap>, etcd: Option<EtcdAccess>, drain_millis: u64 },
+    SwapPods {
+        pods: Vec<PodSwap>,
+        etcd: Option<EtcdAccess>,
+        drain_millis: u64,
+    },
     /// Restarts a component that reads its certificate only when it starts.
-    RestartPod { component: Component },
+    RestartPod {
+        component: Component,
+    },
     /// Waits until the component serves the certificate in this file.
-    AwaitCertificate { component: Component, path: PathBuf },
+    AwaitCertificate {
+        component: Component,
+        path: PathBuf,
+    },
     /// `None` stands for no file.
-    WriteFile { path: PathBuf, before: Option<String>, after: Option<String> },
+    WriteFile {
+        path: PathBuf,
+        before: Option<String>,
+        after: Option<String>,
+    },
     /// Points a kubeconfig at another server. The file may hold a key, so its text is not stored.
-    SetServer { path: PathBuf, before: String, after: String },
+    SetServer {
+        path: PathBuf,
+        before: String,
+        after: String,
+    },
     RestartKubelet,
     /// Creates the object, or patches the difference into it.
-    PutObject { object: ObjectRef, before: Option<Value>, after: Value },
+    PutObject {
+        object: ObjectRef,
+        before: Option<Value>,
+        after: Value,
+    },
     /// Confirms that these components still run and answer.
-    Verify { components: Vec<Component> },
+    Verify {
+        components: Vec<Component>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -98,10 +129,22 @@ impl Step {
         }
     }
 
+    pub fn renews(&self) -> Option<&Leaf> {
+        if let Self::RenewCertificate { leaf, .. } = self { Some(leaf) } else { None }
+    }
+
     pub fn swaps(&self) -> &[PodSwap] {
         match self {
             Self::SwapPods { pods, .. } => pods,
             _ => &[],
+        }
+    }
+
+    /// The text that this step leaves in a file.
+    pub fn text_for(&self, file: &std::path::Path) -> Option<&str> {
+        match self {
+            Self::WriteFile { path, after, .. } if path == file => after.as_deref(),
+            _ => self.swaps().iter().find(|pod| pod.component.manifest() == file).map(|pod| pod.after.as_str()),
         }
     }
 

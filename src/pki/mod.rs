@@ -4,16 +4,14 @@
 //! the existing key again: one rename, safe at any instant, and never in need of undoing.
 
 mod sign;
-#[cfg(test)]
-pub mod testing;
 
 use std::path::{Path, PathBuf};
 
-use base64::engine::general_purpose::STANDARD as BASE64;
 use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
 use jiff::{SignedDuration, Timestamp};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::CertificateDer;
+use rustls::pki_types::pem::PemObject;
 use serde::{Deserialize, Serialize};
 use x509_parser::prelude::{FromDer, X509Certificate};
 
@@ -21,7 +19,7 @@ use self::sign::Signer;
 use crate::api::kubeconfig::Document;
 use crate::error::{Error, Result};
 use crate::host::Disk;
-use crate::model::{paths, Component, Leaf, LeafFormat};
+use crate::model::{Component, Leaf, LeafFormat, Step, paths};
 
 const EMBEDDED: &str = "client-certificate-data";
 pub const KUBELET: &str = "kubelet.conf";
@@ -84,22 +82,35 @@ impl Summary {
     }
 }
 
-/// The component that serves with this leaf, and picks up a new one by itself.
-pub fn server_of(leaf: &Leaf) -> Option<Component> {
-    match leaf.name.as_str() {
-        "apiserver" => Some(Component::ApiServer),
-        "etcd-server" => Some(Component::Etcd),
-        _ => None,
+impl LeafState {
+    pub fn renewal_step(&self, valid_for: SignedDuration) -> Step {
+        Step::RenewCertificate {
+            leaf: self.leaf.clone(),
+            serial: self.summary.serial.clone(),
+            valid_for_seconds: valid_for.as_secs(),
+        }
     }
 }
 
-/// The component that reads this leaf only when it starts.
-pub fn reader_of(leaf: &Leaf) -> Option<Component> {
-    match leaf.name.as_str() {
-        "controller-manager.conf" => Some(Component::ControllerManager),
-        "scheduler.conf" => Some(Component::Scheduler),
-        _ => None,
-    }
+/// The steps that bring renewed leaves into use, in components that are not restarted anyway.
+pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step> {
+    let step = |LeafState { leaf, .. }: &&LeafState| {
+        // The servers pick up a new file by themselves. A kubeconfig is read only at the start.
+        let (component, rereads) = match leaf.name.as_str() {
+            "apiserver" => (Component::ApiServer, true),
+            "etcd-server" => (Component::Etcd, true),
+            "controller-manager.conf" => (Component::ControllerManager, false),
+            "scheduler.conf" => (Component::Scheduler, false),
+            _ => return None,
+        };
+        let step = if rereads {
+            Step::AwaitCertificate { component, path: leaf.path.clone() }
+        } else {
+            Step::RestartPod { component }
+        };
+        (!restarted.contains(&component)).then_some(step)
+    };
+    renewed.iter().filter_map(step).collect()
 }
 
 /// The leaves on a control plane. Those of an external etcd are not kubeadm's.
@@ -115,7 +126,9 @@ pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Invento
         if let Some(pem) = disk.read(&leaf.authority)?
             && !inventory.authorities.iter().any(|(path, _)| *path == leaf.authority)
         {
-            inventory.authorities.push((leaf.authority.clone(), summarise(&first_certificate(&pem, &leaf.authority)?)?));
+            inventory
+                .authorities
+                .push((leaf.authority.clone(), summarise(&first_certificate(&pem, &leaf.authority)?)?));
         }
         inventory.leaves.push(state(disk, leaf)?);
     }
@@ -190,7 +203,8 @@ pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration) -> Result<()> 
     let mut pem = pem_in(leaf, &text)?;
     let signer = Signer::load(disk, &leaf.authority)?
         .ok_or_else(|| Error::failed(format!("the key of {} has gone", leaf.authority.display())))?;
-    let renewed = signer.reissue(&first_certificate(&pem, &leaf.path)?, valid_for).map_err(|e| e.within(leaf.path.display()))?;
+    let renewed =
+        signer.reissue(&first_certificate(&pem, &leaf.path)?, valid_for).map_err(|e| e.within(leaf.path.display()))?;
     if let (Some(start), Some(end)) = (pem.find("-----BEGIN CERTIFICATE-----"), pem.find(END))
         && start < end
     {
@@ -198,7 +212,9 @@ pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration) -> Result<()> 
     }
     let text = match leaf.format {
         LeafFormat::Pem => pem,
-        LeafFormat::Kubeconfig => Document::parse(&leaf.path, &text)?.with(&text, "user", EMBEDDED, &BASE64.encode(pem)),
+        LeafFormat::Kubeconfig => {
+            Document::parse(&leaf.path, &text)?.with(&text, "user", EMBEDDED, &BASE64.encode(pem))
+        }
     };
     disk.write(&leaf.path, &text, 0o600)
 }

@@ -5,8 +5,8 @@ use serde_json::Value;
 use similar::TextDiff;
 
 use crate::kubeadm::meaning;
-use crate::model::{Step, INTERIM_MARKER};
 use crate::model::json::JsonExt;
+use crate::model::{INTERIM_MARKER, Step};
 use crate::{redact, yaml};
 
 /// One file or object, before and after, with secrets masked.
@@ -51,18 +51,25 @@ impl Change {
     /// With headers and line numbers, as `diff -u` writes it.
     pub fn unified(&self, context: usize) -> String {
         let header = style(format!("--- {0}\n+++ {0}", self.subject)).bold().to_string();
-        std::iter::once(header).chain(self.lines(context).iter().map(|line| coloured(line))).collect::<Vec<_>>().join("\n")
+        std::iter::once(header)
+            .chain(self.lines(context).iter().map(|line| coloured(line)))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
-    /// Only the lines that differ.
-    pub fn brief(&self) -> Vec<String> {
-        self.lines(0).into_iter().filter(|line| !line.starts_with('@')).collect()
+    /// Without headers and line numbers.
+    pub fn excerpt(&self, context: usize) -> Vec<String> {
+        self.lines(context).into_iter().filter(|line| !line.starts_with('@')).collect()
     }
 
     fn lines(&self, context: usize) -> Vec<String> {
         let diff = TextDiff::from_lines(&self.before, &self.after);
         let text = diff.unified_diff().context_radius(context).missing_newline_hint(false).to_string();
-        if text.is_empty() { vec!["  (a masked value changes)".into()] } else { text.lines().map(super::printable).collect() }
+        if text.is_empty() {
+            vec!["  (a masked value changes)".into()]
+        } else {
+            text.lines().map(super::printable).collect()
+        }
     }
 }
 

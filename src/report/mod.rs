@@ -3,6 +3,7 @@
 //! A failed write is ignored, so that a closed pipe or terminal never stops a run half way.
 
 pub mod diff;
+pub mod edits;
 mod progress;
 pub mod table;
 

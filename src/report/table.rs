@@ -1,6 +1,6 @@
 //! Aligned columns.
 
-use console::{measure_text_width, pad_str, style, Alignment};
+use console::{Alignment, measure_text_width, pad_str, style};
 
 pub fn render<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
     let header = header.map(|title| style(title).bold().to_string());

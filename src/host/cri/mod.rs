@@ -13,7 +13,7 @@ use tonic::transport::Endpoint;
 use self::messages::{ById, Containers, Filter, Filtered, ImageRequest, ImageSpec, Images, Sandboxes, StatusReply};
 use super::grpc::{Client, Nothing};
 use crate::error::{Context, Result};
-use crate::model::{Component, Container, ContainerState, Sandbox, INTERIM_MARKER};
+use crate::model::{Component, Container, ContainerState, INTERIM_MARKER, Sandbox};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const PULL_TIMEOUT: Duration = Duration::from_secs(600);
@@ -51,7 +51,8 @@ impl Runtime {
 
     /// Its name and version.
     pub async fn describe(&self) -> Result<String> {
-        let reply: messages::RuntimeVersion = self.call("/runtime.v1.RuntimeService/Version", Nothing {}, CALL_TIMEOUT).await?;
+        let reply: messages::RuntimeVersion =
+            self.call("/runtime.v1.RuntimeService/Version", Nothing {}, CALL_TIMEOUT).await?;
         Ok(format!("{} {}", reply.name, reply.version))
     }
 
@@ -111,7 +112,9 @@ impl Runtime {
     /// Asks a container to stop, and kills it after `grace`.
     pub async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
         let request = ById { id: id.into(), timeout_seconds: grace.as_secs_f64().ceil() as i64 };
-        self.call::<_, Nothing>("/runtime.v1.RuntimeService/StopContainer", request, grace + CALL_TIMEOUT).await.map(drop)
+        self.call::<_, Nothing>("/runtime.v1.RuntimeService/StopContainer", request, grace + CALL_TIMEOUT)
+            .await
+            .map(drop)
     }
 
     pub async fn stop_sandbox(&self, id: &str) -> Result<()> {
@@ -127,12 +130,16 @@ impl Runtime {
 
     /// Every name of an image; none if it is not on the node.
     pub async fn image_names(&self, image: &str) -> Result<Vec<String>> {
-        let reply: Images = self.call("/runtime.v1.ImageService/ImageStatus", image_request(image), CALL_TIMEOUT).await?;
+        let reply: Images =
+            self.call("/runtime.v1.ImageService/ImageStatus", image_request(image), CALL_TIMEOUT).await?;
         Ok(reply.items.into_iter().flat_map(|image| [vec![image.id], image.tags, image.digests].concat()).collect())
     }
 
     pub async fn pull(&self, image: &str) -> Result<()> {
-        self.client.call::<_, Nothing>("/runtime.v1.ImageService/PullImage", image_request(image), PULL_TIMEOUT).await.map(drop)
+        self.client
+            .call::<_, Nothing>("/runtime.v1.ImageService/PullImage", image_request(image), PULL_TIMEOUT)
+            .await
+            .map(drop)
     }
 }
 
@@ -155,5 +162,10 @@ fn log_tail(path: &str) -> std::io::Result<Vec<String>> {
     let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
     file.take(LOG_TAIL_BYTES).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
-    Ok(text.lines().skip(usize::from(start > 0)).filter_map(|line| line.splitn(4, ' ').nth(3)).map(str::to_owned).collect())
+    Ok(text
+        .lines()
+        .skip(usize::from(start > 0))
+        .filter_map(|line| line.splitn(4, ' ').nth(3))
+        .map(str::to_owned)
+        .collect())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::Renderer;
 use crate::kubeadm::cluster_config::Arg;
 use crate::kubeadm::release::Change;
-use crate::model::{paths, Component, Image};
+use crate::model::{Component, Image, paths};
 
 #[derive(Default)]
 struct Flags(Vec<Arg>);
@@ -72,7 +72,9 @@ impl Renderer<'_> {
         if self.etcd_takes_feature_gates() {
             flags.set("feature-gates", "InitialCorruptCheck=true").set("watch-progress-notify-interval", "5s");
         } else {
-            flags.set("experimental-initial-corrupt-check", true).set("experimental-watch-progress-notify-interval", "5s");
+            flags
+                .set("experimental-initial-corrupt-check", true)
+                .set("experimental-watch-progress-notify-interval", "5s");
         }
     }
 

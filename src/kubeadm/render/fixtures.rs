@@ -3,14 +3,14 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::{Renderer, Site};
 use crate::kubeadm::addons::{self, Addon};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::decode::Source;
 use crate::kubeadm::patches::Patches;
-use crate::kubeadm::release::{release, Change, Release};
+use crate::kubeadm::release::{Change, Release, release};
 use crate::kubeadm::{meaning, rbac};
 use crate::model::json::JsonExt;
 use crate::model::{Component, ObjectRef};
@@ -54,7 +54,10 @@ impl Fixture {
         let variables = host["env"].as_object().unwrap().iter();
         let site = Site {
             node_name: host.text("/nodeName").into(),
-            endpoint: (host.text("/advertiseAddress").parse::<std::net::IpAddr>().unwrap(), host["bindPort"].as_u64()? as u16)
+            endpoint: (
+                host.text("/advertiseAddress").parse::<std::net::IpAddr>().unwrap(),
+                host["bindPort"].as_u64()? as u16,
+            )
                 .into(),
             has_ca_key: existing.iter().any(|path| path.ends_with("/ca.key")),
             ca_folders: existing.into_iter().collect(),

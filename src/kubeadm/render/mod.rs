@@ -9,14 +9,15 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 pub use self::volumes::CA_FOLDERS;
 use super::cluster_config::ClusterConfig;
-use super::manifest::{ENDPOINT_ANNOTATION, ETCD_URLS_ANNOTATION};
+use super::manifest::{ENDPOINT_ANNOTATION, ETCD_URLS_ANNOTATION, Manifest};
 use super::release::{Change, Release};
-use crate::model::json::JsonExt;
+use super::shape::flag_name;
 use crate::model::Component;
+use crate::model::json::JsonExt;
 
 /// What rendering takes from the node.
 #[derive(Clone, Debug)]
@@ -137,12 +138,13 @@ impl Renderer<'_> {
             request["port"] = "probe-port".into();
         }
         let probe = |path: &str, period: u64, failures: u64| {
-            let mut probe =
-                json!({"httpGet": request, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 15});
+            let mut probe = json!({"httpGet": request, "periodSeconds": period, "failureThreshold": failures, "timeoutSeconds": 15});
             probe["httpGet"]["path"] = path.into();
             probe
         };
-        for (name, path, failures) in [("livenessProbe", liveness, 8), ("startupProbe", startup, self.startup_failures())] {
+        for (name, path, failures) in
+            [("livenessProbe", liveness, 8), ("startupProbe", startup, self.startup_failures())]
+        {
             container[name] = probe(path, 10, failures);
             container[name]["initialDelaySeconds"] = 10.into();
         }
@@ -170,13 +172,36 @@ impl Renderer<'_> {
 
     fn etcd_probe_target(&self) -> ProbeTarget {
         let default = self.loopback(2381);
-        let listed = self.config.extra_arg(Component::Etcd, "listen-metrics-urls").and_then(|urls| urls.split(',').next());
+        let listed =
+            self.config.extra_arg(Component::Etcd, "listen-metrics-urls").and_then(|urls| urls.split(',').next());
         let url = listed.and_then(|url| url.parse::<http::Uri>().ok()).unwrap_or_default();
         ProbeTarget {
             host: url.host().map_or(default.ip().to_string(), |host| host.trim_matches(['[', ']']).to_owned()),
             port: url.port_u16().unwrap_or(default.port()),
             scheme: if url.scheme_str() == Some("https") { "HTTPS" } else { "HTTP" },
         }
+    }
+}
+
+/// A member's name, its way into the cluster and the place of its data belong to the member, not to the configuration.
+pub fn keep_etcd_identity(pod: &mut Value, live: &Manifest) {
+    let is_own = |name: &str| matches!(name, "name" | "data-dir") || name.starts_with("initial-cluster");
+    let container = &mut pod["spec"]["containers"][0];
+    let generated = container.items("/command").iter().map(|word| word.text("").to_owned());
+    let mut words: Vec<_> = generated.filter(|word| !flag_name(word).is_some_and(|name| is_own(&name))).collect();
+    for (name, value) in live.flags().into_iter().filter(|(name, _)| is_own(name)) {
+        let place = words.iter().position(|word| flag_name(word).is_some_and(|other| other > name));
+        words.insert(place.unwrap_or(words.len()), format!("--{name}={value}"));
+    }
+    container["command"] = words.into();
+    let lists = [
+        ("/spec/containers/0/volumeMounts", live.container().items("/volumeMounts")),
+        ("/spec/volumes", live.pod.items("/spec/volumes")),
+    ];
+    for (pointer, live_items) in lists {
+        let Some(Value::Array(items)) = pod.pointer_mut(pointer) else { continue };
+        let Some(index) = items.iter().position(|item| item["name"] == "etcd-data") else { continue };
+        items.splice(index..=index, live_items.iter().find(|item| item["name"] == "etcd-data").cloned());
     }
 }
 

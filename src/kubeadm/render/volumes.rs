@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use serde_json::{json, Value};
+use serde_json::{Value, json};
 
 use super::Renderer;
 use crate::kubeadm::cluster_config::HostPathMount;
 use crate::kubeadm::release::Change;
-use crate::model::{paths, Component};
+use crate::model::{Component, paths};
 
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs";
 const FLEX_VOLUMES: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
@@ -79,18 +79,22 @@ impl Renderer<'_> {
 
     fn ca_folders(&self) -> impl Iterator<Item = &str> {
         let narrow = self.release.has(Change::NarrowPkiMounts);
-        CA_FOLDERS.into_iter().filter(move |path| if narrow { *path != "/etc/pki" } else { !path.starts_with("/etc/pki/") })
+        CA_FOLDERS
+            .into_iter()
+            .filter(move |path| if narrow { *path != "/etc/pki" } else { !path.starts_with("/etc/pki/") })
     }
 
     fn external_etcd_mounts(&self) -> Vec<HostPathMount> {
         let Some(external) = &self.config.etcd.external else { return Vec::new() };
-        let mounted: Vec<&str> = self.ca_folders().chain([SYSTEM_CERTIFICATES, &self.config.certificates_dir]).collect();
+        let mounted: Vec<&str> =
+            self.ca_folders().chain([SYSTEM_CERTIFICATES, &self.config.certificates_dir]).collect();
         let folders: BTreeSet<&str> = [&external.ca_file, &external.cert_file, &external.key_file]
             .into_iter()
             .filter_map(|file| Path::new(file).parent()?.to_str())
             .filter(|path| !path.is_empty() && !mounted.iter().any(|other| Path::new(path).starts_with(other)))
             .collect();
-        let outermost = folders.iter().filter(|path| !folders.iter().any(|o| o != *path && Path::new(path).starts_with(o)));
+        let outermost =
+            folders.iter().filter(|path| !folders.iter().any(|o| o != *path && Path::new(path).starts_with(o)));
         outermost.enumerate().map(|(index, path)| folder(&format!("etcd-certs-{index}"), path, true)).collect()
     }
 }

@@ -1,0 +1,130 @@
+//! CoreDNS and kube-proxy, once every API server runs the target. An absent add-on is never installed.
+
+use serde_json::Value;
+
+use crate::error::Result;
+use crate::kubeadm::addons::{self, Addon};
+use crate::kubeadm::cluster_config::ClusterConfig;
+use crate::kubeadm::manifest::proxy_variables;
+use crate::kubeadm::merge::{Sides, closest};
+use crate::kubeadm::release::Release;
+use crate::kubeadm::{meaning, with_component_config};
+use crate::model::json::JsonExt;
+use crate::model::{Image, Version};
+use crate::pipeline::{Plan, Upgrade};
+use crate::report::some_of;
+use crate::yaml;
+
+pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
+    let behind = servers_behind(upgrade);
+    for addon in
+        Addon::ALL.into_iter().filter(|addon| upgrade.request.selection.plans(&format!("addon/{}", addon.name())))
+    {
+        let installed = upgrade.facts.object(&addon.workload()).zip(upgrade.facts.object(&addon.config_map()));
+        let Some((live, config_map)) = installed.filter(|_| !addon.disabled(upgrade.config())) else {
+            plan.notes.push(format!("{}, which is absent or disabled", addon.name()));
+            continue;
+        };
+        // It is merged on every control plane, so that a conflict or a missing image stops the first one.
+        let wanted = workload(upgrade, addon, live, plan)?;
+        let image = addon.container(&wanted).text("/image");
+        if image != addon.container(live).text("/image") {
+            plan.images.insert(image.to_owned());
+        }
+        if behind.is_empty() {
+            let minor_changes =
+                tag_version(addon, live).is_none_or(|old| old.minor() != upgrade.target.version.minor());
+            if let Some(updated) = configuration(upgrade, addon, config_map, minor_changes) {
+                plan.put(Some(config_map), updated);
+            }
+            plan.grant(upgrade.facts, addon.rbac());
+            plan.put(Some(live), wanted);
+        }
+    }
+    if !behind.is_empty() {
+        plan.notes.push(format!(
+            "the add-ons, until the API server runs {} on {}",
+            upgrade.target.version,
+            some_of(behind)
+        ));
+    }
+    Ok(())
+}
+
+/// The control planes whose API server will not run the target when this phase comes.
+fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
+    let (mut versions, target) = (upgrade.facts.api_server_versions(), &upgrade.target.version);
+    if let Some(node) = upgrade.node() {
+        let own = if upgrade.request.selection.plans("control-plane") { target } else { &upgrade.running.version };
+        versions.insert(&node.name, own.clone());
+    }
+    // Admission can hide a mirror pod. Where the kubelet is as new as the target, the API server must be too.
+    let unseen =
+        upgrade.facts.nodes().iter().filter(|node| node.control_plane && !versions.contains_key(node.name.as_str()));
+    let unseen = unseen
+        .filter(|node| node.kubelet.parse::<Version>().is_ok_and(|kubelet| kubelet < *target))
+        .map(|node| node.name.clone());
+    versions
+        .iter()
+        .filter(|(_, version)| version.numbers() != target.numbers())
+        .map(|(node, _)| node.to_string())
+        .chain(unseen)
+        .collect()
+}
+
+fn tag_version(addon: Addon, workload: &Value) -> Option<Version> {
+    Image::parse(addon.container(workload).text("/image")).version()
+}
+
+/// The live workload as it should be: the very same value if nothing needs to change.
+fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> Result<Value> {
+    let local = addons::authored(live);
+    let proxies = proxy_variables(addon.container(live));
+    let render = |config: &ClusterConfig, release: &Release| addons::authored(&addon.render(config, release, &proxies));
+    let running_tag = Image::parse(addon.container(live).text("/image")).tag();
+
+    let mut config = upgrade.config().clone();
+    let default_tag = Version::from_tag(upgrade.target.coredns_tag());
+    if addon == Addon::CoreDns && config.dns.image_tag.is_empty() && tag_version(addon, live) > default_tag {
+        plan.notes.push(format!("CoreDNS's version: {running_tag} is newer than this release's"));
+        config.dns.image_tag = running_tag.to_owned();
+    }
+    let mut unpatched = render(&config, &upgrade.target);
+    addons::keep_scale(&mut unpatched, live);
+    let target = upgrade.request.patches.apply(addon.patch_target(), &unpatched)?;
+
+    // Add-ons can trail by several minors, so the base is whichever release's the workload is most like.
+    let stored = upgrade.settings.stored.as_ref().unwrap_or(upgrade.config());
+    let mut base = closest(&Release::all().map(|release| render(stored, &release)).collect::<Vec<_>>(), &local);
+    addons::keep_scale(&mut base, live);
+    if tag_version(addon, live).is_some() {
+        let image = format!("{}:{running_tag}", Image::parse(addon.container(&base).text("/image")).repository);
+        addons::set_image(&mut base, &image);
+    }
+    // The default registry is no edit, even if the configuration now names a mirror.
+    let mut from_default_registry = base.clone();
+    addons::set_image(
+        &mut from_default_registry,
+        addon.container(&render(&stored.bare(), &upgrade.running)).text("/image"),
+    );
+    let sides = Sides { base, stock: vec![from_default_registry], local: local.clone(), target, unpatched };
+    let merged = plan.merge(addon.workload(), addon.patch_target(), sides, upgrade.request.policy);
+    Ok(if meaning::same(&merged, &local) { live.clone() } else { addons::reauthored(live, &merged) })
+}
+
+fn configuration(upgrade: &Upgrade, addon: Addon, config_map: &Value, minor_changes: bool) -> Option<Value> {
+    let (config, target) = (upgrade.config(), &upgrade.target);
+    match addon {
+        Addon::CoreDns => {
+            let (text, wanted) = (config_map.text("/data/Corefile"), addons::corefile(config, target));
+            let mut updated = config_map.clone();
+            updated["data"]["Corefile"] = wanted.as_str().into();
+            (addons::is_stock_corefile(text, config) && !addons::same_words(text, &wanted)).then_some(updated)
+        }
+        Addon::KubeProxy => {
+            let stored = yaml::parse(config_map["data"]["config.conf"].text(""), "").ok().filter(|_| minor_changes)?;
+            let defaulted = addons::kube_proxy_config(&stored, config, target);
+            (defaulted != stored).then(|| with_component_config(config_map, "config.conf", yaml::to_string(&defaulted)))
+        }
+    }
+}

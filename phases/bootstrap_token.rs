@@ -1,0 +1,18 @@
+//! The roles and bindings that let nodes join and rotate their certificates.
+
+use crate::error::Result;
+use crate::kubeadm::rbac;
+use crate::pipeline::{Plan, Upgrade};
+
+pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
+    let mut objects = rbac::bootstrap(&upgrade.target);
+    // A newer kubeadm issues this certificate with no group, and then only the binding lets logs and exec work.
+    let mut leaves = upgrade.node().into_iter().flat_map(|node| &node.certificates.leaves);
+    let lacks_group =
+        leaves.any(|state| state.leaf.name == "apiserver-kubelet-client" && state.summary.organizations.is_empty());
+    if lacks_group && !objects.contains(&rbac::kubelet_client_binding()) {
+        objects.push(rbac::kubelet_client_binding());
+    }
+    plan.grant(upgrade.facts, objects);
+    Ok(())
+}

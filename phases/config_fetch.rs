@@ -1,0 +1,65 @@
+//! The cluster's configuration: two ConfigMaps, and the `--config` file where it holds one.
+
+use crate::error::{Error, Result};
+use crate::facts::{Facts, cluster};
+use crate::kubeadm::cluster_config::ClusterConfig;
+use crate::kubeadm::decode::Source;
+use crate::kubeadm::{kubelet_config, meaning};
+use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
+use crate::pipeline::{Request, Settings, Survey};
+use crate::report::diff::Change;
+use crate::{report, yaml};
+
+/// Each ConfigMap's name and key.
+pub const KUBEADM: (&str, &str) = ("kubeadm-config", "ClusterConfiguration");
+pub const KUBELET: (&str, &str) = ("kubelet-config", "kubelet");
+
+pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
+    survey.facts.objects = cluster::objects(survey.api()?, [KUBEADM.0, KUBELET.0].map(ObjectRef::config_map)).await?;
+    let settings = settings(&survey.facts, survey.request)?;
+    if let Some(node) = survey.facts.node.as_mut().filter(|_| settings.cluster.etcd.external.is_some()) {
+        node.disown_etcd();
+    }
+    Ok(())
+}
+
+pub fn settings(facts: &Facts, request: &Request) -> Result<Settings> {
+    let text =
+        |(name, key): (&str, &str)| facts.object(&ObjectRef::config_map(name)).map(|found| found["data"][key].text(""));
+    let origin = |(name, key): (&str, &str)| format!("{} (key {key})", ObjectRef::config_map(name));
+    let missing = |name| Error::invalid(format!("{} was not found", ObjectRef::config_map(name)));
+    let edit = |name| format!("correct it with `kubectl -n kube-system edit configmap {name}`");
+
+    let parse =
+        |text| ClusterConfig::parse(&yaml::parse(text, &origin(KUBEADM))?, Source { name: &origin(KUBEADM), text });
+    let (stored, unknown) = match text(KUBEADM).map(parse).transpose() {
+        Err(_) if request.reconfigure => (None, None),
+        parsed => parsed.map_err(|error| error.hint(edit(KUBEADM.0)))?.unzip(),
+    };
+    let cluster = match (&request.file.cluster, &stored) {
+        (Some(given), _) if request.reconfigure => given.clone(),
+        (Some(given), Some(stored)) if !meaning::same(&given.comparable(), &stored.comparable()) => {
+            return Err(differs(&request.file.name, stored, given));
+        }
+        (_, Some(stored)) => stored.clone(),
+        (_, None) => {
+            return Err(missing(KUBEADM.0).hint("supply a ClusterConfiguration with --config FILE --reconfigure"));
+        }
+    };
+    let kubelet = text(KUBELET).ok_or_else(|| {
+        missing(KUBELET.0).hint("create it: kubectl -n kube-system create configmap kubelet-config --from-file=kubelet=/var/lib/kubelet/config.yaml")
+    })?;
+    let kubelet = kubelet_config::parse(kubelet, &origin(KUBELET)).map_err(|error| error.hint(edit(KUBELET.0)))?;
+    let warnings = unknown.into_iter().flatten().map(|field| field.message).collect();
+    Ok(Settings { cluster, stored, kubelet, warnings })
+}
+
+fn differs(file: &str, stored: &ClusterConfig, given: &ClusterConfig) -> Error {
+    let lines = Change::of_documents(file, &stored.comparable(), &given.comparable()).excerpt(2).join("\n");
+    Error::invalid(format!(
+        "the ClusterConfiguration in {file} (+) differs from the stored one (-):\n{}",
+        report::indent(&lines, 2)
+    ))
+    .hint("leave --config out to use the stored one, or add --reconfigure to apply and store the file's")
+}

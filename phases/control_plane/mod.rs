@@ -1,0 +1,80 @@
+//! etcd, the three manifests and the certificates.
+
+mod manifests;
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+use crate::facts::Node;
+use crate::model::{Component, PodSwap, Step};
+use crate::pipeline::{Plan, Upgrade, record};
+use crate::pki::{self, LeafState, Renewal};
+use crate::report::some_of;
+
+/// On a lone control plane every client waits meanwhile. With others, none does.
+const LONE_DRAIN: Duration = Duration::from_millis(200);
+const SHARED_DRAIN: Duration = Duration::from_secs(2);
+
+pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
+    let Some(node) = upgrade.node() else { return Ok(()) };
+    let request = upgrade.request;
+    if upgrade.config().feature_gates.get("RootlessControlPlane") == Some(&true) {
+        return Err(Error::refused("kubewinch does not render the manifests of the RootlessControlPlane gate")
+            .hint("upgrade this cluster with kubeadm"));
+    }
+    let etcd = node.etcd.as_ref().and_then(|etcd| etcd.local.clone());
+    let mut changes = Vec::new();
+    for component in
+        Component::ALL.into_iter().filter(|one| *one != Component::Etcd || (etcd.is_some() && request.etcd_upgrade))
+    {
+        changes.extend(manifests::change(upgrade, node, component, plan)?);
+    }
+    let (base, controllers): (Vec<_>, Vec<_>) =
+        changes.iter().partition(|change| change.swap.component <= Component::ApiServer);
+
+    if let Some(etcd) = etcd.clone().filter(|_| !base.is_empty()) {
+        plan.steps.push(Step::SnapshotEtcd {
+            etcd,
+            directory: request.backup_folder.clone(),
+            keep: request.keep_backups,
+        });
+    }
+    let renewed = due_for_renewal(upgrade, node, plan);
+    plan.steps.extend(renewed.iter().map(|state| state.renewal_step(upgrade.config().certificate_validity())));
+
+    let is_alone = upgrade.facts.api_server_versions().len() <= 1;
+    let drain_millis = request.api_drain.unwrap_or(if is_alone { LONE_DRAIN } else { SHARED_DRAIN }).as_millis() as u64;
+    let mut restarted = Vec::new();
+    for (group, etcd) in [(base, etcd), (controllers, None)].into_iter().filter(|(group, _)| !group.is_empty()) {
+        let mut pods: Vec<PodSwap> = group.iter().map(|change| change.swap.clone()).collect();
+        if pods.iter().all(|pod| pod.component == Component::Etcd) {
+            // Left running, the API server would hang its requests while etcd is away.
+            let text = node.file(Component::ApiServer.manifest()).unwrap_or_default();
+            pods.push(PodSwap { component: Component::ApiServer, before: text.into(), after: text.into() });
+        }
+        restarted.extend(pods.iter().map(|pod| pod.component));
+        plan.steps.push(Step::SwapPods { pods, etcd, drain_millis });
+        for change in group {
+            record::write(plan, node, change.swap.component.name(), &change.image, &change.sides);
+        }
+    }
+    plan.steps.extend(pki::reload_steps(&renewed, &restarted));
+    if !restarted.is_empty() {
+        plan.steps.push(Step::Verify { components: restarted });
+    }
+    Ok(())
+}
+
+/// Every leaf when the version changes. Otherwise only those near their end, so that a second run does nothing.
+fn due_for_renewal<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Vec<&'a LeafState> {
+    let is_due = |state: &&LeafState| {
+        upgrade.running.version != upgrade.target.version || state.summary.expires_soon(upgrade.facts.now)
+    };
+    let due = node.certificates.leaves.iter().filter(|_| upgrade.request.certificate_renewal).filter(is_due);
+    let (possible, external): (Vec<_>, Vec<_>) = due.partition(|state| state.renewal == Renewal::Possible);
+    if !external.is_empty() {
+        let names = some_of(external.iter().map(|state| &state.leaf.name));
+        plan.notes.push(format!("certificates whose authority's key is not on this node: {names}"));
+    }
+    possible
+}

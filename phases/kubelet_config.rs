@@ -1,0 +1,82 @@
+//! The kubelet's config.yaml, and the move of the CRI socket from a flag and an annotation into a file.
+//!
+//! The kubelet reads these at its next start. They are written in an order in which it could start at any time.
+
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+use crate::facts::Node;
+use crate::kubeadm::kubelet_config::{self, CRI_SOCKET_ANNOTATION, RUNTIME_ENDPOINT};
+use crate::kubeadm::merge::Sides;
+use crate::kubeadm::release::NODE_LOCAL_CRI_SOCKET;
+use crate::kubeadm::{kubelet_flags, meaning, patches};
+use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
+use crate::model::paths::{KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_INSTANCE_CONFIG};
+use crate::pipeline::{Plan, Upgrade, record};
+use crate::yaml;
+
+const RECORD: &str = "kubelet";
+
+pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
+    let Some(node) = upgrade.node() else { return Ok(()) };
+    let socket_is_local = upgrade.target.gate(NODE_LOCAL_CRI_SOCKET, &upgrade.config().feature_gates) == Some(true);
+    let mut instance = json!({});
+    if socket_is_local {
+        let text = node
+            .file(KUBELET_INSTANCE_CONFIG)
+            .map_or_else(|| kubelet_config::instance_config(&node.cri_socket), str::to_owned);
+        instance = yaml::parse(&text, KUBELET_INSTANCE_CONFIG)?;
+        plan.write(node, KUBELET_INSTANCE_CONFIG, text);
+    }
+    let config = write_config(upgrade, node, &instance, plan)?;
+
+    if let Some(flags) =
+        node.file(KUBELET_FLAGS).filter(|_| socket_is_local && config[RUNTIME_ENDPOINT] == node.cri_socket)
+    {
+        plan.write(node, KUBELET_FLAGS, kubelet_flags::without(flags, kubelet_flags::RUNTIME_ENDPOINT));
+    }
+    if let Some(live) = upgrade.facts.object(&ObjectRef::node(&node.name)) {
+        let mut wanted = live.clone();
+        let annotations = wanted.mapping(&["metadata", "annotations"]);
+        if socket_is_local {
+            annotations.remove(CRI_SOCKET_ANNOTATION);
+        } else {
+            annotations.entry(CRI_SOCKET_ANNOTATION).or_insert(node.cri_socket.clone().into());
+        }
+        plan.put(Some(live), wanted);
+    }
+    Ok(())
+}
+
+fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Plan) -> Result<Value> {
+    let Upgrade { request, settings, running, target, .. } = upgrade;
+    let text = node.file(KUBELET_CONFIG).ok_or_else(|| {
+        Error::invalid(format!("{KUBELET_CONFIG} does not exist"))
+            .hint("restore it, or copy it from ConfigMap kubelet-config")
+    })?;
+    let local = kubelet_config::parse(text, KUBELET_CONFIG)?;
+    let mut shared = kubelet_config::defaulted(&settings.kubelet, &settings.cluster, target);
+    if node.system.resolved_is_active && shared["resolvConf"].is_null() {
+        shared["resolvConf"] = "/run/systemd/resolve/resolv.conf".into();
+    }
+    let with_instance = |mut config: Value| {
+        json_patch::merge(&mut config, instance);
+        config
+    };
+    let recorded = record::base(node, RECORD, "", request.patches.touch(patches::KUBELET));
+    let sides = Sides {
+        base: recorded.unwrap_or_else(|| kubelet_config::stock(&settings.cluster, running)),
+        stock: Vec::new(),
+        local: local.clone(),
+        target: with_instance(request.patches.apply(patches::KUBELET, &shared)?),
+        unpatched: with_instance(shared),
+    };
+    let mut merged = plan.merge(KUBELET_CONFIG, patches::KUBELET, sides.clone(), request.policy);
+    if !meaning::same(&merged, &local) {
+        merged.sort_all_objects();
+        plan.write(node, KUBELET_CONFIG, yaml::to_string(&merged));
+        record::write(plan, node, RECORD, "", &sides);
+    }
+    Ok(merged)
+}

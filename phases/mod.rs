@@ -1,0 +1,30 @@
+//! The upgrade of one node, as a list of phases. The first ones gather facts. The others turn facts
+//! into steps with no I/O, so a diff, a dry run and a real run all come from the same steps.
+
+pub mod addon;
+pub mod bootstrap_token;
+pub mod config_fetch;
+pub mod control_plane;
+pub mod kubeconfig;
+pub mod kubelet_config;
+pub mod node_identity;
+pub mod post_upgrade;
+pub mod preflight;
+pub mod readiness;
+pub mod upload_config;
+
+use crate::pipeline::{Phase, Role::*};
+
+pub const ORDER: [Phase; 11] = [
+    Phase::gathers("preflight", |survey| Box::pin(preflight::gather(survey))),
+    Phase::gathers("config-fetch", |survey| Box::pin(config_fetch::gather(survey))),
+    Phase::gathers("node-identity", |survey| Box::pin(node_identity::gather(survey))),
+    Phase::gathers("readiness", |survey| Box::pin(readiness::gather(survey))),
+    Phase::plans("control-plane", &[], ControlPlane, control_plane::plan),
+    Phase::plans("upload-config", &["kubeadm", "kubelet"], FirstControlPlane, upload_config::plan),
+    Phase::plans("kubeconfig", &[], ControlPlane, kubeconfig::plan),
+    Phase::plans("kubelet-config", &[], AnyNode, kubelet_config::plan),
+    Phase::plans("bootstrap-token", &[], FirstControlPlane, bootstrap_token::plan),
+    Phase::plans("addon", &["coredns", "kube-proxy"], ControlPlane, addon::plan),
+    Phase::plans("post-upgrade", &[], AnyNode, post_upgrade::plan),
+];

@@ -1,0 +1,30 @@
+//! Finds this host's Node, whatever `--config` holds.
+
+use serde_json::json;
+
+use crate::error::Result;
+use crate::facts::identity::{self, Clue};
+use crate::kubeadm::kubelet_config::CRI_SOCKET_ANNOTATION;
+use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
+use crate::pipeline::Survey;
+
+pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
+    let (api, request) = (survey.api()?.clone(), survey.request);
+    let Some(node) = &mut survey.facts.node else { return Ok(()) };
+    let stated = vec![
+        Clue::new("--node-name", request.node_name.as_deref().unwrap_or_default()),
+        Clue::new(format!("nodeRegistration.name in {}", request.file.name), &request.file.init.node_registration.name),
+    ];
+    let found = identity::resolve(&api, node, stated).await?;
+    node.name = found.text("/metadata/name").to_owned();
+    node.kubelet.reported = found.text("/status/nodeInfo/kubeletVersion").parse().ok();
+
+    // One annotation is all that an upgrade ever changes in a Node.
+    let socket = found["metadata"]["annotations"].get(CRI_SOCKET_ANNOTATION);
+    let annotations = socket.map_or(json!({}), |socket| json!({CRI_SOCKET_ANNOTATION: socket}));
+    let object =
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name, "annotations": annotations}});
+    survey.facts.objects.insert(ObjectRef::node(&node.name).path(), object);
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! This host and the API are usable.
+
+use std::path::{Path, PathBuf};
+
+use jiff::Timestamp;
+
+use crate::api::Api;
+use crate::api::kubeconfig::{self, Document};
+use crate::checks::{PRIVILEGED_USER, is_ignored};
+use crate::error::{Error, Result};
+use crate::facts::{self, Node};
+use crate::host::{Disk, HostLock, system};
+use crate::model::paths;
+use crate::pipeline::{Command, Survey};
+use crate::report::some_of;
+
+pub fn require_root() -> Result<()> {
+    if system::is_root() {
+        return Ok(());
+    }
+    Err(Error::refused(format!("[{PRIVILEGED_USER}] this command must run as root")).hint("run it with sudo"))
+}
+
+/// A command that changes the node holds this from before it reads anything.
+pub async fn claim_host(command: &str) -> Result<HostLock> {
+    require_root()?;
+    HostLock::take(&Disk::system(), command).await
+}
+
+pub async fn read_node() -> Result<Node> {
+    let disk = Disk::system();
+    if !disk.exists(paths::KUBELET_CONF) {
+        return Err(Error::refused(format!("this host is not a kubeadm node: it has no {}", paths::KUBELET_CONF))
+            .hint("run this on a node; from elsewhere use `upgrade plan` or `upgrade cluster`"));
+    }
+    facts::node::read(&disk).await
+}
+
+pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
+    let request = survey.request;
+    survey.facts.now = Timestamp::now();
+    if request.command == Command::Plan {
+        survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(kubeconfig::of_the_user);
+        if system::is_root() && is_for_this_node(&survey.kubeconfig) {
+            survey.facts.node = Some(read_node().await?).filter(|node| node.control_plane);
+        }
+    } else {
+        if !is_ignored(PRIVILEGED_USER, &request.ignored_checks) {
+            require_root()?;
+        }
+        let node = survey.facts.node.insert(read_node().await?);
+        let default = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
+        survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(|| PathBuf::from(default));
+    }
+    let api = Api::connect(&survey.kubeconfig).await?;
+    let server_time = api.time().await.map_err(|error| diagnose(survey, error))?;
+    if let Some((node, time)) = survey.facts.node.as_mut().zip(server_time) {
+        node.system.clock_offset_seconds = Timestamp::now().duration_since(time).as_secs();
+    }
+    survey.api = Some(if request.is_preview() { api.dry_run() } else { api });
+    Ok(())
+}
+
+/// A plan may be asked on one cluster's node about another cluster.
+fn is_for_this_node(kubeconfig: &Path) -> bool {
+    let authority = |path: &Path| {
+        let document = Document::parse(path, &Disk::system().read(path).ok()??).ok()?;
+        Some(document.get("cluster", "certificate-authority-data").to_owned())
+    };
+    let own = authority(Path::new(paths::KUBELET_CONF));
+    own.is_some() && (kubeconfig == Path::new(paths::ADMIN_CONF) || own == authority(kubeconfig))
+}
+
+/// Expired certificates show only as a refused connection, so they are looked for in the files.
+fn diagnose(survey: &Survey, error: Error) -> Error {
+    let Some(node) = &survey.facts.node else { return error };
+    let leaves = node.certificates.leaves.iter().chain(&node.kubelet.credential);
+    let expired: Vec<_> =
+        leaves.filter(|state| state.summary.not_after <= survey.facts.now).map(|state| &state.leaf.name).collect();
+    if expired.is_empty() {
+        return error;
+    }
+    Error::refused(format!("[CertificateExpiry] these certificates have expired: {}\n  {error}", some_of(expired)))
+        .hint(if node.control_plane {
+            "run `kubewinch certs renew`, which needs no API, and then this command"
+        } else {
+            "join this worker again"
+        })
+}

@@ -1,0 +1,139 @@
+//! The last stop before a change: the rest of the facts, the checks, the images, and a trial of each write.
+
+use std::path::Path;
+
+use futures::{StreamExt, stream};
+
+use super::config_fetch;
+use crate::api::{Api, WriteMode};
+use crate::checks::{self, Finding, Severity, Subject};
+use crate::engine::{lease, objects};
+use crate::error::Result;
+use crate::facts::node::Interest;
+use crate::facts::{self, cluster};
+use crate::host::Disk;
+use crate::host::cri::Runtime;
+use crate::kubeadm::addons::Addon;
+use crate::kubeadm::config_file::PullPolicy;
+use crate::kubeadm::merge::Outcome;
+use crate::kubeadm::release::Release;
+use crate::kubeadm::{kubelet_config, patches, rbac};
+use crate::model::{ObjectRef, paths};
+use crate::pipeline::{Command, Plan, Survey, Upgrade};
+use crate::report::{self, Task, edits};
+use crate::yaml;
+
+pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
+    let (api, request) = (survey.api()?.clone(), survey.request);
+    let settings = config_fetch::settings(&survey.facts, request)?;
+    let sees_cluster = survey.facts.node.as_ref().is_none_or(|node| node.control_plane);
+    let horizon = match (&request.version, request.command) {
+        (Some(version), _) => version.minor(),
+        (None, Command::Plan | Command::Capture) => Release::newest().version.minor(),
+        (None, _) => {
+            settings.cluster.kubernetes_version.parse().map_or(0, |version: crate::model::Version| version.minor())
+        }
+    };
+    let of_cluster = async {
+        let addons = Addon::ALL.into_iter().flat_map(|addon| [addon.workload(), addon.config_map()]);
+        let others = [ObjectRef::namespace("kube-system"), lease::object()];
+        // A plan shows no steps, so it spares the many reads of roles and bindings.
+        let grants = if request.command == Command::Plan { Vec::new() } else { rbac::all() };
+        let wanted = addons.chain(others).chain(grants.iter().map(ObjectRef::of));
+        if sees_cluster {
+            tokio::try_join!(cluster::objects(&api, wanted), cluster::survey(&api, horizon)).map(Some)
+        } else {
+            Ok(None)
+        }
+    };
+    let of_node = async {
+        let Some(node) = &mut survey.facts.node else { return Ok(()) };
+        let local = yaml::parse(node.file(paths::KUBELET_CONFIG).unwrap_or_default(), "").unwrap_or_default();
+        let patched = request.patches.apply(patches::KUBELET, &settings.kubelet).unwrap_or_default();
+        let named = [&local, &patched, &settings.kubelet]
+            .into_iter()
+            .flat_map(kubelet_config::named_paths)
+            .map(|(_, path)| path);
+        let paths = named.chain([Path::new(&settings.cluster.certificates_dir).join("ca.key")]).collect();
+        let interest = Interest { kubeconfig: &survey.kubeconfig, backup_folder: &request.backup_folder, paths };
+        facts::node::examine(node, &Disk::system(), interest).await
+    };
+    if let (Some((objects, cluster)), ()) = tokio::try_join!(of_cluster, of_node)? {
+        survey.facts.objects.extend(objects);
+        survey.facts.cluster = Some(cluster);
+    }
+    Ok(())
+}
+
+/// Conflicts count even where the checks are skipped: going on would mean guessing.
+pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
+    let Upgrade { request, facts, settings, running, target, destination } = upgrade;
+    let mut found = Vec::new();
+    for merge in &plan.merges {
+        for edit in merge.edits.iter().filter(|edit| edit.outcome == Outcome::Conflict) {
+            let fix = "make them agree, or decide with --on-conflict=keep-local or --on-conflict=use-config";
+            found.push(Finding::blocker(checks::LOCAL_EDITS, edits::conflict(&merge.subject, edit), fix));
+        }
+    }
+    let subject = Subject {
+        facts,
+        config: &settings.cluster,
+        kubelet_config: &settings.kubelet,
+        running: &running.version,
+        target,
+        destination,
+        steps: &plan.steps,
+        images: &plan.images,
+        allow: request.allow,
+        is_plan: request.command == Command::Plan,
+        is_preview: request.is_preview(),
+    };
+    if request.selection.runs("preflight") {
+        found.extend(checks::run(&subject, &request.ignored_checks));
+    }
+    found
+}
+
+/// Pulls the images and has the API server judge each write, storing nothing.
+pub async fn prepare(upgrade: &Upgrade<'_>, plan: &Plan, api: &Api, pull: PullPolicy, at_once: usize) -> Result<()> {
+    let request = upgrade.request;
+    let (mut found, refused) =
+        tokio::try_join!(pull_images(upgrade, plan, pull, at_once), async { Ok(try_writes(plan, api).await) })?;
+    found.extend(refused);
+    for finding in &mut found {
+        if checks::is_ignored(&finding.check, &request.ignored_checks)
+            || request.selection.skipped.contains(&"preflight".into())
+        {
+            finding.severity = Severity::Warning;
+            report::warn(finding);
+        }
+    }
+    checks::enforce(&found)
+}
+
+async fn pull_images(upgrade: &Upgrade<'_>, plan: &Plan, policy: PullPolicy, at_once: usize) -> Result<Vec<Finding>> {
+    let Some(node) = upgrade.node() else { return Ok(Vec::new()) };
+    let runtime = Runtime::at(&node.cri_socket)?;
+    let fetch = async |image: &String| {
+        let is_present = runtime.image_names(image).await.is_ok_and(|names| !names.is_empty());
+        let reason = match policy {
+            PullPolicy::IfNotPresent | PullPolicy::Never if is_present => return None,
+            PullPolicy::Never => "it is not on the node, and imagePullPolicy is Never".to_owned(),
+            _ => Task::run(format!("pull {image}"), async |_| runtime.pull(image).await).await.err()?.cause,
+        };
+        let field = if image.contains("coredns") { "dns.imageRepository" } else { "imageRepository" };
+        let fix = format!(
+            "check the version, the registry and {field} in kubeadm-config, or import the image into the runtime"
+        );
+        Some(Finding::blocker(checks::IMAGE_PULL, format!("cannot get {image}: {reason}"), fix))
+    };
+    Ok(stream::iter(&plan.images).map(fetch).buffered(at_once).filter_map(std::future::ready).collect().await)
+}
+
+async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
+    let trials = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
+    let refusals = futures::future::join_all(trials).await.into_iter().filter_map(Result::err);
+    refusals
+        .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "mend or lift what refuses this write"))
+        .collect()
+}

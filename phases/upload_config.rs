@@ -1,0 +1,46 @@
+//! Stores the configuration for the other nodes. Labels, annotations and other keys stay.
+
+use serde_json::json;
+
+use super::config_fetch::{KUBEADM, KUBELET};
+use crate::error::Result;
+use crate::kubeadm::{kubelet_config, meaning, rbac, with_component_config};
+use crate::model::json::JsonExt;
+use crate::model::{ObjectRef, Version};
+use crate::pipeline::{Plan, Upgrade};
+use crate::yaml;
+
+pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
+    let Upgrade { facts, settings, target, .. } = upgrade;
+    let stored_version = settings.stored.as_ref().and_then(|stored| stored.kubernetes_version.parse::<Version>().ok());
+
+    if upgrade.request.selection.plans("upload-config/kubeadm") {
+        let is_same = settings
+            .stored
+            .as_ref()
+            .is_some_and(|stored| meaning::same(&stored.comparable(), &settings.cluster.comparable()));
+        if !is_same || stored_version.as_ref() != Some(&target.version) {
+            let live = facts.object(&ObjectRef::config_map(KUBEADM.0));
+            let empty = json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": KUBEADM.0, "namespace": "kube-system"}});
+            let mut wanted = live.cloned().unwrap_or(empty);
+            wanted
+                .mapping(&["data"])
+                .insert(KUBEADM.1.into(), yaml::to_string(&settings.cluster.stored_form(target)).into());
+            plan.put(live, wanted);
+        }
+        plan.grant(facts, rbac::kubeadm_config());
+    }
+
+    if upgrade.request.selection.plans("upload-config/kubelet") {
+        // New defaults come only with a new minor.
+        let defaulted = kubelet_config::defaulted(&settings.kubelet, &settings.cluster, target);
+        if let Some(live) = facts.object(&ObjectRef::config_map(KUBELET.0))
+            && stored_version.is_none_or(|stored| stored.minor() != target.version.minor())
+            && defaulted != settings.kubelet
+        {
+            plan.put(Some(live), with_component_config(live, KUBELET.1, yaml::to_string(&defaulted)));
+        }
+        plan.grant(facts, rbac::kubelet_config());
+    }
+    Ok(())
+}

@@ -1,0 +1,164 @@
+//! Release files: where they come from, their checksums, the cache and the bundle.
+
+pub mod bundle;
+mod s3;
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use aws_lc_rs::digest;
+
+use crate::api::web::{self, Trust};
+use crate::error::{Context, Error, Result};
+use crate::host::Disk;
+use crate::kubeadm::hex;
+use crate::model::Version;
+
+pub const DEFAULT_SOURCE: &str = "https://dl.k8s.io/release";
+pub const PROGRAMS: [&str; 3] = ["kubelet", "kubeadm", "kubectl"];
+/// Several times the largest release file. It bounds what a wrong server can make us store.
+const LARGEST_FILE: u64 = 1 << 30;
+
+/// A tree that is laid out like Kubernetes' release server.
+pub struct Source {
+    name: String,
+    place: Place,
+}
+
+enum Place {
+    Web(String),
+    S3(Box<s3::Store>),
+    /// A bundle's folder lasts as long as its guard.
+    Folder(PathBuf, #[expect(dead_code, reason = "held for its drop")] Option<tempfile::TempDir>),
+}
+
+/// A file whose content has been checked.
+#[derive(Clone, Debug)]
+pub struct Asset {
+    pub path: PathBuf,
+    pub sha256: String,
+}
+
+pub fn default_cache() -> PathBuf {
+    let home = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty()).map(PathBuf::from);
+    home.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")).join("kubewinch")
+}
+
+pub fn release_path(version: &Version, architecture: &str, program: &str) -> String {
+    format!("{version}/bin/linux/{architecture}/{program}")
+}
+
+impl Source {
+    pub fn open(name: &str, cache: &Path) -> Result<Self> {
+        let place = match name.split_once("://") {
+            Some(("http" | "https", _)) => Place::Web(name.trim_end_matches('/').to_owned()),
+            Some(("s3", rest)) => {
+                Place::S3(Box::new(s3::Store::from_environment(rest, &|name| std::env::var(name).ok())?))
+            }
+            None if Path::new(name).is_dir() => Place::Folder(name.into(), None),
+            None if Path::new(name).is_file() => {
+                let folder = bundle::unpack(Path::new(name), cache)?;
+                Place::Folder(folder.path().to_owned(), Some(folder))
+            }
+            _ => {
+                return Err(Error::invalid(format!("the release source {name} does not exist"))
+                    .hint("give an HTTP(S) URL, a folder, a .tar.gz bundle or s3://BUCKET/PREFIX"));
+            }
+        };
+        Ok(Self { name: name.trim_end_matches('/').to_owned(), place })
+    }
+
+    async fn read(&self, path: &str, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let outcome = match &self.place {
+            Place::Web(base) => web::download(&format!("{base}/{path}"), Trust::Internet, sink).await,
+            Place::S3(store) => web::download(&store.signed_url(path), Trust::Internet, sink).await,
+            Place::Folder(folder, _) => read_file(&folder.join(path), sink),
+        };
+        outcome.map_err(|error| {
+            let hint = "check the version and --release-source, which names the level that holds vX.Y.Z/";
+            error.within(format!("cannot read {}/{path}", self.name)).or_hint(hint)
+        })
+    }
+
+    /// The first word of a small file.
+    async fn word(&self, path: &str) -> Result<String> {
+        let mut bytes = Vec::new();
+        let mut keep = |more: &[u8]| {
+            bytes.extend_from_slice(more);
+            if bytes.len() > 4096 { Err(Error::failed("it is too long")) } else { Ok(()) }
+        };
+        self.read(path, &mut keep).await?;
+        Ok(String::from_utf8_lossy(&bytes)
+            .trim_start_matches('\u{feff}')
+            .split_whitespace()
+            .next()
+            .unwrap_or_default()
+            .to_owned())
+    }
+
+    /// The newest release of a minor.
+    pub async fn stable(&self, minor: u64) -> Result<Version> {
+        let found = match &self.place {
+            Place::Folder(folder, _) => {
+                let names = Disk::system().list(folder)?;
+                let versions = names.iter().filter_map(|path| path.file_name()?.to_str()?.parse::<Version>().ok());
+                versions.filter(|version| version.minor() == minor && version.pre_release().is_empty()).max()
+            }
+            _ => self.word(&format!("stable-1.{minor}.txt")).await?.parse().ok(),
+        };
+        found
+            .filter(|version| version.series() == (1, minor))
+            .ok_or_else(|| Error::failed(format!("{} has no release of 1.{minor}", self.name)))
+    }
+
+    /// The file in the cache, which holds it under its checksum.
+    pub async fn fetch(&self, path: &str, cache: &Path) -> Result<Asset> {
+        let sha256 = self.word(&format!("{path}.sha256")).await?.to_lowercase();
+        if sha256.len() != 64 || !sha256.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return Err(
+                Error::failed(format!("{}/{path}.sha256 holds no SHA-256", self.name)).hint("copy that file again")
+            );
+        }
+        let cached = cache.join("sha256").join(&sha256);
+        if let Ok(asset) = Asset::of(&cached)
+            && asset.sha256 == sha256
+        {
+            return Ok(asset);
+        }
+        let (mut draft, mut hash, mut size) =
+            (Disk::system().draft(&cached, 0o644)?, digest::Context::new(&digest::SHA256), 0);
+        let mut store = |bytes: &[u8]| {
+            hash.update(bytes);
+            size += bytes.len() as u64;
+            if size > LARGEST_FILE { Err(Error::failed("it is far too large")) } else { draft.append(bytes) }
+        };
+        self.read(path, &mut store).await?;
+        if hex(hash.finish().as_ref()) != sha256 {
+            return Err(Error::failed(format!("{}/{path} does not match its SHA-256 checksum", self.name))
+                .hint("the source is damaged or has been tampered with; copy the release to it again"));
+        }
+        draft.commit()?;
+        Ok(Asset { path: cached, sha256 })
+    }
+}
+
+impl Asset {
+    pub fn of(path: &Path) -> Result<Self> {
+        let mut hash = digest::Context::new(&digest::SHA256);
+        let mut add = |bytes: &[u8]| {
+            hash.update(bytes);
+            Ok(())
+        };
+        read_file(path, &mut add).map_err(|error| error.within(path.display()))?;
+        Ok(Self { path: path.to_owned(), sha256: hex(hash.finish().as_ref()) })
+    }
+}
+
+fn read_file(path: &Path, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let (mut file, mut buffer) = (File::open(path).map_err(Error::failed)?, vec![0; 1 << 16]);
+    while let count @ 1.. = file.read(&mut buffer).context("reading")? {
+        sink(&buffer[..count])?;
+    }
+    Ok(())
+}

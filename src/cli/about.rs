@@ -1,0 +1,50 @@
+//! `version`, `completion` and the man pages.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::args::VersionForm;
+use super::args::shared::Form;
+use crate::error::{Context, Result};
+use crate::kubeadm::release::Release;
+use crate::report;
+
+pub const VERSION: &str = concat!("v", env!("CARGO_PKG_VERSION"));
+
+pub fn version(form: VersionForm) -> Result<()> {
+    let minors = |tried: bool| -> Vec<_> {
+        let targets =
+            Release::all().filter(|release| Release::target(&release.version).is_ok() && release.tried() == tried);
+        targets.map(|release| format!("1.{}", release.version.minor())).collect()
+    };
+    let document = json!({"version": VERSION, "triedMinors": minors(true), "untriedMinors": minors(false)});
+    let text = || match form {
+        VersionForm::Short => VERSION.to_owned(),
+        _ => format!(
+            "kubewinch {VERSION}\nUpgrades to {}; untried: {}",
+            minors(true).join(", "),
+            minors(false).join(", ")
+        ),
+    };
+    let form = match form {
+        VersionForm::Json => Form::Json,
+        VersionForm::Yaml => Form::Yaml,
+        VersionForm::Text | VersionForm::Short => Form::Text,
+    };
+    super::print(form, &document, text);
+    Ok(())
+}
+
+pub fn completion(shell: clap_complete::Shell) -> Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut super::definition(), "kubewinch", &mut script);
+    report::result(String::from_utf8_lossy(&script));
+    Ok(())
+}
+
+pub fn man_pages(folder: &Path) -> Result<()> {
+    std::fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(super::definition(), folder))
+        .context(folder.display())
+}

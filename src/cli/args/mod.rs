@@ -1,0 +1,145 @@
+//! The command line. Doc comments here are the help text.
+
+pub mod shared;
+pub mod upgrade;
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+
+use self::shared::{Connection, ReleaseSource};
+use crate::model::Version;
+
+/// Upgrades Kubernetes clusters that kubeadm built
+#[derive(Parser)]
+#[command(name = "kubewinch", version, max_term_width = 100, args_override_self = true)]
+#[command(after_help = "Examples:
+  kubewinch upgrade plan                  what is available, and what is in the way
+  kubewinch upgrade apply v1.34.3         upgrade the first control plane
+  kubewinch upgrade cluster v1.34.3       upgrade every node, over SSH
+
+Exit status: 0 done, 1 failed or bad usage, 2 refused by a check, 3 invalid configuration.")]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten, next_help_heading = "Global options")]
+    pub global: Global,
+}
+
+#[derive(Args)]
+pub struct Global {
+    /// Above 0, log each step and each wait
+    #[arg(
+        short = 'v',
+        long = "v",
+        value_name = "LEVEL",
+        global = true,
+        default_value_t = 0,
+        hide_default_value = true
+    )]
+    pub verbosity: u8,
+    /// Work on the host whose root is this folder, by chroot
+    #[arg(long, value_name = "DIR", global = true)]
+    pub rootfs: Option<PathBuf>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Plan, preview, carry out or undo an upgrade
+    #[command(subcommand, after_help = "Example:\n  kubewinch upgrade apply v1.34.3 --dry-run")]
+    Upgrade(Box<upgrade::Command>),
+    /// Show or renew a control plane's certificates; works while the API is down
+    #[command(subcommand, after_help = "Example:\n  kubewinch certs check-expiration")]
+    Certs(Certs),
+    /// Save what an upgrade reads on this node, without secrets, to rehearse elsewhere with --from
+    #[command(after_help = "Example:\n  kubewinch capture ./cp1 && kubewinch upgrade plan --from ./cp1")]
+    Capture(Capture),
+    /// Pack release files into one archive for an air gap, and list the images to mirror
+    #[command(after_help = "Example:\n  kubewinch bundle v1.33.4 v1.34.3 --file kubernetes.tar.gz")]
+    Bundle(Bundle),
+    /// Print kubewinch's version and the releases that it knows
+    #[command(after_help = "Example:\n  kubewinch version -o short")]
+    Version {
+        #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
+        /// The form of the output
+        output: VersionForm,
+    },
+    /// Print a completion script for a shell
+    #[command(after_help = "Example:\n  kubewinch completion bash > /etc/bash_completion.d/kubewinch")]
+    Completion {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Man { folder: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum VersionForm {
+    Text,
+    Short,
+    Json,
+    Yaml,
+}
+
+#[derive(Subcommand)]
+pub enum Certs {
+    /// List each certificate and when it expires
+    #[command(after_help = "Example:\n  kubewinch certs check-expiration -o json")]
+    CheckExpiration {
+        #[command(flatten)]
+        output: shared::Output,
+    },
+    /// Sign certificates again, and restart the components that must reload them
+    #[command(after_help = "Example:\n  kubewinch certs renew apiserver admin.conf")]
+    Renew {
+        /// Names from check-expiration [default: all]
+        names: Vec<String>,
+    },
+}
+
+#[derive(Args)]
+pub struct Capture {
+    /// The folder to write into
+    #[arg(value_name = "DIR")]
+    pub folder: PathBuf,
+    #[command(flatten)]
+    pub connection: Connection,
+}
+
+#[derive(Args)]
+pub struct Bundle {
+    /// The releases to pack; give one for each minor on the way
+    #[arg(required = true, value_name = "VERSION")]
+    pub versions: Vec<Version>,
+    /// The archive to write [default: kubernetes-VERSION.tar.gz]
+    #[arg(long)]
+    pub file: Option<PathBuf>,
+    /// The nodes' architectures
+    #[arg(long, value_delimiter = ',', default_value = "amd64", value_parser = ["amd64", "arm64", "ppc64le", "s390x"])]
+    pub arch: Vec<String>,
+    #[command(flatten)]
+    pub source: ReleaseSource,
+}
+
+/// kubeadm takes klog's flags. They shape a log that kubewinch does not write, so they are accepted and do nothing.
+pub fn ignored_flags() -> impl Iterator<Item = clap::Arg> {
+    let valued = ["vmodule", "log-file", "log-file-max-size", "log-dir", "log-backtrace-at", "stderrthreshold"];
+    let switches =
+        ["add-dir-header", "one-output", "skip-headers", "skip-log-headers", "logtostderr", "alsologtostderr"];
+    let flag = |name: &'static str| clap::Arg::new(name).long(name).global(true).hide(true);
+    valued.map(flag).into_iter().chain(switches.map(move |name| flag(name).switch()))
+}
+
+pub trait Switch {
+    /// A boolean as Go's flags take it: `--name`, or `--name=false`.
+    fn switch(self) -> Self;
+}
+
+impl Switch for clap::Arg {
+    fn switch(self) -> Self {
+        let flag = self.action(clap::ArgAction::Set).num_args(0..=1).require_equals(true).default_missing_value("true");
+        flag.value_name("BOOL").value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true)
+    }
+}

@@ -1,0 +1,117 @@
+//! Flags that several commands take.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::Switch;
+use crate::assets;
+use crate::kubeadm::go_duration;
+
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let parsed = if text == "0" { Some(Duration::ZERO) } else { go_duration(text).map(|span| span.unsigned_abs()) };
+    parsed
+        .filter(|span| span.as_secs() <= 7 * 24 * 3600)
+        .ok_or("give a duration such as 500ms, 30s or 5m, of at most a week")
+}
+
+#[derive(Args, Default)]
+pub struct Connection {
+    /// The kubeconfig [default: admin.conf, or kubelet.conf on a worker]
+    #[arg(long, value_name = "FILE")]
+    pub kubeconfig: Option<PathBuf>,
+    /// Confirm this host's Node; normally the kubelet's credential names it
+    #[arg(long, value_name = "NAME")]
+    pub node_name: Option<String>,
+}
+
+/// What decides the files and objects that an upgrade generates.
+#[derive(Args, Default)]
+pub struct Generation {
+    /// A kubeadm configuration file. Normally not needed: the configuration is read from the cluster
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Apply and store the ClusterConfiguration in --config, where it differs from the cluster's
+    #[arg(long, requires = "config")]
+    pub reconfigure: bool,
+    /// A folder of kubeadm patches, each named TARGET[SUFFIX][+strategic|merge|json].yaml
+    #[arg(long, value_name = "DIR")]
+    pub patches: Option<PathBuf>,
+    /// Who wins where a local edit and the configuration disagree [default: stop and show both]
+    #[arg(long, value_enum, value_name = "SIDE")]
+    pub on_conflict: Option<Side>,
+    /// Drop every local edit, as kubeadm does
+    #[arg(long, conflicts_with = "on_conflict")]
+    pub reset_local_edits: bool,
+    /// Upgrade a stacked etcd [default: true]
+    #[arg(long, switch())]
+    pub etcd_upgrade: Option<bool>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Side {
+    KeepLocal,
+    UseConfig,
+}
+
+#[derive(Args, Default)]
+pub struct Rehearsal {
+    /// Read a capture in place of the cluster; needs no root
+    #[arg(long = "from", value_name = "DIR")]
+    pub capture: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub struct Checks {
+    /// Checks whose blockers become warnings, by name, or `all`
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    pub ignore_preflight_errors: Vec<String>,
+}
+
+#[derive(Args, Default)]
+pub struct Targets {
+    /// Allow an alpha, a beta or a release candidate
+    #[arg(long, switch())]
+    pub allow_experimental_upgrades: Option<bool>,
+    /// Allow a release candidate
+    #[arg(long, switch())]
+    pub allow_release_candidate_upgrades: Option<bool>,
+    /// Print the ClusterConfiguration that is used
+    #[arg(long, switch())]
+    pub print_config: Option<bool>,
+}
+
+#[derive(Args)]
+pub struct Output {
+    /// The form of the output
+    #[arg(short = 'o', long = "output", value_enum, default_value = "text")]
+    pub form: Form,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Form {
+    Text,
+    Json,
+    Yaml,
+}
+
+#[derive(Args)]
+pub struct ReleaseSource {
+    /// Where releases come from: an HTTP(S) URL, a folder, a .tar.gz bundle or s3://BUCKET/PREFIX
+    #[arg(long, value_name = "SOURCE", default_value = assets::DEFAULT_SOURCE)]
+    release_source: String,
+    /// Where checked files are kept [default: ~/.cache/kubewinch]
+    #[arg(long, value_name = "DIR")]
+    cache_dir: Option<PathBuf>,
+}
+
+impl ReleaseSource {
+    pub fn cache(&self) -> PathBuf {
+        self.cache_dir.clone().unwrap_or_else(assets::default_cache)
+    }
+
+    pub fn open(&self) -> crate::error::Result<assets::Source> {
+        assets::Source::open(&self.release_source, &self.cache())
+    }
+}

@@ -1,0 +1,40 @@
+//! `bundle`.
+
+use std::collections::BTreeSet;
+
+use super::args::Bundle;
+use crate::assets::{self, PROGRAMS, bundle};
+use crate::error::Result;
+use crate::kubeadm::cluster_config::ClusterConfig;
+use crate::kubeadm::release::Release;
+use crate::model::Component;
+use crate::report::{self, Task};
+
+pub async fn run(args: Bundle) -> Result<()> {
+    let releases =
+        args.versions.iter().collect::<BTreeSet<_>>().into_iter().map(Release::target).collect::<Result<Vec<_>>>()?;
+    let (source, cache) = (args.source.open()?, args.source.cache());
+    let (mut files, mut images, stock) = (Vec::new(), BTreeSet::new(), ClusterConfig::default().bare());
+    for release in &releases {
+        for path in args
+            .arch
+            .iter()
+            .flat_map(|arch| PROGRAMS.map(|program| assets::release_path(&release.version, arch, program)))
+        {
+            let asset = Task::run(format!("fetch {path}"), async |_| source.fetch(&path, &cache).await).await?;
+            files.push((path, asset));
+        }
+        images.extend(Component::ALL.map(|component| stock.image(component, release)));
+        images.extend([
+            stock.kubernetes_image("kube-proxy", &release.version),
+            stock.coredns_image(release),
+            stock.pause_image(release),
+        ]);
+    }
+    let newest = args.versions.iter().max().map(ToString::to_string).unwrap_or_default();
+    let file = args.file.unwrap_or_else(|| format!("kubernetes-{newest}.tar.gz").into());
+    Task::run(format!("write {}", file.display()), async |_| bundle::pack(&files, &file)).await?;
+    report::note("Mirror these images to your registry:");
+    images.iter().for_each(report::result);
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! kubeadm's `UpgradePlan`, with kubewinch's additions in fields of their own.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::cli::apply::Proposal;
+use crate::kubeadm::addons::Addon;
+use crate::kubeadm::merge::Outcome;
+use crate::kubeadm::release::Release;
+use crate::kubeadm::skew;
+use crate::model::json::JsonExt;
+use crate::model::{Component, Image};
+use crate::pipeline::Upgrade;
+use crate::report::edits;
+use crate::yaml;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Row {
+    pub name: &'static str,
+    pub current_version: String,
+    pub new_version: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub node_name: String,
+}
+
+/// In kubeadm's order. What a run would leave alone is shown as staying.
+pub fn rows(upgrade: &Upgrade, target: &Release) -> Vec<Row> {
+    let (facts, config, version) = (upgrade.facts, upgrade.config(), target.version.to_string());
+    let tag = |image: &str| Image::parse(image).tag().to_owned();
+    let newer = |current: &str, wanted: String| {
+        let numbers = |tag: &str| crate::model::Version::from_tag(tag).map(|version| version.numbers());
+        if numbers(current) > numbers(&wanted) { current.to_owned() } else { wanted }
+    };
+    let mut rows = Vec::new();
+    let mut add = |name, mut found: Vec<(String, String)>, new: &dyn Fn(&str) -> String| {
+        found.sort();
+        rows.extend(found.into_iter().map(|(current, node_name)| Row {
+            name,
+            new_version: new(&current),
+            current_version: current,
+            node_name,
+        }));
+    };
+    let pods =
+        |component| facts.mirror_pods(component).map(|(node, pod)| (tag(pod.image()), node.to_owned())).collect();
+    let addon =
+        |addon: Addon| facts.object(&addon.workload()).map(|workload| tag(addon.container(workload).text("/image")));
+    if facts.nodes().iter().any(|node| node.kubelet != version) {
+        add("kubelet", facts.nodes().iter().map(|node| (node.kubelet.clone(), node.name.clone())).collect(), &|_| {
+            version.clone()
+        });
+    }
+    for component in Component::KUBERNETES {
+        add(component.name(), pods(component), &|_| version.clone());
+    }
+    let proxy = addon(Addon::KubeProxy).map(|tag| (tag.trim_start_matches('v').to_owned(), String::new()));
+    add("kube-proxy", proxy.into_iter().collect(), &|_| version.clone());
+    let dns = addon(Addon::CoreDns).map(|tag| (tag, String::new()));
+    add("CoreDNS", dns.into_iter().collect(), &|current| newer(current, tag(&config.coredns_image(target))));
+    let etcd = |current: &str| match upgrade.request.etcd_upgrade && config.etcd.external.is_none() {
+        true => newer(current, tag(&config.image(Component::Etcd, target))),
+        false => current.to_owned(),
+    };
+    add("etcd", pods(Component::Etcd), &etcd);
+    rows
+}
+
+pub fn build(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]) -> Value {
+    let running = &upgrade.running.version;
+    let offer = |target: &Release| {
+        let in_series = upgrade.request.version.is_some() || target.version.minor() == running.minor();
+        json!({
+            "description": if in_series { format!("version in the v1.{} series", running.minor()) } else { "stable version".into() },
+            "components": rows(upgrade, target),
+            "version": target.version,
+            "path": skew::path(running, &target.version),
+            "tried": target.tried(),
+        })
+    };
+    let proxy = upgrade
+        .facts
+        .object(&Addon::KubeProxy.config_map())
+        .and_then(|found| yaml::parse(found["data"]["config.conf"].text(""), "").ok());
+    let configs = [
+        ("kubeproxy.config.k8s.io", "v1alpha1", proxy.unwrap_or_default()),
+        ("kubelet.config.k8s.io", "v1beta1", upgrade.settings.kubelet.clone()),
+    ];
+    let config_versions = configs.map(|(group, preferred, document)| {
+        let current = document.text("/apiVersion").rsplit('/').next().unwrap_or_default();
+        json!({"group": group, "currentVersion": current, "preferredVersion": preferred, "manualUpgradeRequired": !["", preferred].contains(&current)})
+    });
+    let local_edits = plan.merges.iter().flat_map(|merge| {
+        merge.edits.iter().map(|edit| {
+            let outcome = match edit.outcome {
+                Outcome::Kept => "kept",
+                Outcome::Dropped => "dropped",
+                Outcome::Conflict => "conflict",
+            };
+            json!({"subject": merge.subject, "path": edit.path, "value": edits::value(edit, &edit.local), "outcome": outcome})
+        })
+    });
+    json!({
+        "kind": "UpgradePlan",
+        "apiVersion": "output.kubeadm.k8s.io/v1alpha3",
+        "availableUpgrades": offers.iter().map(offer).collect::<Vec<_>>(),
+        "configVersions": config_versions,
+        "clusterVersion": running,
+        "findings": findings,
+        "localEdits": local_edits.collect::<Vec<_>>(),
+    })
+}

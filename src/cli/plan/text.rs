@@ -1,0 +1,76 @@
+//! The plan, for a person.
+
+use console::style;
+
+use super::document::{Row, rows};
+use crate::checks::Severity;
+use crate::cli::apply::Proposal;
+use crate::cli::preview::{self, marked, section};
+use crate::kubeadm::release::Release;
+use crate::kubeadm::skew;
+use crate::pipeline::Upgrade;
+use crate::report::{count, fold, some_of, table};
+
+pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]) -> String {
+    let running = &upgrade.running.version;
+    let mut parts = vec![format!("The cluster runs {}.", style(running).bold())];
+    for target in offers {
+        let hops: Vec<_> =
+            skew::path(running, &target.version).iter().map(|hop| marked(&Release::nearest(hop))).collect();
+        parts.extend(section(&format!("{running} → {}", hops.join(" → ")), [versions(upgrade, target)]));
+    }
+    parts.extend(preview::untouched(plan));
+    let titles = [
+        (Severity::Blocker, "Blockers"),
+        (Severity::Warning, "Warnings"),
+        (Severity::Advice, "Notes"),
+        (Severity::Unchecked, "Not checked"),
+    ];
+    for (severity, title) in titles {
+        let found = findings.iter().filter(|finding| finding.severity == severity);
+        parts.extend(section(
+            title,
+            found.map(|finding| {
+                format!("{}\n{}", fold(&finding.to_string(), 2, 4), fold(&format!("fix: {}", finding.fix), 4, 9))
+            }),
+        ));
+    }
+    let blockers = findings.iter().filter(|finding| finding.severity == Severity::Blocker).count();
+    let verdict =
+        if blockers == 0 { style("No blocker".to_owned()).green() } else { style(count(blockers, "blocker")).red() };
+    parts.push(format!("\n{verdict} for {}.", upgrade.destination.version));
+    parts.extend(next_commands(upgrade, offers));
+    parts.join("\n")
+}
+
+/// Nodes that share a version share a line, so that the table stays short in a large cluster.
+fn versions(upgrade: &Upgrade, target: &Release) -> String {
+    let rows = rows(upgrade, target);
+    let line = |group: &[Row]| {
+        let Row { name, current_version, new_version, node_name } = &group[0];
+        let nodes = if group.len() == 1 { node_name.clone() } else { count(group.len(), "node") };
+        let current = if *name == "kube-proxy" { format!("v{current_version}") } else { current_version.clone() };
+        [name.to_string(), nodes, current, new_version.clone()]
+    };
+    let groups = rows.chunk_by(|a, b| (a.name, &a.current_version) == (b.name, &b.current_version));
+    table::render(["COMPONENT", "NODE", "CURRENT", "TARGET"], groups.map(line))
+}
+
+fn next_commands(upgrade: &Upgrade, offers: &[Release]) -> Option<String> {
+    let (versions, running) = (upgrade.facts.api_server_versions(), &upgrade.running.version);
+    let newest = versions.values().max().unwrap_or(running);
+    let behind: Vec<_> = versions.iter().filter(|(_, version)| *version < newest).map(|(node, _)| node).collect();
+    if !behind.is_empty() {
+        return Some(format!(
+            "First finish the upgrade to {newest}: run `kubewinch upgrade node` on {}.",
+            some_of(behind)
+        ));
+    }
+    if offers.is_empty() {
+        return Some("No newer release is known.".to_owned());
+    }
+    let (first, last) = (&upgrade.target.version, &upgrade.destination.version);
+    Some(format!(
+        "Next, on a control plane:   kubewinch upgrade apply {first}\nOr for every node at once:  kubewinch upgrade cluster {last}"
+    ))
+}

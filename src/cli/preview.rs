@@ -1,0 +1,143 @@
+//! A plan, told to a person.
+
+use std::time::Duration;
+
+use console::style;
+
+use super::apply::Proposal;
+use crate::checks::{Finding, Severity};
+use crate::kubeadm::merge::Outcome;
+use crate::kubeadm::release::Release;
+use crate::model::Step;
+use crate::pipeline::{Command, Plan, Upgrade};
+use crate::report::diff::{Change, coloured};
+use crate::report::{self, count, edits, fold};
+use crate::{redact, yaml};
+
+pub fn marked(release: &Release) -> String {
+    format!("{}{}", release.version, if release.tried() { "" } else { " (untried)" })
+}
+
+/// The node, the versions, what stays as it is, and the warnings.
+pub fn introduce(Proposal { upgrade, plan, findings }: &Proposal) {
+    if let Some(node) = upgrade.node() {
+        let role = if node.control_plane { "control plane" } else { "worker" };
+        let (from, to) = (&upgrade.running.version, marked(&upgrade.target));
+        report::result(format!("{} ({role}): {from} → {to}", style(&node.name).bold()));
+    }
+    configuration(upgrade).into_iter().chain(untouched(plan)).for_each(report::result);
+    upgrade.settings.warnings.iter().for_each(report::warn);
+    findings.iter().for_each(mention);
+}
+
+pub fn configuration(upgrade: &Upgrade) -> Option<String> {
+    let mut document = upgrade.request.print_config.then(|| upgrade.config().stored_form(&upgrade.running))?;
+    redact::document(&mut document);
+    Some(yaml::to_string(&document))
+}
+
+fn mention(finding: &Finding) {
+    match finding.severity {
+        Severity::Blocker => {}
+        Severity::Warning => report::warn(format!("{finding}\n  fix: {}", finding.fix)),
+        Severity::Advice => report::note(format!("note: {finding}")),
+        Severity::Unchecked => report::note(format!("not checked: {finding}")),
+    }
+}
+
+/// Local edits by what becomes of them, and what the run leaves alone.
+pub fn untouched(plan: &Plan) -> Option<String> {
+    let mut lines = Vec::new();
+    for (title, outcome) in [("Kept local edits", Outcome::Kept), ("Dropped local edits", Outcome::Dropped)] {
+        let of_subject = |merge: &crate::pipeline::Merge| {
+            let found: Vec<_> = merge
+                .edits
+                .iter()
+                .filter(|edit| edit.outcome == outcome)
+                .map(|edit| format!("    {}", edits::summary(edit)))
+                .collect();
+            (!found.is_empty()).then(|| format!("  {}\n{}", merge.subject, found.join("\n")))
+        };
+        lines.extend(section(title, plan.merges.iter().filter_map(of_subject)));
+    }
+    lines.extend(section("Left alone", plan.notes.iter().map(|note| fold(note, 2, 4))));
+    (!lines.is_empty()).then(|| lines.join("\n"))
+}
+
+pub fn section(title: &str, lines: impl IntoIterator<Item = String>) -> Option<String> {
+    let lines: Vec<_> = lines.into_iter().collect();
+    (!lines.is_empty()).then(|| format!("\n{}\n{}", style(title).bold(), lines.join("\n")))
+}
+
+/// The steps by phase, with the lines that each changes if asked.
+pub fn steps(plan: &Plan, with_diffs: bool) -> String {
+    let of_phase = |(phase, steps): (&str, &[Step])| {
+        let mut lines = Vec::new();
+        let changes: Vec<_> = steps.iter().filter(|step| step.is_change()).collect();
+        for group in changes.chunk_by(|a, b| a.renews().is_some() && b.renews().is_some()) {
+            let renewed: Vec<_> =
+                group.iter().filter_map(|step| step.renews()).map(|leaf| leaf.name.as_str()).collect();
+            lines.push(fold(
+                &if renewed.len() > 1 {
+                    format!("renew certificates {}", renewed.join(", "))
+                } else {
+                    group[0].describe()
+                },
+                2,
+                4,
+            ));
+            for change in Change::all_in(group[0]).iter().filter(|_| with_diffs) {
+                lines.extend((!group[0].swaps().is_empty()).then(|| format!("    {}", style(&change.subject).dim())));
+                lines.extend(change.excerpt(0).iter().map(|line| format!("    {}", coloured(line))));
+            }
+        }
+        section(phase, lines)
+    };
+    plan.by_phase().filter_map(of_phase).collect::<Vec<_>>().join("\n")
+}
+
+pub fn dry_run(Proposal { upgrade, plan, .. }: &Proposal) -> String {
+    if plan.steps.is_empty() || upgrade.request.selection.is_preflight_only() {
+        return "Nothing to change.".to_owned();
+    }
+    let absent =
+        plan.images.iter().filter(|image| upgrade.node().is_some_and(|node| !node.system.images.contains(*image)));
+    let pulls =
+        section("preflight", absent.map(|image| format!("  pull {image}"))).map(|text| text + "\n").unwrap_or_default();
+    let changes = count(plan.steps.iter().filter(|step| step.is_change()).count(), "change");
+    format!("{pulls}{}\n\nDry run: {changes} planned, none made.", steps(plan, true))
+}
+
+/// What was achieved, and what to do next.
+pub fn closing(upgrade: &Upgrade, took: Duration) -> String {
+    let (target, seconds) = (&upgrade.target.version, took.as_secs_f64());
+    let Some(node) = upgrade.node().filter(|_| upgrade.request.selection.only.is_none()) else {
+        return format!("Done in {seconds:.1} s.");
+    };
+    let done = if node.control_plane {
+        format!("The control plane on {} runs {target}", node.name)
+    } else {
+        format!("The kubelet's files on {} are ready for {target}", node.name)
+    };
+    let versions = upgrade.facts.api_server_versions();
+    let behind: Vec<_> = versions
+        .iter()
+        .filter(|(name, version)| **name != node.name && *version != target)
+        .map(|(name, _)| name)
+        .collect();
+    let next = match upgrade.request.command {
+        _ if !behind.is_empty() => {
+            format!("run `kubewinch upgrade node` on {}, one at a time.", report::some_of(behind))
+        }
+        _ if node.kubelet.reported.as_ref() == Some(target) => {
+            "restart this node's kubelet if its files have changed.".to_owned()
+        }
+        Command::Node if !node.control_plane => {
+            format!("drain this node, install kubelet {target}, restart it and uncordon.")
+        }
+        _ => format!(
+            "the kubelets. `kubewinch upgrade cluster {target}` rolls them; by hand, run `kubewinch upgrade node` on each worker, then drain it and install the kubelet."
+        ),
+    };
+    format!("\n{} ({seconds:.1} s).\n{}", style(done).green().bold(), fold(&format!("Next: {next}"), 0, 0))
+}

@@ -1,0 +1,186 @@
+//! `upgrade status`, `upgrade rollback`, and finishing an interrupted run. None of them needs the API.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::apply::execute;
+use super::args::shared::Form;
+use super::args::upgrade::Rollback;
+use super::request::Order;
+use crate::api::Api;
+use crate::engine::journal::{Journal, Progress, State};
+use crate::engine::lease::Claim;
+use crate::engine::machine::{Machine, ThisMachine};
+use crate::engine::undo;
+use crate::error::{Error, Kind, Result};
+use crate::facts::cluster::ListedNode;
+use crate::host::{Disk, HostLock};
+use crate::model::{Component, Version};
+use crate::phases::preflight;
+use crate::pipeline::Request;
+use crate::report::{self, count, some_of};
+
+pub fn status(form: Form) -> Result<()> {
+    preflight::require_root()?;
+    let disk = Disk::system();
+    let (holder, journal) = (HostLock::holder(&disk), Journal::load(&disk)?);
+    let (state, advice) = match journal.as_ref().map(|journal| journal.state) {
+        _ if holder.is_some() => ("running", ""),
+        None => ("none", "No upgrade has run on this node."),
+        Some(State::Open) => {
+            ("interrupted", "Run the same command to finish, or `kubewinch upgrade rollback` to go back.")
+        }
+        Some(State::Done) => ("done", ""),
+        Some(State::Failed) => ("failed", "Mend the cause and run the same command, or `kubewinch upgrade rollback`."),
+        Some(State::RolledBack) => ("rolled-back", ""),
+    };
+    let mut document = json!({"state": state, "holder": holder});
+    let mut lines = vec![format!("State:   {state}")];
+    lines.extend(holder.map(|holder| format!("Holder:  {holder}")));
+    if let Some(journal) = &journal {
+        let Journal { node, from, to, started, updated, error, .. } = journal;
+        let error = error.as_deref().map(crate::redact::text);
+        let entries =
+            journal.steps.iter().map(|entry| (entry, "")).chain(journal.undo.iter().map(|entry| (entry, "undo: ")));
+        let steps: Vec<_> = entries
+            .filter(|(entry, _)| entry.step.is_change())
+            .map(|(entry, prefix)| (entry.progress, format!("{prefix}{}", entry.step.describe())))
+            .collect();
+        let listed: Vec<_> =
+            steps.iter().map(|(progress, step)| json!({"progress": progress, "description": step})).collect();
+        let more = json!({"node": node.name, "from": from, "to": to, "started": started, "updated": updated, "error": error, "steps": listed});
+        json_patch::merge(&mut document, &more);
+        lines.push(format!("Run:     {from} → {to} on {}, started {}\n", node.name, started.strftime("%F %T UTC")));
+        lines.extend(
+            steps.iter().map(|(progress, step)| format!("  {:8} {step}", format!("{progress:?}").to_lowercase())),
+        );
+        lines.extend(error.map(|error| format!("\n{error}")));
+    }
+    lines.extend((!advice.is_empty()).then(|| format!("\n{advice}")));
+    super::print(form, &document, || lines.join("\n"));
+    Ok(())
+}
+
+/// Finishes the run that was interrupted, if there is one, and says whether there was.
+pub async fn resume(order: &Order) -> Result<bool> {
+    let disk = Disk::system();
+    let Some(mut journal) = Journal::load(&disk)?.filter(|journal| journal.state == State::Open) else {
+        return Ok(false);
+    };
+    if let Some(path) = journal.overtaken_at(&disk) {
+        let cause = Error::failed(format!("given up, because {} has been changed since", path.display()));
+        report::warn(format!("the interrupted upgrade to {} is {cause}", journal.to));
+        let _ = journal.close(&disk, State::Failed, Some(cause));
+        return Ok(false);
+    }
+    let (to, was_undoing) = (journal.to.clone(), journal.is_undoing());
+    if !was_undoing && order.request.version.as_ref().is_some_and(|version| *version != to) {
+        return Err(Error::refused(format!("an upgrade of this node to {to} was interrupted")).hint(format!(
+            "finish it with `kubewinch upgrade apply {to}`, or undo it with `kubewinch upgrade rollback`"
+        )));
+    }
+    let what = if was_undoing { "undoing of the upgrade" } else { "upgrade" };
+    report::result(format!(
+        "Finishing the interrupted {what} to {to}: {} left.",
+        count(journal.unfinished().count(), "step")
+    ));
+    if order.asks_first && !report::confirm("Go on?") {
+        return Err(Error::failed("not confirmed").hint("answer y, or go back with `kubewinch upgrade rollback`"));
+    }
+    match guarded(&order.claim, &mut journal, &order.request).await {
+        // The failure that was being undone belongs to the last run. This one gets its own try.
+        Err(error) if was_undoing && journal.next_entry().is_none() => {
+            report::warn(format!("the last run had failed: {error}"))
+        }
+        outcome => outcome?,
+    }
+    Ok(!was_undoing)
+}
+
+/// Runs a journal under the Lease if the API answers. If it does not, the quorum guard still holds.
+async fn guarded(claim: &Claim, journal: &mut Journal, request: &Request) -> Result<()> {
+    let api = reachable_api(journal).await.filter(|_| Disk::system().exists(Component::ApiServer.manifest()));
+    if let Some(api) = &api
+        && let Err(refusal @ Error { kind: Kind::Refused, .. }) = claim.take(api, true).await
+    {
+        return Err(refusal);
+    }
+    match Api::connect(&journal.node.kubeconfig).await {
+        Ok(api) if Disk::system().exists(Component::ApiServer.manifest()) => {
+            claim.hold(&api, execute(journal, request)).await
+        }
+        _ => execute(journal, request).await,
+    }
+}
+
+async fn reachable_api(journal: &Journal) -> Option<Api> {
+    let api = ThisMachine::new(&journal.node).ok()?.api().await.ok()?.with_patience(Duration::ZERO);
+    tokio::time::timeout(Duration::from_secs(2), api.text("/readyz")).await.ok()?.ok().map(|_| api)
+}
+
+pub async fn rollback(args: Rollback) -> Result<()> {
+    let _lock = preflight::claim_host("upgrade rollback").await?;
+    let Some(mut journal) = Journal::load(&Disk::system())?.filter(|journal| journal.state != State::RolledBack) else {
+        report::result("Nothing to roll back.");
+        return Ok(());
+    };
+    let (from, to) = (journal.from.clone(), journal.to.clone());
+    if journal.is_committed() && from.minor() < to.minor() {
+        require_no_newer_kubelet(&journal).await?;
+        if !args.force {
+            return Err(Error::refused(format!(
+                "{to} has served, and may have stored objects that {from} cannot read"
+            ))
+            .hint("pass --force to accept that, or restore the snapshot as docs/recovery.md describes"));
+        }
+    } else if from.minor() < to.minor() && !Disk::system().exists(Component::ApiServer.manifest()) {
+        let installed =
+            crate::host::system::installed_kubelet("kubelet").await.and_then(|version| version.parse::<Version>().ok());
+        if let Some(installed) = installed.filter(|installed| installed.minor() > from.minor() && !args.force) {
+            return Err(Error::refused(format!(
+                "kubelet {installed} is installed, and may not start with the files of {from}"
+            ))
+            .hint(format!("install kubelet {from} first, or pass --force")));
+        }
+    }
+    let steps = undo::of_run(&ThisMachine::new(&journal.node)?, &journal).await?;
+    report::result(format!("Rolling {} back from {to} to {from}:", journal.node.name));
+    steps.iter().filter(|step| step.is_change()).for_each(|step| report::result(format!("  {}", step.describe())));
+    if !args.yes && !report::confirm("Go on?") {
+        return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
+    }
+    if steps.is_empty() {
+        journal.close(&Disk::system(), State::RolledBack, None)?;
+    } else {
+        journal.turn_back(steps, None);
+        guarded(&Claim::of_this_host("node"), &mut journal, &Request::default()).await?;
+    }
+    let kept = journal.steps.iter().any(|entry| entry.progress == Progress::Done && entry.step.renews().is_some());
+    report::result(format!(
+        "{} is back at {from}.{}",
+        journal.node.name,
+        if kept { " The renewed certificates stay." } else { "" }
+    ));
+    Ok(())
+}
+
+async fn require_no_newer_kubelet(journal: &Journal) -> Result<()> {
+    let Some(api) = reachable_api(journal).await else {
+        report::warn("the API does not answer, so the kubelets' versions were not checked");
+        return Ok(());
+    };
+    let nodes: Vec<ListedNode> = api.list("/api/v1/nodes", &[]).await?;
+    let is_newer = |node: &&ListedNode| {
+        node.summary().kubelet.parse::<Version>().is_ok_and(|kubelet| kubelet.minor() > journal.from.minor())
+    };
+    let newer: Vec<_> = nodes.iter().filter(is_newer).map(|node| &node.metadata.name).collect();
+    if newer.is_empty() {
+        return Ok(());
+    }
+    Err(Error::refused(format!(
+        "[KubeletVersionSkew] kubelets would be newer than the API server, on {}",
+        some_of(newer)
+    ))
+    .hint(format!("put kubelet {} back on those nodes first", journal.from)))
+}

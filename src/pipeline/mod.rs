@@ -1,0 +1,112 @@
+//! What the phases work with: the request, the survey that gathers facts, and the plan.
+
+mod plan;
+pub mod record;
+mod request;
+mod upgrade;
+
+use std::path::PathBuf;
+
+use futures::future::LocalBoxFuture;
+
+pub use self::plan::{Merge, Plan};
+pub use self::request::{Command, Request, Selection};
+pub use self::upgrade::{Settings, Upgrade, running_version};
+use crate::api::Api;
+use crate::error::{Error, Result};
+use crate::facts::Facts;
+
+/// The facts so far, and the means to learn more.
+pub struct Survey<'a> {
+    pub request: &'a Request,
+    pub facts: Facts,
+    pub kubeconfig: PathBuf,
+    /// Absent until preflight has connected, and in a rehearsal from a capture.
+    pub api: Option<Api>,
+}
+
+/// The nodes on which a phase has work.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// The one on which `upgrade apply` runs.
+    FirstControlPlane,
+    ControlPlane,
+    AnyNode,
+}
+
+type Gather = for<'a> fn(&'a mut Survey<'_>) -> LocalBoxFuture<'a, Result<()>>;
+type Decide = fn(&Upgrade, &mut Plan) -> Result<()>;
+
+enum Work {
+    Gather(Gather),
+    Decide(Role, Decide),
+}
+
+pub struct Phase {
+    pub name: &'static str,
+    parts: &'static [&'static str],
+    work: Work,
+}
+
+impl Phase {
+    pub const fn gathers(name: &'static str, gather: Gather) -> Self {
+        Self { name, parts: &[], work: Work::Gather(gather) }
+    }
+
+    pub const fn plans(name: &'static str, parts: &'static [&'static str], role: Role, decide: Decide) -> Self {
+        Self { name, parts, work: Work::Decide(role, decide) }
+    }
+
+    /// The names by which the command line can choose or skip this phase and its parts.
+    pub fn names(&self, command: Command) -> Vec<String> {
+        match self.work {
+            Work::Gather(_) if self.name != "preflight" => Vec::new(),
+            Work::Decide(Role::FirstControlPlane, _) if command == Command::Node => Vec::new(),
+            _ => std::iter::once(self.name.to_owned())
+                .chain(self.parts.iter().map(|part| format!("{}/{part}", self.name)))
+                .collect(),
+        }
+    }
+}
+
+impl<'a> Survey<'a> {
+    /// Gathers the facts, or loads them from a capture.
+    pub async fn take(phases: &[Phase], request: &'a Request) -> Result<Self> {
+        let mut survey = Self { request, facts: Facts::default(), kubeconfig: PathBuf::new(), api: None };
+        if let Some(folder) = &request.capture {
+            survey.facts = crate::facts::capture::load(folder)?;
+            return Ok(survey);
+        }
+        for phase in phases {
+            if let Work::Gather(gather) = phase.work {
+                crate::report::detail(format!("phase {}", phase.name));
+                gather(&mut survey).await?;
+            }
+        }
+        Ok(survey)
+    }
+
+    pub fn api(&self) -> Result<&Api> {
+        self.api.as_ref().ok_or_else(|| Error::failed("there is no connection to the cluster"))
+    }
+}
+
+impl Plan {
+    pub fn make(phases: &[Phase], upgrade: &Upgrade) -> Result<Self> {
+        let (mut plan, request) = (Self::default(), upgrade.request);
+        let is_control_plane = upgrade.facts.cluster.is_some();
+        for phase in phases {
+            let Work::Decide(role, decide) = phase.work else { continue };
+            let has_work = match role {
+                Role::FirstControlPlane => is_control_plane && request.command != Command::Node,
+                Role::ControlPlane => is_control_plane,
+                Role::AnyNode => true,
+            };
+            if has_work && request.selection.plans(phase.name) {
+                plan.begin(phase.name);
+                decide(upgrade, &mut plan)?;
+            }
+        }
+        Ok(plan)
+    }
+}

@@ -1,0 +1,90 @@
+//! What the planning phases produce.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::facts::{Facts, Node};
+use crate::kubeadm::merge::{Edit, Policy, Sides, merge};
+use crate::kubeadm::{manifest, rbac};
+use crate::model::{ObjectRef, Step};
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// Each phase, with the index of its first step.
+    starts: Vec<(&'static str, usize)>,
+    pub merges: Vec<Merge>,
+    /// What was left alone, and why.
+    pub notes: Vec<String>,
+    pub images: BTreeSet<String>,
+}
+
+/// One file or object in which local edits were found.
+pub struct Merge {
+    pub subject: String,
+    /// Its name among kubeadm's patch targets.
+    pub patch_target: &'static str,
+    /// What kubeadm would generate without patches.
+    pub generated: Value,
+    pub merged: Value,
+    pub edits: Vec<Edit>,
+}
+
+impl Plan {
+    pub(super) fn begin(&mut self, phase: &'static str) {
+        self.starts.push((phase, self.steps.len()));
+    }
+
+    pub fn by_phase(&self) -> impl Iterator<Item = (&'static str, &[Step])> {
+        let ends = self.starts.iter().skip(1).map(|(_, start)| *start).chain([self.steps.len()]);
+        self.starts.iter().zip(ends).map(|((phase, start), end)| (*phase, &self.steps[*start..end]))
+    }
+
+    /// Merges, and notes the edits for the operator.
+    pub fn merge(&mut self, subject: impl ToString, patch_target: &'static str, sides: Sides, policy: Policy) -> Value {
+        let generated = sides.unpatched.clone();
+        let merged = merge(sides, policy);
+        if !merged.edits.is_empty() {
+            let subject = subject.to_string();
+            self.merges.push(Merge {
+                subject,
+                patch_target,
+                generated,
+                merged: merged.document.clone(),
+                edits: merged.edits,
+            });
+        }
+        merged.document
+    }
+
+    pub fn need_images_of(&mut self, pod: &Value) {
+        self.images.extend(manifest::images(pod).map(str::to_owned));
+    }
+
+    /// A file's text once the steps so far have run.
+    pub fn file<'a>(&'a self, node: &'a Node, path: &str) -> Option<&'a str> {
+        self.steps.iter().rev().find_map(|step| step.text_for(path.as_ref())).or(node.file(path))
+    }
+
+    pub fn write(&mut self, node: &Node, path: &str, text: String) {
+        let before = self.file(node, path).map(str::to_owned);
+        if before.as_ref() != Some(&text) {
+            self.steps.push(Step::WriteFile { path: path.into(), before, after: Some(text) });
+        }
+    }
+
+    pub fn put(&mut self, before: Option<&Value>, after: Value) {
+        if before != Some(&after) {
+            self.steps.push(Step::PutObject { object: ObjectRef::of(&after), before: before.cloned(), after });
+        }
+    }
+
+    /// Creates the roles and bindings that are absent, and completes those that lack something.
+    pub fn grant(&mut self, facts: &Facts, objects: Vec<Value>) {
+        for wanted in objects {
+            let live = facts.object(&ObjectRef::of(&wanted));
+            self.put(live, live.map_or_else(|| wanted.clone(), |live| rbac::completed(live, &wanted)));
+        }
+    }
+}

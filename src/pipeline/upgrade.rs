@@ -1,0 +1,72 @@
+//! All that a planning phase may look at.
+
+use serde_json::Value;
+
+use super::{Command, Request};
+use crate::error::{Error, Result};
+use crate::facts::{Facts, Node};
+use crate::kubeadm::cluster_config::ClusterConfig;
+use crate::kubeadm::release::Release;
+use crate::kubeadm::skew;
+use crate::model::{Component, Version};
+
+/// The cluster's configuration, parsed.
+pub struct Settings {
+    /// The one in effect: the stored one, or with `--reconfigure` the file's.
+    pub cluster: ClusterConfig,
+    pub stored: Option<ClusterConfig>,
+    pub kubelet: Value,
+    pub warnings: Vec<String>,
+}
+
+pub struct Upgrade<'a> {
+    pub request: &'a Request,
+    pub facts: &'a Facts,
+    pub settings: Settings,
+    pub running: Release,
+    pub target: Release,
+    /// Beyond the target only in a plan over several minors.
+    pub destination: Release,
+}
+
+impl<'a> Upgrade<'a> {
+    pub fn new(request: &'a Request, facts: &'a Facts, settings: Settings, wanted: Option<&Version>) -> Result<Self> {
+        let stored = || settings.stored.as_ref().unwrap_or(&settings.cluster).kubernetes_version.parse::<Version>();
+        let stored = || stored().map_err(|error| error.within("kubernetesVersion in ConfigMap kubeadm-config"));
+        let running = running_version(facts).map_or_else(stored, Ok)?;
+        let destination = match (wanted, request.command) {
+            (Some(version), _) => Release::target(version)?,
+            (None, Command::Node | Command::Diff) => Release::target(&stored()?)?,
+            (None, _) => Release::nearest(&running),
+        };
+        let target = match request.command {
+            Command::Plan => Release::nearest(&skew::path(&running, &destination.version)[0]),
+            _ => destination.clone(),
+        };
+        if facts.cluster.is_some() {
+            skew::require_one_step(&running, &target.version)?;
+        } else if request.command == Command::Apply {
+            return Err(Error::refused("this is a worker, and `upgrade apply` runs on a control plane")
+                .hint("run `kubewinch upgrade node` here"));
+        }
+        Ok(Self { request, facts, settings, running: Release::nearest(&running), target, destination })
+    }
+
+    pub fn config(&self) -> &ClusterConfig {
+        &self.settings.cluster
+    }
+
+    pub fn node(&self) -> Option<&'a Node> {
+        self.facts.node.as_ref()
+    }
+}
+
+/// The version of this node's API server, of a worker's kubelet, or of the cluster.
+pub fn running_version(facts: &Facts) -> Option<Version> {
+    let own = facts.node.as_ref().and_then(|node| match node.control_plane {
+        true => node.manifest(Component::ApiServer).ok()?.version().filter(|version| version.major() == 1),
+        false => node.kubelet.reported.clone(),
+    });
+    own.or_else(|| facts.api_server_versions().into_values().max())
+        .or(facts.cluster.as_ref().map(|cluster| cluster.version.clone()))
+}
