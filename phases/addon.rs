@@ -37,7 +37,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             if let Some(updated) = configuration(upgrade, addon, config_map, minor_changes) {
                 plan.put(Some(config_map), updated);
             }
-            plan.grant(upgrade.facts, addon.rbac());
+            plan.grant(upgrade, addon.rbac());
             plan.put(Some(live), wanted);
         }
     }

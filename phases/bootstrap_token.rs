@@ -13,6 +13,6 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     if lacks_group && !objects.contains(&rbac::kubelet_client_binding()) {
         objects.push(rbac::kubelet_client_binding());
     }
-    plan.grant(upgrade.facts, objects);
+    plan.grant(upgrade, objects);
     Ok(())
 }

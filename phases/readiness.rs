@@ -37,8 +37,7 @@ pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
     let of_cluster = async {
         let addons = Addon::ALL.into_iter().flat_map(|addon| [addon.workload(), addon.config_map()]);
         let others = [ObjectRef::namespace("kube-system"), lease::object()];
-        // A plan shows no steps, so it spares the many reads of roles and bindings.
-        let grants = if request.command == Command::Plan { Vec::new() } else { rbac::all() };
+        let grants = if request.plans_grants() { rbac::all() } else { Vec::new() };
         let wanted = addons.chain(others).chain(grants.iter().map(ObjectRef::of));
         if sees_cluster {
             tokio::try_join!(cluster::objects(&api, wanted), cluster::survey(&api, horizon)).map(Some)
@@ -85,7 +84,11 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
         steps: &plan.steps,
         images: &plan.images,
         allow: request.allow,
-        is_plan: request.command == Command::Plan,
+        other_nodes: match request.command {
+            Command::Plan => Some(Severity::Blocker),
+            Command::Check => None,
+            _ => Some(Severity::Warning),
+        },
         is_preview: request.is_preview(),
     };
     if request.selection.runs("preflight") {

@@ -11,6 +11,7 @@ mod cli;
 mod engine;
 mod error;
 mod facts;
+mod fleet;
 mod host;
 mod kubeadm;
 mod model;

@@ -215,6 +215,21 @@ impl Api {
         self.write(Method::PATCH, object.path(), &patch, mode, &format!("update {object}")).await
     }
 
+    /// Asks once for a pod's eviction. The error says what stands against it, such as a budget.
+    pub async fn evict(&self, namespace: &str, name: &str, uid: &str) -> Result<()> {
+        let options = json!({"preconditions": {"uid": uid}});
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
+        let path = format!("{}/eviction", ObjectRef::new("v1", "Pod", namespace, name).path());
+        let response = self.with_patience(Duration::ZERO).send(Method::POST, &path, Some(&eviction)).await?;
+        if response.status().is_success() || [StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&response.status())
+        {
+            return Ok(());
+        }
+        let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+        let cause = status.pointer("/details/causes/0/message").and_then(Value::as_str);
+        Err(cause.map_or_else(|| refusal(&response, "evict it"), Error::failed))
+    }
+
     /// Deletes an object, provided that it is still as it was read.
     pub async fn delete(&self, read: &Value) -> Result<Written> {
         let object = ObjectRef::of(read);

@@ -30,6 +30,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::subject::{Allowances, Subject};
 use crate::error::{Error, Result};
+use crate::report;
 
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
 pub const IMAGE_PULL: &str = "ImagePull";
@@ -155,6 +156,16 @@ pub fn run(subject: &Subject, ignored: &[String]) -> Vec<Finding> {
     all
 }
 
+/// Tells of a finding that does not stop the run.
+pub fn mention(finding: &Finding) {
+    match finding.severity {
+        Severity::Blocker => {}
+        Severity::Warning => report::warn(format!("{finding}\n  fix: {}", finding.fix)),
+        Severity::Advice => report::note(format!("note: {finding}")),
+        Severity::Unchecked => report::note(format!("not checked: {finding}")),
+    }
+}
+
 /// Refuses with every blocker and its fix.
 pub fn enforce(findings: &[Finding]) -> Result<()> {
     let blockers: Vec<_> = findings.iter().filter(|finding| finding.severity == Severity::Blocker).collect();
@@ -162,19 +173,19 @@ pub fn enforce(findings: &[Finding]) -> Result<()> {
         return Ok(());
     }
     let lines: String = blockers.iter().map(|blocker| format!("\n  {blocker}\n    fix: {}", blocker.fix)).collect();
-    let mut names: Vec<_> =
-        blockers.iter().map(|blocker| blocker.check.as_str()).filter(|name| *name != LOCAL_EDITS).collect();
-    names.dedup();
-    let or_ignore = if names.is_empty() {
+    let mut ignorable: Vec<_> = blockers
+        .iter()
+        .map(|blocker| blocker.check.as_str())
+        .filter(|name| names().any(|known| known == *name))
+        .collect();
+    ignorable.dedup();
+    let or_ignore = if ignorable.is_empty() {
         String::new()
     } else {
-        format!(", or accept the risk with --ignore-preflight-errors={}", names.join(","))
+        format!(", or accept the risk with --ignore-preflight-errors={}", ignorable.join(","))
     };
-    Err(Error::refused(format!(
-        "{} in the way; nothing was changed{lines}",
-        crate::report::count(blockers.len(), "blocker")
-    ))
-    .hint(format!("apply the fixes above{or_ignore}")))
+    Err(Error::refused(format!("{} in the way; nothing was changed{lines}", report::count(blockers.len(), "blocker")))
+        .hint(format!("apply the fixes above{or_ignore}")))
 }
 
 #[cfg(test)]

@@ -38,7 +38,6 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
     let mut sources = Vec::new();
     let mut add =
         |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
-    let elsewhere = if subject.is_plan { Severity::Blocker } else { Severity::Warning };
     for component in Component::KUBERNETES.into_iter().filter(|_| subject.cluster().is_some()) {
         let configured: Vec<_> = subject
             .config
@@ -63,7 +62,9 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
             Severity::Blocker,
         );
         for (node, pod) in subject.facts.mirror_pods(component).filter(|(node, _)| !subject.is_here(node)) {
-            add(component.name(), format!("its manifest on {node}"), own(pod.flags()), elsewhere);
+            if let Some(severity) = subject.other_nodes {
+                add(component.name(), format!("its manifest on {node}"), own(pod.flags()), severity);
+            }
         }
     }
     if let Some(node) = subject.node() {

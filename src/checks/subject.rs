@@ -23,8 +23,8 @@ pub struct Subject<'a> {
     pub steps: &'a [Step],
     pub images: &'a BTreeSet<String>,
     pub allow: Allowances,
-    /// A plan speaks for the whole cluster; a run, for its own node.
-    pub is_plan: bool,
+    /// How much a setting on another control plane counts. A plan speaks for all; in a roll each speaks for itself.
+    pub other_nodes: Option<super::Severity>,
     pub is_preview: bool,
 }
 

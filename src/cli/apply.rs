@@ -66,7 +66,7 @@ pub async fn run(order: Order) -> Result<()> {
     }
     if order.asks_first {
         report::result(preview::steps(plan, false));
-        if !report::confirm(&format!("\nUpgrade this node to {}?", preview::marked(&upgrade.target))) {
+        if !report::confirm(&format!("\nUpgrade this node to {}?", upgrade.target)) {
             return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
         }
     }

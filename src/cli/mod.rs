@@ -1,10 +1,12 @@
 //! Arguments in, exit status out.
 
 mod about;
+mod agent;
 mod apply;
 mod args;
 mod bundle;
 mod certs;
+mod cluster;
 mod diff;
 mod plan;
 mod preview;
@@ -67,6 +69,7 @@ async fn dispatch(command: Command) -> Result<()> {
             upgrade::Command::Diff(args) => diff::run(args).await,
             upgrade::Command::Apply(args) => apply::run(request::for_apply(args)?).await,
             upgrade::Command::Node(args) => apply::run(request::for_node(args)?).await,
+            upgrade::Command::Cluster(args) => cluster::run(args).await,
             upgrade::Command::Status(output) => recovery::status(output.form),
             upgrade::Command::Rollback(args) => recovery::rollback(args).await,
         },
@@ -76,6 +79,7 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Bundle(args) => bundle::run(args).await,
         Command::Version { output } => about::version(output),
         Command::Completion { shell } => about::completion(shell),
+        Command::Agent { role } => agent::run(role).await,
         Command::Man { folder } => about::man_pages(&folder),
     }
 }

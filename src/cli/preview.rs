@@ -5,44 +5,30 @@ use std::time::Duration;
 use console::style;
 
 use super::apply::Proposal;
-use crate::checks::{Finding, Severity};
+use crate::checks;
 use crate::kubeadm::merge::Outcome;
-use crate::kubeadm::release::Release;
 use crate::model::Step;
 use crate::pipeline::{Command, Plan, Upgrade};
 use crate::report::diff::{Change, coloured};
 use crate::report::{self, count, edits, fold};
 use crate::{redact, yaml};
 
-pub fn marked(release: &Release) -> String {
-    format!("{}{}", release.version, if release.tried() { "" } else { " (untried)" })
-}
-
 /// The node, the versions, what stays as it is, and the warnings.
 pub fn introduce(Proposal { upgrade, plan, findings }: &Proposal) {
     if let Some(node) = upgrade.node() {
         let role = if node.control_plane { "control plane" } else { "worker" };
-        let (from, to) = (&upgrade.running.version, marked(&upgrade.target));
+        let (from, to) = (&upgrade.running.version, &upgrade.target);
         report::result(format!("{} ({role}): {from} → {to}", style(&node.name).bold()));
     }
     configuration(upgrade).into_iter().chain(untouched(plan)).for_each(report::result);
     upgrade.settings.warnings.iter().for_each(report::warn);
-    findings.iter().for_each(mention);
+    findings.iter().for_each(checks::mention);
 }
 
 pub fn configuration(upgrade: &Upgrade) -> Option<String> {
     let mut document = upgrade.request.print_config.then(|| upgrade.config().stored_form(&upgrade.running))?;
     redact::document(&mut document);
     Some(yaml::to_string(&document))
-}
-
-fn mention(finding: &Finding) {
-    match finding.severity {
-        Severity::Blocker => {}
-        Severity::Warning => report::warn(format!("{finding}\n  fix: {}", finding.fix)),
-        Severity::Advice => report::note(format!("note: {finding}")),
-        Severity::Unchecked => report::note(format!("not checked: {finding}")),
-    }
 }
 
 /// Local edits by what becomes of them, and what the run leaves alone.

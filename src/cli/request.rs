@@ -39,8 +39,8 @@ pub fn base(
     let section = file.section(command_name(command));
     let named =
         [&section.patches.directory, &file.init.patches.directory].into_iter().find(|folder| !folder.is_empty());
-    let patches =
-        generation.patches.or(named.map(PathBuf::from)).as_deref().map(patch_folder).transpose()?.unwrap_or_default();
+    let patch_folder = generation.patches.or(named.map(PathBuf::from));
+    let patches = patch_folder.as_deref().map(read_patches).transpose()?.unwrap_or_default();
     file.warnings.iter().chain(&patches.warnings).for_each(report::warn);
     let in_file = || match section.kubernetes_version.as_str() {
         "" if command == Command::Apply => {
@@ -56,6 +56,7 @@ pub fn base(
         kubeconfig: connection.kubeconfig,
         node_name: connection.node_name,
         reconfigure: generation.reconfigure,
+        patch_folder,
         patches,
         policy: match generation.on_conflict {
             _ if generation.reset_local_edits => Policy::Reset,
@@ -81,7 +82,7 @@ fn command_name(command: Command) -> &'static str {
         Command::Plan => "plan",
         Command::Diff | Command::Capture => "diff",
         Command::Apply => "apply",
-        Command::Node => "node",
+        Command::Node | Command::Check => "node",
     }
 }
 
@@ -89,11 +90,16 @@ fn section(request: &Request) -> Section {
     request.file.section(command_name(request.command))
 }
 
-pub fn add_checks(request: &mut Request, given: Checks) {
+pub fn add_checks(request: &mut Request, given: &Checks) {
     let in_file =
         [section(request).ignore_preflight_errors, request.file.init.node_registration.ignore_preflight_errors.clone()];
-    request.ignored_checks =
-        given.ignore_preflight_errors.into_iter().chain(in_file.concat()).map(|name| name.trim().to_owned()).collect();
+    request.ignored_checks = given
+        .ignore_preflight_errors
+        .iter()
+        .cloned()
+        .chain(in_file.concat())
+        .map(|name| name.trim().to_owned())
+        .collect();
     // Scripts that were written for kubeadm name checks that kubewinch does not have, so only a near miss is pointed out.
     for name in
         request.ignored_checks.iter().filter(|name| !checks::names().any(|known| known.eq_ignore_ascii_case(name)))
@@ -144,7 +150,7 @@ fn order(command: Command, mut version: Option<Version>, run: upgrade::Run) -> R
     }
     let mut request = base(command, version, run.connection, run.generation)?;
     let section = section(&request);
-    add_checks(&mut request, run.checks);
+    add_checks(&mut request, &run.checks);
     let skipped = run.skip_phases.unwrap_or(section.skip_phases);
     let skipped = skipped.iter().filter(|name| !name.is_empty()).map(|name| phase_name(name, command));
     request.selection = Selection { only, skipped: skipped.collect::<Result<_>>()? };
@@ -175,12 +181,12 @@ fn phase_name(given: &str, command: Command) -> Result<String> {
         .hint(format!("the phases are {}", known.join(", "))))
 }
 
-pub fn config_file(path: &Path) -> Result<ConfigFile> {
+fn config_file(path: &Path) -> Result<ConfigFile> {
     let text = Disk::system().require(path).map_err(|error| error.of_kind(Kind::Invalid))?;
     ConfigFile::parse(&path.to_string_lossy(), &text)
 }
 
-fn patch_folder(folder: &Path) -> Result<Patches> {
+fn read_patches(folder: &Path) -> Result<Patches> {
     let mut patches = Patches::default();
     for file in patch_files(folder)? {
         patches.add(&file.to_string_lossy(), || {

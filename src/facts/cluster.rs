@@ -99,7 +99,6 @@ pub struct NodeStatus {
 #[serde(default, rename_all = "camelCase")]
 pub struct NodeInfo {
     pub kubelet_version: String,
-    pub architecture: String,
     pub operating_system: String,
 }
 
@@ -113,16 +112,18 @@ pub struct Typed {
     pub value: String,
 }
 
+impl Typed {
+    pub fn says_ready(&self) -> bool {
+        self.kind == "Ready" && self.value == "True"
+    }
+}
+
 impl ListedNode {
     pub fn summary(&self) -> NodeSummary {
         NodeSummary {
             name: self.metadata.name.clone(),
             kubelet: self.status.node_info.kubelet_version.clone(),
-            ready: self
-                .status
-                .conditions
-                .iter()
-                .any(|condition| condition.kind == "Ready" && condition.value == "True"),
+            ready: self.status.conditions.iter().any(Typed::says_ready),
             control_plane: self.metadata.labels.control_plane.is_some(),
         }
     }

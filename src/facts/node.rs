@@ -73,9 +73,7 @@ pub async fn examine(node: &mut Node, disk: &Disk, interest: Interest<'_>) -> Re
         system_of(node, disk, &runtime, interest.backup_folder),
         ailments(node, &runtime, interest.kubeconfig),
         etcd_of(node),
-        system::installed_kubelet(
-            node.kubelet.unit_settings.split_whitespace().find(|word| word.ends_with("/kubelet")).unwrap_or("kubelet")
-        ),
+        system::installed_kubelet(system::kubelet_program(&node.kubelet.unit_settings)),
     );
     (node.system, node.ailing, node.etcd) = (system, ailing, etcd);
     node.kubelet.installed = installed.and_then(|version| version.parse().ok());

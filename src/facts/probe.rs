@@ -71,9 +71,7 @@ pub async fn await_kubelet(disk: &Disk) -> Result<()> {
         }
         // systemd would go on restarting it, and it would fail in the same way.
         if began.elapsed() > KUBELET_START || system::kubelet_restarts().await >= 1 {
-            let log = system::kubelet_log().await;
-            let lines: Vec<_> = log.lines().filter(|line| line.starts_with(['E', 'F'])).collect();
-            let last = crate::report::indent(&lines[lines.len().saturating_sub(3)..].join("\n"), 2);
+            let last = system::kubelet_complaints().await;
             return Err(Error::failed(format!("the kubelet did not come up. Its journal says:\n{last}"))
                 .hint("see `journalctl -u kubelet`"));
         }

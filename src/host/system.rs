@@ -11,16 +11,33 @@ use crate::error::{Context, Error, Result};
 const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const RESTART_TIMEOUT: Duration = Duration::from_secs(100);
 
-async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result<String> {
-    let line = format!("{program} {}", arguments.join(" "));
+pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result<String> {
     let mut command = Command::new(program);
+    command.args(arguments);
+    output_of(command, &format!("{program} {}", arguments.join(" ")), timeout).await
+}
+
+/// What a command prints, or its last words if it fails.
+pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> Result<String> {
     // A group of its own, so that Ctrl-C at the terminal does not cut it short.
-    command.args(arguments).stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-    let output = tokio::time::timeout(timeout, command.output()).await.context(&line)?.context(&line)?;
-    if !output.status.success() {
-        return Err(Error::failed(format!("{line}: {}", String::from_utf8_lossy(&output.stderr).trim())));
+    command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
+    let late = |_| Error::failed(format!("{name} did not end in {} s", timeout.as_secs()));
+    let output = tokio::time::timeout(timeout, command.output()).await.map_err(late)?.context(name)?;
+    let [printed, complained] =
+        [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
+    if output.status.success() {
+        return Ok(printed);
     }
-    Ok(String::from_utf8_lossy(&output.stdout).trim().to_owned())
+    let lines: Vec<_> = if complained.is_empty() { &printed } else { &complained }.lines().collect();
+    Err(Error::failed(
+        format!("{name} failed ({}) {}", output.status, lines[lines.len().saturating_sub(5)..].join(" ")).trim(),
+    ))
+}
+
+/// Running, starting or stopping.
+pub async fn is_busy(unit: &str) -> bool {
+    let state = run("systemctl", &["show", "--property=ActiveState", unit], QUERY_TIMEOUT).await;
+    !matches!(state.as_deref(), Ok("ActiveState=inactive" | "ActiveState=failed"))
 }
 
 pub async fn is_active(unit: &str) -> bool {
@@ -46,6 +63,17 @@ pub async fn kubelet_log() -> String {
     run("journalctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default()
 }
 
+/// The kubelet's last errors, or else its last lines.
+pub async fn kubelet_complaints() -> String {
+    let log = kubelet_log().await;
+    let this_start = log.rsplit("Started kubelet").find(|part| part.lines().count() > 1).unwrap_or(&log);
+    let mut lines: Vec<_> = this_start.lines().skip(1).collect();
+    if lines.iter().any(|line| line.starts_with(['E', 'F']) && !line.starts_with("Flag")) {
+        lines.retain(|line| line.starts_with(['E', 'F']) && !line.starts_with("Flag"));
+    }
+    lines[lines.len().saturating_sub(5)..].iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
+}
+
 /// What systemd knows of the kubelet.
 #[derive(Default)]
 pub struct KubeletUnit {
@@ -54,6 +82,13 @@ pub struct KubeletUnit {
     /// The unit's own `ExecStart` and `Environment` settings.
     pub settings: String,
     pub environment_files: Vec<PathBuf>,
+}
+
+/// The program in a unit's settings.
+pub fn kubelet_program(settings: &str) -> &str {
+    let words: Vec<_> = settings.split_whitespace().collect();
+    // A flag's value can end the same way, as in `--root-dir /data/kubelet`.
+    words.into_iter().find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).unwrap_or("kubelet")
 }
 
 pub async fn kubelet_unit() -> KubeletUnit {

@@ -75,6 +75,10 @@ impl Patches {
         Ok(())
     }
 
+    pub fn came_from(&self, file: &str) -> bool {
+        self.patches.iter().any(|patch| patch.file == file)
+    }
+
     pub fn touch(&self, target: &str) -> bool {
         self.patches.iter().any(|patch| patch.target == target)
     }

@@ -145,6 +145,12 @@ impl Release {
     }
 }
 
+impl std::fmt::Display for Release {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(out, "{}{}", self.version, if self.tried() { "" } else { " (untried)" })
+    }
+}
+
 #[cfg(test)]
 pub fn release(version: &str) -> Release {
     Release::find(&version.parse().unwrap()).unwrap()

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use crate::facts::{Facts, Node};
+use super::Upgrade;
+use crate::facts::Node;
 use crate::kubeadm::merge::{Edit, Policy, Sides, merge};
 use crate::kubeadm::{manifest, rbac};
 use crate::model::{ObjectRef, Step};
@@ -81,9 +82,9 @@ impl Plan {
     }
 
     /// Creates the roles and bindings that are absent, and completes those that lack something.
-    pub fn grant(&mut self, facts: &Facts, objects: Vec<Value>) {
-        for wanted in objects {
-            let live = facts.object(&ObjectRef::of(&wanted));
+    pub fn grant(&mut self, upgrade: &Upgrade, objects: Vec<Value>) {
+        for wanted in objects.into_iter().filter(|_| upgrade.request.plans_grants()) {
+            let live = upgrade.facts.object(&ObjectRef::of(&wanted));
             self.put(live, live.map_or_else(|| wanted.clone(), |live| rbac::completed(live, &wanted)));
         }
     }

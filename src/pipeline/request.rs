@@ -14,6 +14,8 @@ pub enum Command {
     Plan,
     Diff,
     Capture,
+    /// A roll asks one node what stands in its way.
+    Check,
     #[default]
     Apply,
     Node,
@@ -23,6 +25,8 @@ pub enum Command {
 pub struct Request {
     pub command: Command,
     pub version: Option<Version>,
+    /// The first release on the way to `version`, if it is not the newest known patch of its minor.
+    pub via: Option<Version>,
     pub dry_run: bool,
     pub print_config: bool,
     /// A capture to read in place of the cluster.
@@ -31,6 +35,7 @@ pub struct Request {
     pub node_name: Option<String>,
     pub file: ConfigFile,
     pub reconfigure: bool,
+    pub patch_folder: Option<PathBuf>,
     pub patches: Patches,
     pub policy: Policy,
     pub selection: Selection,
@@ -44,6 +49,11 @@ pub struct Request {
 }
 
 impl Request {
+    /// A plan shows no steps, so it spares the many reads of roles and bindings.
+    pub fn plans_grants(&self) -> bool {
+        !matches!(self.command, Command::Plan | Command::Check)
+    }
+
     pub fn is_preview(&self) -> bool {
         self.dry_run || !matches!(self.command, Command::Apply | Command::Node)
     }

@@ -40,7 +40,10 @@ impl<'a> Upgrade<'a> {
             (None, _) => Release::nearest(&running),
         };
         let target = match request.command {
-            Command::Plan => Release::nearest(&skew::path(&running, &destination.version)[0]),
+            Command::Plan | Command::Check if facts.cluster.is_some() => {
+                let next = skew::path(&running, &destination.version).remove(0);
+                Release::nearest(request.via.as_ref().filter(|via| via.minor() == next.minor()).unwrap_or(&next))
+            }
             _ => destination.clone(),
         };
         if facts.cluster.is_some() {

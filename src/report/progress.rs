@@ -75,7 +75,15 @@ pub struct Gauge(ProgressBar);
 
 impl Gauge {
     pub fn start(label: &str, total: usize) -> Self {
-        Self(live(ProgressBar::new(total as u64), "  {elapsed:>6} {prefix} [{bar:30.cyan}] {pos}/{len}", label))
+        Self(live(
+            ProgressBar::new(total as u64),
+            "  {elapsed:>6} {prefix} [{bar:20.cyan}] {pos}/{len} {wide_msg}",
+            label,
+        ))
+    }
+
+    pub fn label(&self, text: &str) {
+        self.0.set_message(text.to_owned());
     }
 
     pub fn advance(&self) {

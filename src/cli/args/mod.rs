@@ -1,5 +1,6 @@
 //! The command line. Doc comments here are the help text.
 
+pub mod cluster;
 pub mod shared;
 pub mod upgrade;
 
@@ -70,9 +71,18 @@ pub enum Command {
         /// The shell
         shell: clap_complete::Shell,
     },
+    /// A node's side of `upgrade cluster`
+    #[command(hide = true)]
+    Agent { role: Agent },
     /// Write the man pages into a folder
     #[command(hide = true)]
     Man { folder: PathBuf },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Agent {
+    Serve,
+    Work,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

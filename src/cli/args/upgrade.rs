@@ -25,6 +25,11 @@ pub enum Command {
     /// Upgrade a further control plane, or a worker's kubelet configuration
     #[command(after_help = "Example:\n  kubewinch upgrade node --dry-run")]
     Node(Node),
+    /// Upgrade every node from a workstation, over SSH
+    #[command(after_help = "Examples:
+  kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --dry-run
+  kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --max-unavailable 3 -y")]
+    Cluster(super::cluster::Cluster),
     /// Show how the last run on this node went; works while the API is down
     #[command(after_help = "Example:\n  kubewinch upgrade status -o json")]
     Status(Output),

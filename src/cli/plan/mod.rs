@@ -21,7 +21,7 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn run(args: upgrade::Plan) -> Result<()> {
     let mut request = request::base(Command::Plan, args.version, args.connection, args.generation)?;
-    request::add_checks(&mut request, args.checks);
+    request::add_checks(&mut request, &args.checks);
     request::add_targets(&mut request, args.targets);
     request.capture = args.rehearsal.capture;
     let asks = request.version.is_none() && !args.offline && request.capture.is_none();

@@ -5,7 +5,7 @@ use console::style;
 use super::document::{Row, rows};
 use crate::checks::Severity;
 use crate::cli::apply::Proposal;
-use crate::cli::preview::{self, marked, section};
+use crate::cli::preview::{self, section};
 use crate::kubeadm::release::Release;
 use crate::kubeadm::skew;
 use crate::pipeline::Upgrade;
@@ -16,7 +16,7 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
     let mut parts = vec![format!("The cluster runs {}.", style(running).bold())];
     for target in offers {
         let hops: Vec<_> =
-            skew::path(running, &target.version).iter().map(|hop| marked(&Release::nearest(hop))).collect();
+            skew::path(running, &target.version).iter().map(|hop| Release::nearest(hop).to_string()).collect();
         parts.extend(section(&format!("{running} → {}", hops.join(" → ")), [versions(upgrade, target)]));
     }
     parts.extend(preview::untouched(plan));

@@ -1,0 +1,96 @@
+//! `upgrade cluster`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+
+use super::shared::{Checks, ReleaseSource, Side, duration};
+use crate::fleet::route::MaxUnavailable;
+use crate::model::Version;
+
+#[derive(Args)]
+pub struct Cluster {
+    /// The target, which may be several minors away
+    pub version: Version,
+    /// Do not ask first
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Check every node and show each hop and wave; change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The form of the output: lines, or one JSON event a line
+    #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
+    pub output: Stream,
+
+    /// An administrator's kubeconfig [default: $KUBECONFIG, admin.conf or ~/.kube/config]
+    #[arg(long, value_name = "FILE", help_heading = "Reach")]
+    pub kubeconfig: Option<PathBuf>,
+    /// The configuration for ssh
+    #[arg(long, value_name = "FILE", help_heading = "Reach")]
+    pub ssh_config: Option<PathBuf>,
+    /// root, or a user with passwordless sudo
+    #[arg(long, value_name = "USER", help_heading = "Reach")]
+    pub ssh_user: Option<String>,
+    /// Lines of `NODE: ADDRESS`, for nodes that are not reached at their InternalIP
+    #[arg(long, value_name = "FILE", help_heading = "Reach")]
+    pub node_addresses: Option<PathBuf>,
+    /// A kubewinch for the nodes, once for each architecture [default: this one, if it is static]
+    #[arg(long, value_name = "FILE", help_heading = "Reach")]
+    pub node_binary: Vec<PathBuf>,
+
+    /// How many workers may be down at once: a count or a percentage, and at least 1
+    #[arg(long, value_name = "N", default_value = "10%", help_heading = "Pace")]
+    pub max_unavailable: MaxUnavailable,
+    /// Roll only the kubelets of Nodes with these labels; every control plane is still upgraded
+    #[arg(long, value_name = "SELECTOR", help_heading = "Pace")]
+    pub node_selector: Option<String>,
+    /// The limit for a drain, for evicted workloads to be ready again, and for the health check
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration, help_heading = "Pace")]
+    pub drain_timeout: Duration,
+    /// Stop at a blocked drain, or go on and try that node again at the end
+    #[arg(long, value_enum, value_name = "ACTION", default_value = "stop", help_heading = "Pace")]
+    pub on_blocked_drain: Blocked,
+    /// Evict pods that have no controller, although nothing brings them back
+    #[arg(long, help_heading = "Pace")]
+    pub evict_unmanaged_pods: bool,
+    /// Do not drain a node whose kubelet stays in its minor
+    #[arg(long, help_heading = "Pace")]
+    pub skip_patch_drains: bool,
+    /// A shell command that must succeed at the start and after each node, which is in $KUBEWINCH_NODE
+    #[arg(long, value_name = "COMMAND", help_heading = "Pace")]
+    pub health_check: Option<String>,
+    /// A wait after each node
+    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration, help_heading = "Pace")]
+    pub pause: Duration,
+
+    /// The releases of the minors on the way [default: the source's newest]
+    #[arg(long, value_name = "VERSIONS", value_delimiter = ',', help_heading = "Releases")]
+    pub via: Vec<Version>,
+    #[command(flatten, next_help_heading = "Releases")]
+    pub source: ReleaseSource,
+
+    #[command(flatten, next_help_heading = "For every node")]
+    pub checks: Checks,
+    /// A kubeadm configuration file. Normally not needed: the configuration is read from the cluster
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// A folder of kubeadm patches
+    #[arg(long, value_name = "DIR")]
+    pub patches: Option<PathBuf>,
+    /// Who wins where a local edit and the configuration disagree [default: stop and show both]
+    #[arg(long, value_enum, value_name = "SIDE")]
+    pub on_conflict: Option<Side>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Stream {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Blocked {
+    Stop,
+    Defer,
+}

@@ -1,0 +1,221 @@
+//! What a roll will do, and all that stands in its way, found before the first change.
+
+use std::collections::BTreeMap;
+
+use console::style;
+use serde_json::json;
+
+use super::route::{self, Leg, Member};
+use super::{Roll, drain};
+use crate::checks::{self, Finding, Severity};
+use crate::error::{Error, Result};
+use crate::kubeadm::release::Release;
+use crate::model::json::JsonExt;
+use crate::model::{ObjectRef, Version};
+use crate::report::{self, fold, some_of};
+use crate::yaml;
+
+pub struct Itinerary {
+    /// The oldest control plane's version.
+    pub running: Version,
+    /// The version in ConfigMap kubeadm-config.
+    pub stored: Option<Version>,
+    pub legs: Vec<(Leg, Vec<Member>)>,
+    pub dns_was_available: bool,
+    has_control_plane_work: bool,
+}
+
+impl Itinerary {
+    pub fn has_work(&self) -> bool {
+        self.has_control_plane_work || self.legs.iter().any(|(_, members)| !members.is_empty())
+    }
+}
+
+impl Roll {
+    /// Checks every node, shows the plan, and refuses if there is a blocker.
+    pub(super) async fn survey(&self, members: &[Member]) -> Result<Itinerary> {
+        let target = &self.options.target;
+        let served = self.api.version().await?;
+        if served.minor() > target.minor() {
+            return Err(Error::refused(format!("the cluster runs {served}, which is newer than {target}"))
+                .hint("a roll only goes forward"));
+        }
+        let expected = self.hops(&served, None).await?;
+        let is_involved =
+            |member: &&Member| member.control_plane || (member.obstacle().is_none() && self.final_leg().rolls(member));
+        let mut findings = self.check_all(members.iter().filter(is_involved), &expected).await;
+
+        let states: Vec<_> = self
+            .progress
+            .prepared
+            .borrow()
+            .values()
+            .filter_map(|node| node.description.control_plane.clone())
+            .collect();
+        let running = states.iter().map(|state| &state.version).min().unwrap_or(&served).clone();
+        let config = self.api.require(&ObjectRef::config_map("kubeadm-config")).await?;
+        let stored = yaml::parse(config.text("/data/ClusterConfiguration"), "")
+            .unwrap_or_default()
+            .text("/kubernetesVersion")
+            .parse()
+            .ok();
+        // A hop that has begun is finished as it was begun.
+        let newest = states
+            .iter()
+            .flat_map(|state| [&state.version].into_iter().chain(&state.unfinished))
+            .max()
+            .unwrap_or(&served);
+        let is_half_done = *newest != running
+            || stored.as_ref() != Some(newest)
+            || states.iter().any(|state| state.unfinished.is_some());
+        let hops = self.hops(newest, is_half_done.then_some(newest)).await?;
+        let itinerary = Itinerary {
+            legs: route::legs(&running, &hops, members),
+            dns_was_available: self.dns_state().await?.is_none(),
+            has_control_plane_work: is_half_done || running != *target,
+            running,
+            stored,
+        };
+        findings.extend(self.cluster_findings(members, &itinerary).await?);
+        self.show(members, &itinerary, &findings);
+        checks::enforce(&findings).map(|()| itinerary)
+    }
+
+    pub(super) fn final_leg(&self) -> Leg {
+        Leg::Kubelets { version: self.options.target.clone(), next: None }
+    }
+
+    /// The releases from `reached` to the target. The target is always among them, so that its add-ons are made sure of.
+    async fn hops(&self, reached: &Version, begun: Option<&Version>) -> Result<Vec<Version>> {
+        let target = &self.options.target;
+        let mut hops: Vec<_> =
+            begun.filter(|begun| *begun != target && Release::target(begun).is_ok()).cloned().into_iter().collect();
+        for minor in reached.minor() + 1..target.minor() {
+            let hop = match self.options.via.iter().find(|via| via.minor() == minor) {
+                Some(via) => via.clone(),
+                None => self
+                    .source
+                    .stable(minor)
+                    .await
+                    .map_err(|error| error.hint(format!("name the release of 1.{minor} with --via")))?,
+            };
+            hops.push(Release::target(&hop)?.version);
+        }
+        hops.push(target.clone());
+        Ok(hops)
+    }
+
+    /// What only the coordinator can know.
+    async fn cluster_findings(&self, members: &[Member], itinerary: &Itinerary) -> Result<Vec<Finding>> {
+        let (options, mut found) = (&self.options, Vec::new());
+        let is_rolled = |member: &&Member| member.selected && member.obstacle().is_none();
+        let mut add = |check, severity, names: Vec<String>, message: &str, fix: &str| {
+            let severity = if check != "MaxUnavailable" && checks::is_ignored(check, &options.ignored_checks) {
+                Severity::Warning
+            } else {
+                severity
+            };
+            found.extend((!names.is_empty()).then(|| Finding {
+                severity,
+                ..Finding::blocker(check, format!("{message}: {}", some_of(names)), fix)
+            }));
+        };
+        let names = |is_in: &dyn Fn(&&Member) -> bool| {
+            members.iter().filter(is_in).map(|member| member.name.clone()).collect::<Vec<_>>()
+        };
+        let stranded = names(&|member| !is_rolled(member) && member.is_too_old_for(&options.target));
+        add(
+            "KubeletVersionSkew",
+            Severity::Blocker,
+            stranded,
+            "these kubelets would not be rolled, and are too old for the target",
+            "make them Ready and selected, or choose a nearer target",
+        );
+        let ahead =
+            names(&|member| member.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor() > options.target.minor()));
+        add(
+            "KubeletVersionSkew",
+            Severity::Blocker,
+            ahead,
+            "these kubelets are newer than the target",
+            "choose a later target",
+        );
+
+        let drained: Vec<_> = itinerary.legs.iter().flat_map(|(_, members)| members).collect();
+        if options.max_unavailable.room(members) == 0
+            && drained.iter().any(|member| !member.control_plane && member.cordon == route::Cordon::None)
+        {
+            let message = "workers that are not Ready use up --max-unavailable";
+            add(
+                "MaxUnavailable",
+                Severity::Blocker,
+                names(&|member| member.uses_budget()),
+                message,
+                "bring them back, delete their Nodes, or raise --max-unavailable",
+            );
+        }
+        if !options.evicts_unmanaged && !drained.is_empty() {
+            let pods = drain::live_pods(&self.api, None).await?;
+            let unmanaged = pods
+                .iter()
+                .filter(|pod| pod.is_unmanaged() && drained.iter().any(|member| member.name == pod.spec.node_name));
+            let severity = if options.defers_blocked { Severity::Warning } else { Severity::Blocker };
+            add(
+                "UnmanagedPods",
+                severity,
+                unmanaged.map(drain::Pod::name).collect(),
+                "no controller would bring these pods back after a drain",
+                "move or delete them, or pass --evict-unmanaged-pods",
+            );
+        }
+        Ok(found)
+    }
+
+    fn show(&self, members: &[Member], itinerary: &Itinerary, findings: &[Finding]) {
+        let room = self.options.max_unavailable.room(members);
+        let control_planes: Vec<_> =
+            members.iter().filter(|member| member.control_plane).map(|member| &member.name).collect();
+        let (mut legs, mut lines) = (Vec::new(), Vec::new());
+        for (leg, rolled) in &itinerary.legs {
+            match leg {
+                Leg::ControlPlanes(version) if itinerary.has_control_plane_work => {
+                    legs.push(json!({"stage": "control-plane", "version": version, "nodes": control_planes}));
+                    lines.push(style(format!("Control planes to {}", Release::nearest(version))).bold().to_string());
+                    lines.push(fold(&format!("{}, one at a time; then the add-ons", some_of(&control_planes)), 2, 4));
+                }
+                Leg::Kubelets { version, .. } if !rolled.is_empty() => {
+                    lines.push(style(format!("Kubelets to {version}")).bold().to_string());
+                    for wave in route::waves(rolled.clone()) {
+                        let names: Vec<_> = wave.members.iter().map(|member| &member.name).collect();
+                        let width = if wave.is_serial { 1 } else { room };
+                        legs.push(json!({"stage": "kubelet", "version": version, "wave": wave.title, "atOnce": width, "nodes": names}));
+                        let pace = if names.len() > 1 { format!(" ({width} at a time)") } else { String::new() };
+                        lines.push(fold(&format!("{}{pace}: {}", wave.title, some_of(names)), 2, 4));
+                    }
+                }
+                _ => {}
+            }
+        }
+        let mut kept: BTreeMap<String, Vec<String>> = BTreeMap::new();
+        for (node, prepared) in self.progress.prepared.borrow().iter() {
+            prepared
+                .description
+                .kept_edits
+                .iter()
+                .for_each(|edit| kept.entry(edit.clone()).or_default().push(node.clone()));
+        }
+        lines.extend((!kept.is_empty()).then(|| style("Kept local edits").bold().to_string()));
+        lines.extend(kept.iter().map(|(edit, nodes)| format!("  {edit} (on {})", some_of(nodes))));
+        self.events.tell(
+            "plan",
+            json!({"from": itinerary.running, "version": self.options.target, "legs": legs, "findings": findings}),
+            || {
+                report::result(format!("The cluster runs {}.\n\n{}", itinerary.running, lines.join("\n")).trim_end());
+                findings.iter().for_each(checks::mention);
+            },
+        );
+        for member in members.iter().filter(|member| self.final_leg().rolls(member)) {
+            member.obstacle().into_iter().for_each(|reason| self.skip(&member.name, reason));
+        }
+    }
+}
