@@ -8,23 +8,31 @@ import argparse
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import Iterable
+from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
+import bench_scale
 from floor import Floor, measure_floor
+from kubelab import kubeadm, workstation
 from kubelab.base import Base
 from kubelab.cluster import Cluster
 from kubelab.kubeadm import Shape
-from kubelab.layout import HOME, released
+from kubelab.layout import HOME, address, released
 from kubelab.probe import Report, probe
-from kubelab.process import LabError, run
+from kubelab.process import LabError, attempt, run
 
 OLD, NEW = "1.33.4", "1.34.3"
 SCENARIOS = {
     "single": Base("bench-single", Shape(OLD), (NEW,)),
     "ha": Base("bench-ha", Shape(OLD, control_planes=3, workers=0), (NEW,)),
+    "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
 }
+AT_SCALE = ("plan", "simulated")
+# The lab's etcd reports an older patch than its tag says.
+LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch"}
 LOGS = HOME / "bench"
 
@@ -35,8 +43,7 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     """Upgrades every control plane, one after the other."""
     first, *others = cluster.control_planes()
     commands = [(first, ["apply", f"v{NEW}", "--yes"]), *((node, ["node"]) for node in others)]
-    # The lab's etcd reports an older patch than its tag says.
-    flags = ["--ignore-preflight-errors=EtcdUpgradePath"] if others else []
+    flags = [LAB_ETCD] if others else []
 
     def action() -> int:
         with log.open("w") as out:
@@ -49,17 +56,65 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     return probe(cluster, action)
 
 
+def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
+    """Upgrades every node, kubelets too, while a client also calls a Service with a budget."""
+    workstation.deploy(cluster, "web", replicas=2, min_available=1)
+    answers: list[bool] = []
+    over = threading.Event()
+
+    def call_service() -> None:
+        # A client that meets a dead endpoint tries once more, as a load balancer would.
+        curl = (
+            "curl",
+            "-fs",
+            "--max-time",
+            1,
+            "--retry",
+            1,
+            "--retry-delay",
+            1,
+            "--retry-all-errors",
+        )
+        while not over.wait(0.25):
+            url = f"http://{address('w1')}:30080"
+            answers.append(attempt(*cluster.net_argv(*curl, url)).returncode == 0)
+
+    def action() -> int:
+        with log.open("w") as out, redirect_stdout(out):
+            if tool == "kubeadm":
+                kubeadm.roll(cluster, NEW)
+            elif subprocess.call(
+                workstation.roll_argv(cluster, binary, NEW, "--yes", LAB_ETCD),
+                stdout=out,
+                stderr=out,
+            ):
+                raise LabError(f"the roll failed; see {log}")
+        return 0
+
+    threading.Thread(target=call_service, daemon=True).start()
+    try:
+        return probe(cluster, action)
+    finally:
+        over.set()
+        print(f"{tool}: the Service answered {sum(answers)} of {len(answers)} calls")
+
+
 def measure(
-    cluster: Cluster, scenario: str, tools: list[str], runs: int, binary: Path
+    cluster: Cluster, scenario: str, tools: dict[str, int], binary: Path
 ) -> tuple[Results, list[Floor]]:
     results: Results = {tool: [] for tool in tools}
-    floors = []
+    floors, runs = [], max(tools.values())
     for count in range(1, runs + 1):
         # The tools take turns, so that a drift in the machine's speed hits both.
-        for tool in tools:
+        for tool in (tool for tool, wanted in tools.items() if count <= wanted):
             SCENARIOS[scenario].start(cluster)
             cluster.install(binary, "kubewinch")
-            report = upgrade(cluster, tool, LOGS / f"{scenario}-{tool}-{count}.log")
+            log = LOGS / f"{scenario}-{tool}-{count}.log"
+            report = (
+                roll(cluster, tool, binary, log)
+                if scenario == "roll"
+                else upgrade(cluster, tool, log)
+            )
             print(f"{scenario} {count}/{runs} {tool}: {report}", file=sys.stderr)
             if report.lost_writes is None:
                 raise LabError(f"the API did not come back after {tool}; see {LOGS}")
@@ -107,20 +162,29 @@ def print_floor(floors: list[Floor], results: Results) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="runs of each tool (default: 3)")
-    parser.add_argument("--scenario", choices=SCENARIOS, help="only one control plane, or three")
+    parser.add_argument("--scenario", choices=[*SCENARIOS, *AT_SCALE], help="only this scenario")
+    parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
     parser.add_argument("--tool", choices=TOOLS, help="only this tool")
     args = parser.parse_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
     binary = Path(os.environ.get("KUBEWINCH") or run("scripts/release").strip())
-    tools = [args.tool] if args.tool else list(TOOLS)
+    binary = binary.resolve()
+    runs = {"kubeadm": args.kubeadm_runs or args.runs, "kubewinch": args.runs}
+    tools = {tool: count for tool, count in runs.items() if args.tool in (None, tool)}
     LOGS.mkdir(parents=True, exist_ok=True)
     cluster = Cluster("bench")
     try:
-        for scenario in [args.scenario] if args.scenario else SCENARIOS:
-            results, floors = measure(cluster, scenario, tools, args.runs, binary)
-            count = SCENARIOS[scenario].shape.control_planes
-            print(f"\n## {OLD} to {NEW}, control planes: {count}, median (range) of {args.runs}\n")
+        for scenario in [args.scenario] if args.scenario else [*SCENARIOS, *AT_SCALE]:
+            print(f"\n## {scenario}: {OLD} to {NEW}; runs: {tools}\n", flush=True)
+            if scenario in AT_SCALE:
+                SCENARIOS["single"].start(cluster)
+                if scenario == "plan":
+                    bench_scale.plan(cluster, binary, OLD, NEW, args.runs, LOGS)
+                else:
+                    bench_scale.simulated_roll(cluster, binary, OLD, NEW, LOGS)
+                continue
+            results, floors = measure(cluster, scenario, tools, binary)
             print_comparison(results)
             if floors:
                 print_floor(floors, results)

@@ -110,7 +110,7 @@ def flags(version: str, component: str, memory: Memory) -> set[str]:
     def accepts(name: str) -> bool:
         # The flag may take the first of these for its value. The second ends the program.
         done = attempt(kubernetes(version) / component, f"--{name}", "--absent", "--absent")
-        return not re.search(f"unknown flag: --{name}[\n\"]", done.stdout + done.stderr)
+        return not re.search(f'unknown flag: --{name}[\n"]', done.stdout + done.stderr)
 
     rows = re.findall(r"(?m)^ {2}(?:-(\w), | {4})--([\w.-]+)", usage(version, component))
     shown = {name for _, name in rows}
@@ -130,7 +130,9 @@ def reported_gates(version: str) -> set[str]:
     alone = ("unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh")
     options = ("--master=http://127.0.0.1:1", "--authorization-always-allow-paths=/metrics")
     argv = [*alone, str(kubernetes(version) / "kube-scheduler"), *options]
-    with subprocess.Popen(argv, stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]}) as child:
+    with subprocess.Popen(
+        argv, stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]}
+    ) as child:
         found: set[str] = set()
 
         def scrape() -> set[str]:

@@ -82,3 +82,5 @@ ETCD_3_4 = Base(
     ("1.30.3",),
 )
 EARLIER_PATCH = Base("test-earlier-patch", Shape("1.34.0", workers=0), (NEW,))
+WORKERS = Base("test-workers", Shape(OLD, workers=3, node_suffix=SUFFIX), (NEW,))
+THREE_BEHIND = Base("test-three-behind", Shape("1.31.4"), CLIMB[2:])

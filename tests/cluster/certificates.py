@@ -69,7 +69,7 @@ def verifies(lab: Lab, leaf: str) -> bool:
     return attempt(*verify, stdin=read(lab, leaf).pem).returncode == 0
 
 
-def expire(lab: Lab, leaf: str) -> None:
+def expire(lab: Lab, leaf: str, days: int = 0) -> None:
     ca = f"{PKI}/{LEAVES[leaf]}"
     x509 = partial(lab.on, "cp1", "openssl", "x509")
     old = read(lab, leaf).pem
@@ -77,7 +77,7 @@ def expire(lab: Lab, leaf: str) -> None:
     # openssl copies a certificate only if it is self-signed, which costs it its own key for a step.
     self_signed = x509("-key", f"{ca}.key", stdin=old)
     signer = ("-CA", f"{ca}.crt", "-CAkey", f"{ca}.key")
-    text = x509(*signer, "-force_pubkey", key, "-days", "0", stdin=self_signed)
+    text = x509(*signer, "-force_pubkey", key, "-days", days, stdin=self_signed)
     if leaf.endswith(".conf"):
         kubeconfig = lab.path("cp1", location(leaf)).read_text()
         text = EMBEDDED.sub(base64.b64encode(text.encode()).decode(), kubeconfig)

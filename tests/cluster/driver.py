@@ -19,7 +19,8 @@ from bases import NEW
 from kubelab.base import Base
 from kubelab.cluster import Cluster
 from kubelab.layout import API_PORT, address
-from kubelab.process import wait_for
+from kubelab.process import attempt, wait_for
+from kubelab.workstation import roll_flags
 
 MANIFESTS = "/etc/kubernetes/manifests"
 PKI = "/etc/kubernetes/pki"
@@ -27,6 +28,7 @@ STATE_DIR = "/var/lib/kubewinch"
 KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 APPLY = ("upgrade", "apply", f"v{NEW}", "--yes")
+DRY_RUN = ("upgrade", "apply", f"v{NEW}", "--dry-run")
 FAILED, REFUSED, INVALID = 1, 2, 3
 RUN_LIMIT_S = 420
 
@@ -59,6 +61,7 @@ class Run:
     """A command on a node, which a test can signal before it ends."""
 
     def __init__(self, cluster: Cluster, node: str, argv: tuple[str, ...], stdin: str) -> None:
+        """A node of "" is the workstation on the bridge."""
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         print(f"{node}$ {' '.join(argv)}")
@@ -70,7 +73,13 @@ class Run:
             (self.folder / "err").open("w") as err,
         ):
             command = cluster.exec_argv("--pid-file", self.folder / "pid", node, *argv)
+            command = command if node else cluster.net_argv(*argv)
             self.process = subprocess.Popen(command, stdin=source, stdout=out, stderr=err)
+        if not node:
+            (self.folder / "pid").write_text(str(self.process.pid))
+
+    def printed(self, text: str) -> bool:
+        return any(text in (self.folder / name).read_text() for name in ("out", "err"))
 
     def send(self, number: signal.Signals) -> None:
         """Signals the command itself, since runc cannot pass on a SIGKILL."""
@@ -122,6 +131,60 @@ class Lab(Cluster):
 
     def kubewinch(self, *argv: str, node: str = "cp1", stdin: str = "") -> Result:
         return self.spawn(node, "kubewinch", *argv, stdin=stdin).wait()
+
+    def start_roll(self, *more: str, version: str = NEW, before: tuple[str, ...] = ()) -> Run:
+        """A later flag overrides the lab's own. `before` is a command that starts kubewinch."""
+        flags = (*roll_flags(self), f"--node-binary={self.binary}", "--yes", *more)
+        return self.spawn(
+            "", *before, str(self.binary), "upgrade", "cluster", f"v{version}", *flags
+        )
+
+    def kubelets(self) -> dict[str, str]:
+        nodes = self.get("nodes")["items"]
+        return {
+            n["metadata"]["name"].split(".")[0]: n["status"]["nodeInfo"]["kubeletVersion"][1:]
+            for n in nodes
+        }
+
+    def marks(self) -> dict[str, str]:
+        """The nodes that are cordoned, or that still carry a mark of kubewinch's."""
+        found = {}
+        for node in self.get("nodes")["items"]:
+            if "kubewinch.io" in json.dumps([node["spec"], node["metadata"].get("annotations")]):
+                found[node["metadata"]["name"].split(".")[0]] = "ours"
+            elif node["spec"].get("unschedulable"):
+                found[node["metadata"]["name"].split(".")[0]] = "cordoned"
+        return found
+
+    def apply(self, *objects: object) -> None:
+        self.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(objects))
+
+    def edit_pod(self, component: str, edit: Callable[[Any], object]) -> None:
+        """Edits a manifest by hand, and waits for the pod that results."""
+        pod, old = self.manifest(component), self.containers("cp1", component)
+        edit(pod)
+        self.write(f"{MANIFESTS}/{component}.yaml", pod)
+        if component == "kube-apiserver":
+            # Left alone, it would use its whole grace period.
+            time.sleep(1)
+            attempt(
+                *self.exec_argv("cp1", "ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", *old)
+            )
+        wait_for(f"a new {component}", lambda: self.containers("cp1", component) - old)
+        self.wait_for_api("cp1")
+
+    @contextmanager
+    def temporarily(self, path: str, content: object, node: str = "cp1") -> Iterator[None]:
+        file = self.path(node, path)
+        old = file.read_text() if file.exists() else None
+        self.write(path, content, node)
+        try:
+            yield
+        finally:
+            if old is None:
+                file.unlink()
+            else:
+                self.write(path, old, node)
 
     def run_state(self, node: str = "cp1") -> str:
         status = self.kubewinch("upgrade", "status", "-o", "json", node=node)

@@ -7,12 +7,11 @@ import pytest
 import yaml
 
 from bases import NEW, OLD, SUFFIX
-from driver import APPLY, FAILED, INVALID, Lab, kubeadm_document
+from driver import APPLY, DRY_RUN, FAILED, INVALID, Lab, kubeadm_document
 from observe import assert_same, audited_writes, nothing_changes
 from oracle import Oracle
 
 pytestmark = pytest.mark.quick
-DRY_RUN = ("upgrade", "apply", f"v{NEW}", "--dry-run")
 
 
 def restricted(ours: Any, theirs: Any) -> Any:

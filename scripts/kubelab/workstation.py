@@ -1,0 +1,67 @@
+"""The bridge as an operator's workstation, from which a whole cluster is rolled."""
+
+import json
+from pathlib import Path
+
+from .cluster import Cluster
+from .layout import GATEWAY, REGISTRY_PORT, SSH_KEY
+
+RELEASE_URL = f"http://{GATEWAY}:{REGISTRY_PORT}/release"
+
+
+def roll_flags(cluster: Cluster) -> list[str]:
+    """What `upgrade cluster` needs to reach the lab, and only the lab."""
+    config = cluster.state / "ssh_config"
+    config.write_text(
+        f"IdentityFile {SSH_KEY}\nUser root\nStrictHostKeyChecking accept-new\n"
+        f"UserKnownHostsFile {cluster.state}/known_hosts\n"
+    )
+    return [
+        f"--kubeconfig={cluster.kubeconfig}",
+        f"--ssh-config={config}",
+        f"--release-source={RELEASE_URL}",
+        f"--cache-dir={cluster.state}/cache",
+    ]
+
+
+def roll_argv(cluster: Cluster, binary: Path, version: str, *more: str) -> list[str]:
+    words = ("upgrade", "cluster", f"v{version}", *roll_flags(cluster), *more)
+    return cluster.net_argv(binary, *words)
+
+
+def web_service(name: str, replicas: int, min_available: int, **pod: object) -> str:
+    """A Deployment on the workers, with a Service on node port 30080 and a disruption budget."""
+    labels, meta = {"app": name}, {"name": name, "namespace": "default"}
+    # The pause lets kube-proxy stop sending to a pod before that pod stops answering.
+    script = "trap 'sleep 2; exit' TERM; mkdir /w; echo ok >/w/index.html; httpd -p 80 -h /w; "
+    container = {
+        "name": name,
+        "image": "busybox:1",
+        "args": ["sh", "-c", script + "while :; do sleep 1 & wait; done"],
+        "readinessProbe": {"httpGet": {"port": 80}, "periodSeconds": 1},
+    }
+    selector = {"matchLabels": labels}
+    template = {"metadata": {"labels": labels}, "spec": {"containers": [container], **pod}}
+    specs = {
+        ("apps/v1", "Deployment"): {
+            "replicas": replicas,
+            "selector": selector,
+            "template": template,
+        },
+        ("policy/v1", "PodDisruptionBudget"): {"minAvailable": min_available, "selector": selector},
+        ("v1", "Service"): {
+            "type": "NodePort",
+            "selector": labels,
+            "ports": [{"port": 80, "nodePort": 30080}],
+        },
+    }
+    items = [
+        {"apiVersion": api, "kind": kind, "metadata": meta, "spec": spec}
+        for (api, kind), spec in specs.items()
+    ]
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+
+
+def deploy(cluster: Cluster, name: str, replicas: int, min_available: int, **pod: object) -> None:
+    cluster.kubectl("apply", "-f", "-", stdin=web_service(name, replicas, min_available, **pod))
+    cluster.kubectl("rollout", "status", f"deployment/{name}", "--timeout=3m")

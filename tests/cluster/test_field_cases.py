@@ -1,0 +1,150 @@
+"""Upgrades under conditions in which they have failed for people."""
+
+import os
+import re
+import signal
+import time
+from pathlib import Path
+
+import certificates
+from bases import NEW, THREE_BEHIND
+from driver import APPLY, MANIFESTS, PKI, REFUSED, Lab
+from kubelab.kubeadm import node_names
+from kubelab.packages import trixie
+from kubelab.process import attempt, wait_for
+from observe import nothing_changes
+
+
+def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) -> None:
+    """F08, F39, F52 and F53 in one run, since none of them affects another."""
+    fresh.on(
+        "cp1",
+        "sh",
+        "-c",
+        f"mv {MANIFESTS}/kube-scheduler.yaml /srv && ln -s /srv/kube-scheduler.yaml {MANIFESTS}",
+    )
+    fresh.edit_pod("kube-apiserver", lambda pod: pod["metadata"].pop("annotations"))
+    fresh.settle()
+    fresh.kubectl("label", "namespace/kube-system", "pod-security.kubernetes.io/enforce=baseline")
+    fresh.on("cp1", "ip", "route", "del", "default")
+    client = f"{PKI}/apiserver-kubelet-client"
+    subject = (
+        "-subj",
+        "/CN=kube-apiserver-kubelet-client",
+        "-addext",
+        "extendedKeyUsage=clientAuth",
+    )
+    signer = (
+        "-CA",
+        f"{PKI}/ca.crt",
+        "-CAkey",
+        f"{PKI}/ca.key",
+        "-addext",
+        "basicConstraints=CA:FALSE",
+    )
+    fresh.on(
+        "cp1",
+        "openssl",
+        "req",
+        "-x509",
+        "-key",
+        f"{client}.key",
+        *subject,
+        *signer,
+        "-out",
+        f"{client}.crt",
+    )
+    addresses = re.compile(r"--(advertise-address|etcd-servers)=")
+    before = list(filter(addresses.match, fresh.container("kube-apiserver")["command"]))
+
+    assert "[MirrorPods]" in fresh.kubewinch(*APPLY).succeeded().stderr
+    fresh.assert_runs(NEW)
+    assert list(filter(addresses.match, fresh.container("kube-apiserver")["command"])) == before
+    assert (
+        fresh.on("cp1", "readlink", f"{MANIFESTS}/kube-scheduler.yaml")
+        == "/srv/kube-scheduler.yaml\n"
+    )
+    assert "ok" in fresh.kubectl(
+        "get", "--raw", f"/api/v1/nodes/{node_names(fresh)[1]}/proxy/healthz"
+    )
+
+
+def test_slow_etcd_is_given_time_and_a_lost_load_balancer_is_no_matter(fresh: Lab) -> None:
+    """F09, F47."""
+    old = fresh.containers("cp1", "kube-apiserver")
+    balancer = int((fresh.state / "haproxy.pid").read_text())
+    run = fresh.spawn("cp1", "kubewinch", *APPLY, "--etcd-upgrade=false")
+    run.run_until(lambda: not old <= fresh.containers("cp1", "kube-apiserver"))
+    os.kill(balancer, signal.SIGSTOP)
+    try:
+        for _ in range(5):
+            fresh.on("cp1", "pkill", "-STOP", "-x", "etcd")
+            time.sleep(4)
+            fresh.on("cp1", "pkill", "-CONT", "-x", "etcd")
+            time.sleep(1)
+        run.wait().succeeded()
+    finally:
+        os.kill(balancer, signal.SIGCONT)
+    fresh.assert_runs(NEW)
+    assert fresh.stored_config()["kubernetesVersion"] == f"v{NEW}"
+
+
+def test_certificate_near_its_end_is_renewed_with_no_restart(fresh: Lab) -> None:
+    """F35."""
+    certificates.expire(fresh, "etcd/server.crt", days=2)
+    containers = fresh.containers("cp1")
+    fresh.on("cp1", "openssl", "x509", "-in", f"{PKI}/etcd/server.crt", "-checkend", "3600")
+    fresh.kubewinch("certs", "renew", "etcd-server").succeeded()
+    fresh.on("cp1", "openssl", "x509", "-in", f"{PKI}/etcd/server.crt", "-checkend", "30000000")
+    assert certificates.served(fresh, "127.0.0.1:2379") == certificates.read(
+        fresh, "etcd/server.crt"
+    )
+    assert fresh.containers("cp1") == containers
+
+
+def test_etcd_alarm_is_refused(fresh: Lab) -> None:
+    """F15."""
+    fresh.edit_pod(
+        "etcd",
+        lambda pod: pod["spec"]["containers"][0]["command"].append("--quota-backend-bytes=1000"),
+    )
+    wait_for("an alarm", lambda: fresh.etcdctl("alarm", "list").get("alarms"))
+    manifests = {path: path.read_text() for path in fresh.path("cp1", MANIFESTS).glob("*.yaml")}
+    assert "NOSPACE" in fresh.kubewinch(*APPLY).failed(REFUSED)
+    assert {path: path.read_text() for path in manifests} == manifests
+
+
+def test_callers_and_writers_of_a_removed_api(lab: Lab) -> None:
+    lab.share(THREE_BEHIND)
+    lab.stop_sharing()
+    lab.kubewinch("upgrade", "plan", "v1.32.3", "--strict").succeeded()
+    level = {"type": "Limited", "limited": {"limitResponse": {"type": "Reject"}}}
+    api = "flowcontrol.apiserver.k8s.io/v1beta3"
+    lab.apply(
+        {
+            "apiVersion": api,
+            "kind": "PriorityLevelConfiguration",
+            "metadata": {"name": "batch"},
+            "spec": level,
+        }
+    )
+    with nothing_changes(lab):
+        result = lab.kubewinch("upgrade", "apply", "v1.32.3", "--yes")
+    assert f"{api} prioritylevelconfigurations, which a client has called on cp1" in result.failed(
+        REFUSED
+    )
+    assert "through which batch (by kubectl" in result.stderr
+
+
+def test_recovery_page_restores_a_snapshot(fresh: Lab) -> None:
+    page = (Path(__file__).parents[2] / "docs/recovery.md").read_text()
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.split("## Restore a snapshot")[1])
+    fresh.install(trixie("etcdutl"))
+    fresh.kubectl("create", "configmap", "before")
+    fresh.kubewinch(*APPLY).succeeded()
+    fresh.kubectl("create", "configmap", "after")
+
+    fresh.spawn("cp1", "sh", "-ec", "\n".join(blocks)).wait().succeeded()
+    fresh.settle()
+    assert fresh.kubectl("get", "configmap/before", "-o", "name")
+    assert attempt(*fresh.kubectl_argv("get", "configmap/after")).returncode

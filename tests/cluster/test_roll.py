@@ -1,0 +1,163 @@
+"""`upgrade cluster`: order, pace, failure and going on. Field cases are cited by number."""
+
+import json
+import signal
+from typing import Any
+
+from bases import CLIMB, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
+from driver import FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
+from kubelab.kubeadm import furnish, join
+from kubelab.layout import address
+from kubelab.process import attempt, wait_for
+from kubelab.workstation import deploy
+from observe import assert_same, cluster_state, nothing_changes
+from oracle import Oracle
+
+
+def events(result: Result, kind: str, stage: str) -> list[Any]:
+    lines = map(json.loads, result.stdout.splitlines())
+    return [one for one in lines if (one["event"], one.get("stage")) == (kind, stage)]
+
+
+def drained(result: Result) -> list[str]:
+    return [one["node"].split(".")[0] for one in events(result, "started", "drain")]
+
+
+def on_node(node: str) -> dict[str, str]:
+    return {"kubernetes.io/hostname": node + SUFFIX}
+
+
+def test_roll_ends_where_kubeadm_ends(kubeadm: Oracle, fresh: Lab) -> None:
+    with nothing_changes(fresh, own_state=True):
+        preview = fresh.start_roll("--dry-run").wait().succeeded().stdout
+    assert f"canary: w1{SUFFIX}" in preview
+    fresh.start_roll().wait().succeeded()
+    fresh.assert_runs(NEW)
+    assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
+    assert NEW in fresh.on("w1", "kubeadm", "version") + fresh.on(
+        "w1", "kubectl", "version", "--client"
+    )
+    fresh.settle()
+    state = cluster_state(fresh)
+    for section in ("manifests", "kubelet", "configmaps", "addons", "rbac"):
+        assert_same(state[section], kubeadm.state[section])
+    assert fresh.marks() == {}
+    assert not fresh.path("w1", "/var/lib/kubewinch/roll").exists()
+    with nothing_changes(fresh):
+        assert "Nothing to change" in fresh.start_roll().wait().succeeded().stdout
+
+
+def test_three_minors_with_one_drain_a_node(lab: Lab) -> None:
+    lab.fresh(THREE_BEHIND)
+    result = lab.start_roll("-o", "json").wait().succeeded()
+    hops = [one["version"] for one in events(result, "finished", "control-plane")]
+    assert hops == [f"v{version}" for version in CLIMB[2:]]
+    assert drained(result) == ["w1", "cp1"]
+    lab.assert_runs(NEW)
+    assert lab.kubelets() == {"cp1": NEW, "w1": NEW}
+
+
+def test_killed_coordinator_dropped_connection_and_halted_worker(lab: Lab) -> None:
+    """F27, F46."""
+
+    def at(node: str, stage: str) -> str:
+        return f'"node":"{node}{SUFFIX}","stage":"{stage}"'
+
+    lab.fresh(WORKERS)
+    lab.kubectl("cordon", f"w3{SUFFIX}")
+    run = lab.start_roll("-o", "json")
+    run.run_until(lambda: lab.manifest_tag("kube-apiserver") == f"v{NEW}")
+    run.send(signal.SIGKILL)
+    run.wait()
+
+    run = lab.start_roll("-o", "json")
+    run.run_until(lambda: run.printed(at("w1", "kubelet")))
+    wait_for(
+        "a session to end",
+        lambda: (
+            attempt(*lab.exec_argv("w1", "pkill", "-KILL", "-f", "^sshd: root")).returncode == 0
+        ),
+        10,
+    )
+    run.run_until(lambda: run.printed(at("w2", "kubelet")))
+    lab.halt("w2")
+    assert address("w2") in run.wait().failed(FAILED, within=420)
+    assert lab.kubelets()["w1"] == NEW
+
+    lab.boot("w2")
+    again = lab.start_roll("-o", "json").wait().succeeded()
+    assert "w1" not in drained(again)
+    assert set(lab.kubelets().values()) == {NEW}
+    assert lab.marks() == {"w3": "cordoned"}
+
+
+def test_blocked_drain_stops_or_is_deferred(lab: Lab) -> None:
+    """F25, F26, F46."""
+    lab.fresh(WORKERS)
+    deploy(lab, "lone", replicas=1, min_available=1, nodeSelector=on_node("w2"))
+    assert "default/lone" in lab.start_roll("--dry-run").wait().succeeded().stderr
+
+    error = lab.start_roll("--drain-timeout=40s").wait().failed(FAILED, within=420)
+    assert "pod default/lone-" in error
+    assert "disruption budget lone" in error
+    assert lab.marks() == {}
+    assert lab.kubelets() == {"cp1": NEW, "w1": NEW, "w2": OLD, "w3": OLD}
+
+    deferring = lab.start_roll(
+        "--drain-timeout=20s", "--on-blocked-drain=defer", "-o", "json"
+    ).wait()
+    assert f"w2{SUFFIX}" in deferring.failed(FAILED, within=420)
+    assert drained(deferring) == ["w2", "w3", "w2"]
+    lab.kubectl("delete", "pdb/lone")
+    assert drained(lab.start_roll("-o", "json").wait().succeeded()) == ["w2"]
+    assert lab.marks() == {}
+
+
+def test_kubelet_that_cannot_start_is_undone(fresh: Lab) -> None:
+    """F21. The unit refuses the new kubelet only as it starts, where no check can see it."""
+    guard = (
+        "/bin/sh -c 'kubelet --version | grep -v 1.34 || { echo Error: not on my node; exit 1; }'"
+    )
+    fresh.write(
+        "/etc/systemd/system/kubelet.service.d/guard.conf",
+        f"[Service]\nExecStartPre={guard}\n",
+        "w1",
+    )
+    fresh.on("w1", "systemctl", "daemon-reload")
+    config = fresh.path("w1", KUBELET_CONFIG).read_text()
+
+    assert "not on my node" in fresh.start_roll().wait().failed(FAILED, within=420)
+    assert OLD in fresh.on("w1", "kubelet", "--version")
+    assert fresh.path("w1", KUBELET_CONFIG).read_text() == config
+    fresh.settle()
+    assert fresh.kubelets() == {"cp1": OLD, "w1": OLD}
+    assert fresh.marks() == {}
+
+
+def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
+    """F28, F29, F30, F57."""
+    lab.fresh(WORKERS)
+    deploy(lab, "slow", replicas=2, min_available=0, nodeSelector=on_node("w1"))
+    lab.on("w3", "systemctl", "stop", "kubelet")
+    down = json.dumps({"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}})
+    lab.kubectl("patch", f"node/w3{SUFFIX}", "--subresource=status", "-p", down)
+    assert "--max-unavailable" in lab.start_roll().wait().failed(REFUSED, within=60)
+
+    gate = lab.state / "gate"
+    flags = ("--max-unavailable=2", "--skip-patch-drains", "-o", "json")
+    check = f'--health-check=test "$KUBEWINCH_NODE" != w1{SUFFIX} -o -e {gate}'
+    stopped = lab.start_roll(*flags, check).wait()
+    assert "health check" in stopped.failed(FAILED, within=420)
+    assert [one["node"] for one in events(stopped, "finished", "settle")] == [f"w1{SUFFIX}"]
+    assert lab.kubectl("get", "deploy/slow", "-o", "jsonpath={.status.readyReplicas}") == "2"
+    assert lab.kubelets() == {"cp1": OLD, "w1": NEW, "w2": OLD, "w3": OLD}
+
+    gate.touch()
+    run = lab.start_roll(*flags, check, "--pause=15s")
+    run.run_until(lambda: run.printed('"stage":"drain"'))
+    lab.kubectl("delete", f"node/w3{SUFFIX}")
+    furnish(lab, "w4", NEW)
+    lab.boot("w4")
+    join(lab, "w4", SUFFIX)
+    assert f"w3{SUFFIX}" in json.loads(run.wait().succeeded().stdout.splitlines()[-1])["skipped"]
+    assert lab.kubelets() == dict.fromkeys(("cp1", "w1", "w2", "w4"), NEW)

@@ -1,0 +1,212 @@
+"""`upgrade cluster`: where its files come from, and how they reach the nodes."""
+
+import hashlib
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from bases import NEW, OLD, SUFFIX
+from driver import FAILED, INVALID, REFUSED, Lab
+from kubelab.layout import GATEWAY, RELEASES, address, released
+from kubelab.packages import conda
+from kubelab.process import run, wait_for
+from kubelab.workstation import RELEASE_URL, roll_flags
+from observe import nothing_changes
+
+KEY, SECRET = "lab-key-id", "lab-secret-value"
+S3 = f"http://{GATEWAY}:8333"
+PROGRAMS = f"v{NEW}/bin/linux/amd64"
+
+
+def start_s3(lab: Lab) -> None:
+    """A real S3 server inside the lab's closed network, with the release in files/k8s."""
+    weed, data = conda("seaweedfs", "*") / "weed", lab.state / "s3"
+    data.mkdir()
+    identity = {"name": "lab", "actions": ["Admin", "Read", "Write"]}
+    credentials = {"credentials": [{"accessKey": KEY, "secretKey": SECRET}]}
+    (data / "s3.json").write_text(json.dumps({"identities": [identity | credentials]}))
+    options = (f"-dir={data}", f"-ip={GATEWAY}", "-master.volumeSizeLimitMB=512", "-volume.max=16")
+    lab.daemon("s3", weed, "server", *options, "-s3", f"-s3.config={data}/s3.json")
+    signed = ("--aws-sigv4", "aws:amz:us-east-1:s3", "--user", f"{KEY}:{SECRET}")
+    put = (
+        "curl",
+        "-fsS",
+        "--noproxy",
+        "*",
+        *signed,
+        "-H",
+        "x-amz-content-sha256: UNSIGNED-PAYLOAD",
+    )
+    wait_for("the S3 server", lambda: lab.net(*put, "-X", "PUT", f"{S3}/files") is not None, 90)
+    for file in (RELEASES / PROGRAMS).iterdir():
+        lab.net(*put, "-T", file, f"{S3}/files/k8s/{PROGRAMS}/{file.name}")
+
+
+def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> None:
+    """kubernetes/kops#15684: workers lacked the store's settings and asked the metadata service."""
+    start_s3(fresh)
+    source = "--release-source=s3://files/k8s"
+    unset = (
+        "env",
+        f"S3_ENDPOINT={S3}",
+        "AWS_ACCESS_KEY_ID=",
+        "AWS_SECRET_ACCESS_KEY=",
+        "S3_ACCESS_KEY_ID=",
+    )
+    assert "credentials" in fresh.start_roll(source, before=unset).wait().failed(INVALID, within=5)
+
+    config = fresh.state / "sending_config"
+    config.write_text("SendEnv *\nInclude " + roll_flags(fresh)[1].split("=")[1])
+    given = (*unset, f"AWS_ACCESS_KEY_ID={KEY}", f"AWS_SECRET_ACCESS_KEY={SECRET}")
+    result = (
+        fresh.start_roll(source, f"--ssh-config={config}", "--v=5", before=given).wait().succeeded()
+    )
+    assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
+    for node in fresh.nodes():
+        search = "journalctl --no-pager; cat $(find /var/lib/kubewinch /run/systemd/transient -type f ! -name '*.db')"
+        seen = fresh.on(node, "sh", "-c", search) + result.output
+        assert KEY not in seen
+        assert SECRET not in seen
+
+
+def test_bundle_through_sudo_on_nodes_without_tar(fresh: Lab) -> None:
+    """kubernetes/kops#16509: a node had no tar, and unpacking was retried for ever."""
+    bundle = fresh.state / "bundle.tar.gz"
+    pack = (
+        "bundle",
+        NEW,
+        f"--file={bundle}",
+        f"--release-source={RELEASE_URL}",
+        f"--cache-dir={fresh.state}/packing",
+    )
+    images = fresh.spawn("", str(fresh.binary), *pack).wait().succeeded().stdout.split()
+    assert sorted(images) == sorted(
+        fresh.on(
+            "cp1",
+            released(NEW, "kubeadm"),
+            "config",
+            "images",
+            "list",
+            f"--kubernetes-version={NEW}",
+        ).split()
+    )
+    for node in fresh.nodes():
+        fresh.on(
+            node,
+            "sh",
+            "-ec",
+            "useradd -m -p '*' ops; cp -r /root/.ssh /home/ops; chown -R ops /home/ops",
+        )
+        fresh.write("/etc/sudoers.d/ops", "ops ALL=(ALL) NOPASSWD: ALL\n", node)
+        fresh.on(node, "rm", "/usr/bin/tar", "/usr/bin/gzip", "/usr/bin/curl", "/usr/bin/kubectl")
+        fresh.on(node, "mv", "/usr/bin/sha256sum", "/root")
+    flags = (f"--release-source={bundle}", "--ssh-user=ops")
+    assert f"cp1{SUFFIX}, w1{SUFFIX}: it lacks sha256sum" in fresh.start_roll(*flags).wait().failed(
+        REFUSED, within=60
+    )
+
+    for node in fresh.nodes():
+        fresh.on(node, "mv", "/root/sha256sum", "/usr/bin")
+    patches = fresh.state / "patches"
+    patches.mkdir()
+    (patches / "kubeletconfiguration.yaml").write_text("maxPods: 77")
+    fresh.start_roll(*flags, f"--patches={patches}").wait().succeeded()
+    assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
+    assert [node["status"]["capacity"]["pods"] for node in fresh.get("nodes")["items"]] == [
+        "77"
+    ] * 2
+    assert not fresh.path("w1", "/usr/bin/kubectl").exists()
+
+
+@pytest.mark.quick
+def test_wrong_checksum_and_wrong_address(shared: Lab) -> None:
+    folder = shared.state / "damaged"
+    shutil.copytree(RELEASES / PROGRAMS, folder / PROGRAMS)
+    (folder / PROGRAMS / "kubelet.sha256").write_text("0" * 64)
+    addresses = shared.state / "addresses"
+    addresses.write_text(f"w1{SUFFIX}: {address('cp1')}\n")
+    with nothing_changes(shared, own_state=True):
+        assert "kubelet does not match" in shared.start_roll(
+            f"--release-source={folder}"
+        ).wait().failed(FAILED, within=90)
+    with nothing_changes(shared):
+        assert "contradict" in shared.start_roll(f"--node-addresses={addresses}").wait().failed(
+            REFUSED, within=90
+        )
+
+
+def test_started_through_a_loader(fresh: Lab) -> None:
+    """kubernetes/kops#15257: /proc/self/exe named a loader, and the nodes were told to run that."""
+    subprocess.run(["cargo", "build", "--locked"], check=True)
+    target = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1"))[
+        "target_directory"
+    ]
+    loaded = (
+        "/lib64/ld-linux-x86-64.so.2",
+        f"{target}/debug/kubewinch",
+        "upgrade",
+        "cluster",
+        NEW,
+        "-y",
+        *roll_flags(fresh),
+    )
+    with nothing_changes(fresh, own_state=True):
+        assert "--node-binary" in fresh.spawn("", *loaded).wait().failed(REFUSED)
+        assert "not a Linux build of kubewinch" in fresh.spawn(
+            "", *loaded, f"--node-binary={loaded[0]}"
+        ).wait().failed(REFUSED)
+    fresh.spawn("", *loaded, f"--node-binary={fresh.binary}").wait().succeeded()
+    assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
+
+
+def publish_packages(lab: Lab, version: str) -> Path:
+    """One minor's apt repository on w1, laid out like Kubernetes' own."""
+    folder = lab.path("w1", f"/srv/apt/v{version.rsplit('.', 1)[0]}/deb")
+    folder.mkdir(parents=True)
+    index = ""
+    for name in ("kubelet", "kubeadm"):
+        tree = lab.state / f"{name}-{version}"
+        (tree / "DEBIAN").mkdir(parents=True)
+        control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\nMaintainer: lab\nDescription: {name}\n"
+        (tree / "DEBIAN/control").write_text(control)
+        run(
+            "install",
+            "-D",
+            RELEASES / f"v{version}/bin/linux/amd64" / name,
+            tree / "usr/bin" / name,
+        )
+        run("dpkg-deb", "-Znone", "--build", tree, folder / f"{name}.deb")
+        content = (folder / f"{name}.deb").read_bytes()
+        index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}\n\n"
+    (folder / "Packages").write_text(index)
+    return folder
+
+
+def test_held_apt_packages_from_a_per_minor_repository(fresh: Lab) -> None:
+    """F60."""
+    publish_packages(fresh, OLD)
+    fresh.write("/etc/apt/sources.list", "", "w1")
+    sources = fresh.write(
+        "/etc/apt/sources.list.d/kubernetes.list",
+        "deb [trusted=yes] copy:/srv/apt/v1.33/deb/ /\n",
+        "w1",
+    )
+    fresh.on(
+        "w1",
+        "sh",
+        "-ec",
+        "apt-get update; apt-get install -y kubelet kubeadm; apt-mark hold kubelet kubeadm",
+    )
+    assert "packages of v1.34.3" in fresh.start_roll().wait().failed(REFUSED, within=120)
+    fresh.assert_runs(OLD)
+    assert "v1.33" in fresh.path("w1", sources).read_text()
+
+    publish_packages(fresh, NEW)
+    fresh.start_roll().wait().succeeded()
+    assert fresh.kubelets()["w1"] == NEW
+    shown = fresh.on("w1", "dpkg-query", "-Wf", "${Version} ${Status}\n", "kubelet", "kubeadm")
+    assert shown == f"{NEW}-1.1 hold ok installed\n" * 2
+    assert "/v1.34/" in fresh.path("w1", sources).read_text()
