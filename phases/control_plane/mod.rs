@@ -1,6 +1,8 @@
 //! etcd, the three manifests and the certificates.
 
 mod manifests;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

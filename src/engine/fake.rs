@@ -1,1 +1,204 @@
+//! A node with a simulated kubelet, runtime and etcd, for tests of the engine.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use jiff::Timestamp;
+
+use super::machine::Machine;
+use crate::api::Api;
+use crate::api::fake::FakeServer;
+use crate::error::{Error, Result};
+use crate::host::cri::Ending;
+use crate::host::{Disk, Draft};
+use crate::kubeadm::manifest::Manifest;
+use crate::model::{Component, Container, ContainerState, EtcdAccess, EtcdMember, EtcdStatus, Sandbox, Version};
+
+/// A container with this flag exits as it starts.
+pub const POISON: &str = "--poison";
+
+pub struct FakeMachine {
+    _root: tempfile::TempDir,
+    disk: Disk,
+    pub server: FakeServer,
+    /// Each component's sandboxes, with the text of the manifest that each came from.
+    pods: RefCell<BTreeMap<Component, Vec<(String, Sandbox)>>>,
+    /// Once this many more calls have been made, none returns: the process is dead.
+    pub calls_left: Cell<usize>,
+    /// The other etcd members' states.
+    pub peers: RefCell<Vec<EtcdMember>>,
+    /// This kubelet ignores changed manifests until it is restarted.
+    pub is_deaf: Cell<bool>,
+    pub leader: Cell<u64>,
+}
+
+pub fn member(id: u64, version: &str) -> EtcdMember {
+    let version = version.parse().unwrap();
+    let status = EtcdStatus { id, leader: 1, version, database_bytes: 1, applied_index: 1, alarms: vec![] };
+    EtcdMember { name: format!("cp{id}"), url: String::new(), learner: false, status: Ok(status) }
+}
+
+impl FakeMachine {
+    pub fn new(server: FakeServer) -> Self {
+        let root = tempfile::tempdir().unwrap();
+        let (disk, calls_left, leader) = (Disk::under(root.path()), Cell::new(usize::MAX), Cell::new(1));
+        Self { _root: root, disk, server, calls_left, leader, pods: <_>::default(), peers: <_>::default(), is_deaf: <_>::default() }
+    }
+
+    /// The kubelet acts on the manifests, each of which must be there and be whole.
+    pub fn sync(&self) {
+        for component in Component::ALL {
+            let text = self.disk.require(component.manifest()).unwrap();
+            let manifest = Manifest::parse(component, &text).unwrap();
+            let mut pods = self.pods.borrow_mut();
+            let history = pods.entry(component).or_default();
+            let id = format!("{component} {} {}", history.len(), manifest.image());
+            match history.last_mut().filter(|(_, sandbox)| sandbox.ready) {
+                Some((source, sandbox)) if *source == text || self.is_deaf.get() => {
+                    let state = if source.contains(POISON) { ContainerState::Exited } else { ContainerState::Running };
+                    if sandbox.running().is_none() {
+                        sandbox.containers.push(Container { id: format!("{} {}", sandbox.containers.len(), sandbox.id), state });
+                    }
+                }
+                Some((_, sandbox)) => stop(sandbox),
+                // A pod that replaces one that was still ending is put off, as the real kubelet does.
+                None if manifest.marker.is_some() && self.calls_left.get() % 16 != 0 => {}
+                None => {
+                    let (uid, marker) = (id.clone(), manifest.marker);
+                    history.push((text, Sandbox { id, uid, ready: true, created: Timestamp::now(), marker, containers: vec![] }));
+                }
+            }
+        }
+    }
+
+    /// Lets the kubelet finish what it has begun.
+    pub fn idle(&self) {
+        self.calls_left.set(0);
+        (0..3).for_each(|_| self.sync());
+        self.calls_left.set(usize::MAX);
+    }
+
+    pub fn running_image(&self, component: Component) -> Option<String> {
+        let pods = self.pods.borrow();
+        Some(pods[&component].last()?.1.running()?.id.rsplit(' ').next()?.to_owned())
+    }
+
+    pub fn starts(&self) -> usize {
+        self.pods.borrow().values().map(Vec::len).sum()
+    }
+
+    async fn call(&self) {
+        match self.calls_left.get() {
+            0 => std::future::pending().await,
+            left => self.calls_left.set(left - 1),
+        }
+        self.sync();
+    }
+
+    fn each_sandbox(&self, act: impl FnMut(&mut Sandbox)) {
+        self.pods.borrow_mut().values_mut().flatten().map(|(_, sandbox)| sandbox).for_each(act);
+    }
+}
+
+fn stop(sandbox: &mut Sandbox) {
+    sandbox.ready = false;
+    sandbox.containers.iter_mut().for_each(|container| container.state = ContainerState::Exited);
+}
+
+#[async_trait(?Send)]
+impl Machine for FakeMachine {
+    fn disk(&self) -> &Disk {
+        &self.disk
+    }
+
+    async fn api(&self) -> Result<Api> {
+        self.call().await;
+        Ok(self.server.api())
+    }
+
+    async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>> {
+        self.call().await;
+        Ok(self.pods.borrow()[&component].iter().map(|(_, sandbox)| sandbox.clone()).collect())
+    }
+
+    async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
+        Ok(container.ends_with(image))
+    }
+
+    async fn ending(&self, _: &str) -> Result<Ending> {
+        let usage = (0..40).map(|line| format!("  --usage-{line}"));
+        let log = std::iter::once(format!("Error: unknown flag: {POISON}")).chain(usage).collect();
+        Ok(Ending { exit_code: 1, reason: "Error".into(), log })
+    }
+
+    async fn stop_container(&self, id: &str, _: Duration) -> Result<()> {
+        self.call().await;
+        self.each_sandbox(|sandbox| sandbox.containers.iter_mut().filter(|one| one.id == id).for_each(|one| one.state = ContainerState::Exited));
+        Ok(())
+    }
+
+    async fn stop_sandbox(&self, id: &str) -> Result<()> {
+        self.each_sandbox(|sandbox| {
+            if sandbox.id == id {
+                stop(sandbox);
+            }
+        });
+        Ok(())
+    }
+
+    fn pod_cgroups(&self, _: &str) -> Vec<PathBuf> {
+        vec![self.disk.locate("/gone")]
+    }
+
+    async fn health(&self, manifest: &Manifest) -> Result<()> {
+        self.call().await;
+        let needs = [manifest.component, manifest.component.min(Component::Etcd)];
+        if needs.iter().all(|one| self.running_image(*one).is_some()) { Ok(()) } else { Err(Error::failed("down")) }
+    }
+
+    async fn is_listening(&self, _: SocketAddr) -> bool {
+        self.call().await;
+        self.running_image(Component::ApiServer).is_some()
+    }
+
+    async fn served_certificate(&self, _: SocketAddr) -> Option<Vec<u8>> {
+        None
+    }
+
+    async fn restart_kubelet(&self) -> Result<()> {
+        self.call().await;
+        self.is_deaf.set(false);
+        Ok(())
+    }
+
+    async fn kubelet_log(&self) -> String {
+        String::new()
+    }
+
+    async fn etcd_members(&self, _: &EtcdAccess) -> Result<Vec<EtcdMember>> {
+        self.call().await;
+        let local = match self.running_image(Component::Etcd) {
+            Some(image) => member(1, image.rsplit(':').next().unwrap()),
+            None => EtcdMember { status: Err("down".into()), ..member(1, "0.0.0") },
+        };
+        Ok(std::iter::once(local).chain(self.peers.borrow().clone()).collect())
+    }
+
+    async fn etcd_cluster_version(&self, _: &EtcdAccess) -> Option<Version> {
+        None
+    }
+
+    async fn move_leader(&self, _: &EtcdAccess, to: u64) -> Result<()> {
+        self.leader.set(to);
+        Ok(())
+    }
+
+    async fn snapshot(&self, _: &EtcdAccess, draft: Draft) -> Result<()> {
+        self.call().await;
+        draft.commit()
+    }
+}
