@@ -95,12 +95,16 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
 
     // Add-ons can trail by several minors, so the base is whichever release's the workload is most like.
     let stored = upgrade.settings.stored.as_ref().unwrap_or(upgrade.config());
-    let mut base = closest(&Release::all().map(|release| render(stored, &release)).collect::<Vec<_>>(), &local);
-    addons::keep_scale(&mut base, live);
-    if tag_version(addon, live).is_some() {
-        let image = format!("{}:{running_tag}", Image::parse(addon.container(&base).text("/image")).repository);
-        addons::set_image(&mut base, &image);
+    let mut candidates: Vec<_> = Release::all().map(|release| render(stored, &release)).collect();
+    for candidate in &mut candidates {
+        addons::keep_scale(candidate, live);
+        if tag_version(addon, live).is_some() {
+            let image = format!("{}:{running_tag}", Image::parse(addon.container(candidate).text("/image")).repository);
+            addons::set_image(candidate, &image);
+        }
     }
+    candidates.dedup();
+    let base = closest(&candidates, &local);
     // The default registry is no edit, even if the configuration now names a mirror.
     let mut from_default_registry = base.clone();
     addons::set_image(

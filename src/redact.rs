@@ -24,7 +24,7 @@ fn is_secret(name: &str) -> bool {
         "keyid",
         "keydata",
         "authorization",
-        "headers",
+        "otlpheaders",
         "dsn",
     ];
     // A toleration's `key` and a `topologyKey` are label names.

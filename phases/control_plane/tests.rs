@@ -17,7 +17,8 @@ use crate::yaml;
 
 fn node_of(fixture: &Fixture) -> Node {
     let mut node = Node { name: fixture.site.node_name.clone(), control_plane: true, ..Node::default() };
-    node.files.extend(Component::ALL.iter().filter_map(|one| Some((one.manifest(), yaml::to_string(fixture.pod(*one)?)))));
+    node.files
+        .extend(Component::ALL.iter().filter_map(|one| Some((one.manifest(), yaml::to_string(fixture.pod(*one)?)))));
     node.missing.extend(CA_FOLDERS.iter().filter(|folder| !fixture.site.ca_folders.contains(**folder)).map(Into::into));
     node.missing.extend((!fixture.site.has_ca_key).then(|| Path::new(&fixture.config.certificates_dir).join("ca.key")));
     node
@@ -26,7 +27,12 @@ fn node_of(fixture: &Fixture) -> Node {
 /// Plans one manifest and carries the plan out on the node's files.
 fn upgrade(node: &mut Node, old: &Fixture, new: &Fixture, component: Component) -> Plan {
     let request = Request { patches: new.patches.clone(), ..Request::default() };
-    let settings = Settings { cluster: new.config.clone(), stored: Some(old.config.clone()), kubelet: json!({}), warnings: vec![] };
+    let settings = Settings {
+        cluster: new.config.clone(),
+        stored: Some(old.config.clone()),
+        kubelet: json!({}),
+        warnings: vec![],
+    };
     let (running, target, facts) = (old.release.clone(), new.release.clone(), &Facts::default());
     let upgrade = Upgrade { request: &request, facts, settings, running, destination: target.clone(), target };
     let mut plan = Plan::default();
@@ -45,14 +51,20 @@ fn upgrade(node: &mut Node, old: &Fixture, new: &Fixture, component: Component) 
 /// Each configuration at each release and the next, where kubeadm was given the same one.
 fn hops() -> Vec<(Fixture, Fixture)> {
     let pairs = VERSIONS.windows(2).flat_map(|pair| {
-        Fixture::all(pair[0]).into_iter().filter_map(|old| Some((Fixture::load(old.name.split(' ').next()?, pair[1])?, old)))
+        Fixture::all(pair[0])
+            .into_iter()
+            .filter_map(|old| Some((Fixture::load(old.name.split(' ').next()?, pair[1])?, old)))
     });
-    pairs.map(|(new, old)| (old, new)).filter(|(old, new)| meaning::same(&old.config.comparable(), &new.config.comparable())).collect()
+    pairs
+        .map(|(new, old)| (old, new))
+        .filter(|(old, new)| meaning::same(&old.config.comparable(), &new.config.comparable()))
+        .collect()
 }
 
 fn edit(pod: &mut Value, random: &mut fastrand::Rng) {
     let tag = format!("mine-{}", random.u32(..));
-    let append = |list: &mut Value, item| *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
+    let append =
+        |list: &mut Value, item| *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
     let container = &mut pod["spec"]["containers"][0];
     match random.usize(..7) {
         0 => append(&mut container["command"], format!("--{tag}=on").into()),
@@ -89,7 +101,9 @@ fn edits_survive_a_second_merge_changes_nothing_and_their_export_reproduces_them
     for seed in 0..300 {
         let mut random = fastrand::Rng::with_seed(seed);
         let ((old, new), component) = (&hops[random.usize(..hops.len())], Component::ALL[random.usize(..4)]);
-        let Some((mut local, mut expected)) = old.pod(component).cloned().zip(new.pod(component).cloned()) else { continue };
+        let Some((mut local, mut expected)) = old.pod(component).cloned().zip(new.pod(component).cloned()) else {
+            continue;
+        };
         for _ in 0..random.usize(1..6) {
             edit(&mut expected, &mut random.clone());
             edit(&mut local, &mut random);
@@ -100,10 +114,11 @@ fn edits_survive_a_second_merge_changes_nothing_and_their_export_reproduces_them
         let plan = upgrade(&mut node, old, new, component);
         let (merge, written) = (&plan.merges[0], node.manifest(component).unwrap().pod);
         assert!(merge.edits.iter().all(|edit| edit.outcome == Outcome::Kept), "seed {seed}");
-        assert!(meaning::same(&written, &expected), "seed {seed}");
+        assert!(meaning::same(&written, &expected), "seed {seed}, {}", new.name);
 
         let mut patched = new.pod(component).unwrap().clone();
-        let patch: json_patch::Patch = serde_json::from_value(export::json_patch(&merge.generated, &merge.merged)).unwrap();
+        let patch: json_patch::Patch =
+            serde_json::from_value(export::json_patch(&merge.generated, &merge.merged)).unwrap();
         json_patch::patch(&mut patched, &patch).unwrap();
         assert!(meaning::same(&patched, &written), "seed {seed}");
 

@@ -13,6 +13,7 @@ from .cluster import Cluster
 from .prepare import prepare
 from .probe import probe
 from .process import LabError
+from .workstation import roll_flags
 
 USAGE = """\
 usage: [LAB=name] lab VERB
@@ -28,6 +29,7 @@ usage: [LAB=name] lab VERB
   kubectl ARGS...        run kubectl as admin
   probe CMD...           run while writing to the API; print outage and lost writes
   kubeadm-roll VERSION   upgrade every node with kubeadm, as its documentation says
+  roll-flags             print the flags with which `upgrade cluster` reaches the lab
   path                   print the cluster's folder"""
 
 
@@ -81,6 +83,8 @@ def dispatch(cluster: Cluster, argv: list[str]) -> None:
             sys.exit(report.status)
         case ["kubeadm-roll", version]:
             kubeadm.roll(cluster, version)
+        case ["roll-flags"]:
+            print(*roll_flags(cluster), sep="\n")
         case ["path"]:
             print(cluster.state)
         case _:

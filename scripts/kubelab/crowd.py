@@ -34,7 +34,7 @@ def name_of(index: int) -> str:
 
 
 def simulated(model: Any, index: int, kubelet: str) -> dict[str, object]:
-    """A real worker's status under another name. Its address is a loopback one that nothing uses."""
+    """A real worker's status under another name. Its address is an unused loopback one."""
     address = {"type": "InternalIP", "address": f"127.1.{index // 250}.{index % 250 + 1}"}
     info = model["status"]["nodeInfo"] | {"kubeletVersion": f"v{kubelet}"}
     return {

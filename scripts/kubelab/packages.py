@@ -1,12 +1,13 @@
-"""Fetches the programs that the lab is made of, from Debian and conda-forge."""
+"""Fetches the programs that the lab is made of, from Debian, Kubernetes and conda-forge."""
 
+import hashlib
 import os
 import shutil
 import sys
 from pathlib import Path
 
 from .layout import FILES, HOME
-from .process import attempt, once, remove, run
+from .process import LabError, attempt, once, remove, run
 
 HOST_PACKAGES = [
     "busybox-static",
@@ -22,6 +23,16 @@ HOST_PACKAGES = [
     "openssh-client",
     "runc",
 ]
+RELEASE_SERVER = os.environ.get("LAB_RELEASE_SERVER", "https://dl.k8s.io/release")
+PROGRAMS = (
+    "kubeadm",
+    "kubelet",
+    "kubectl",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kube-proxy",
+)
 RATTLER = "py-rattler==0.28.0"
 RATTLER_INSTALL = """
 import asyncio, sys, rattler
@@ -82,6 +93,25 @@ def conda(package: str, version: str, *more: str) -> Path:
 
 
 def kubernetes(version: str) -> Path:
+    """From the release server if one is named and answers, else conda-forge's build."""
+    folder, url = HOME / "official" / version, f"{RELEASE_SERVER}/v{version}/bin/linux/amd64"
+
+    def download(out: Path) -> None:
+        out.mkdir()
+        for name in PROGRAMS:
+            run("curl", "-fsSL", "--retry", 2, "-o", out / name, f"{url}/{name}")
+            expected = run("curl", "-fsSL", f"{url}/{name}.sha256").split()[0]
+            if hashlib.sha256((out / name).read_bytes()).hexdigest() != expected:
+                raise LabError(f"{url}/{name} does not match its checksum")
+            (out / name).chmod(0o755)
+
+    def answers() -> bool:
+        probe = ("curl", "-fsL", "--max-time", 5, f"{url}/kubeadm.sha256")
+        return bool(RELEASE_SERVER) and attempt(*probe).returncode == 0
+
+    has_conda = (HOME / "conda" / f"kubernetes-server-{version}/bin").exists()
+    if folder.exists() or (not has_conda and answers()):
+        return once(folder, download)
     return conda("kubernetes-server", version, "kubernetes-client")
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import platform
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 from . import images
 from .layout import FILES, HOME, RELEASES, ROOTFS, SSH_KEY
 from .packages import HOST_PACKAGES, debian, install_on_host, kubernetes, trixie
-from .process import once, run
+from .process import LabError, attempt, once, run
 
 NODE_PACKAGES = (
     "systemd,systemd-sysv,dbus,runc,iptables,conntrack,ethtool,iproute2,procps,mount,"
@@ -71,10 +72,42 @@ def publish_channels() -> None:
             (RELEASES / f"{channel}.txt").write_text(f"v{major}.{minor}.{patch}")
 
 
+def check_host() -> None:
+    """Says at once, and not minutes into a build, what this host cannot do."""
+    trial = HOME / "trial"
+    for name in ("lower", "upper", "work"):
+        (trial / name).mkdir(parents=True, exist_ok=True)
+    layers = f"lowerdir={trial}/lower,upperdir={trial}/upper,workdir={trial}/work"
+    overlay = (
+        "unshare",
+        "--mount",
+        "mount",
+        "-t",
+        "overlay",
+        "-o",
+        layers,
+        "overlay",
+        trial / "lower",
+    )
+    needs = {
+        "an x86-64 machine": platform.machine() == "x86_64",
+        "apt, as on Debian or Ubuntu": shutil.which("apt-get"),
+        "the right to make namespaces": attempt(
+            "unshare", "--net", "--pid", "--fork", "true"
+        ).returncode
+        == 0,
+        f"overlay mounts in {HOME} (LAB_HOME)": attempt(*overlay).returncode == 0,
+        f"3 GiB free in {HOME} (LAB_HOME)": shutil.disk_usage(HOME).free > 3 << 30,
+    }
+    if lacking := [need for need, is_met in needs.items() if not is_met]:
+        raise LabError(f"this host lacks {'; '.join(lacking)}")
+
+
 def prepare(versions: Iterable[str]) -> None:
     HOME.mkdir(parents=True, exist_ok=True)
     with (HOME / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
+        check_host()
         install_on_host(HOST_PACKAGES)
         once(ROOTFS, build_rootfs)
         if not SSH_KEY.exists():

@@ -6,8 +6,8 @@ use crate::report::some_of;
 
 /// Below this, a member that joined as a learner can turn back into one, and etcd 3.6 then does not start.
 const FIRST_SAFE_FOR_3_6: (u64, u64, u64) = (3, 5, 20);
-/// The patch that etcd's guide asks for before each series. No stock cluster has it.
-const ADVISED: [((u64, u64), (u64, u64, u64)); 2] = [((3, 6), (3, 5, 32)), ((3, 7), (3, 6, 11))];
+/// The patch that etcd's guide asks for before the next minor. No stock cluster has it.
+const ADVISED: [(u64, u64, u64); 2] = [(3, 5, 32), (3, 6, 11)];
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(node) = subject.node().filter(|_| subject.swaps(Component::Etcd)) else { return };
@@ -32,8 +32,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         let members = some_of(below.iter().map(|(name, version)| format!("{name} ({version})")));
         findings
             .block(format!("etcd 3.6 may not start after a version below 3.5.20: {members}"), pin(FIRST_SAFE_FOR_3_6));
-    } else if let Some((_, advised)) =
-        ADVISED.iter().find(|(series, advised)| *series == next.series() && oldest.numbers() < *advised)
+    } else if let Some(advised) = ADVISED.iter().find(|advised| advised.1 + 1 == next.minor() && oldest.numbers() < **advised)
     {
         let tagged = node.manifest(Component::Etcd).ok().and_then(|etcd| etcd.version());
         let tag = tagged

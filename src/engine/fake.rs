@@ -39,14 +39,23 @@ pub struct FakeMachine {
 pub fn member(id: u64, version: &str) -> EtcdMember {
     let version = version.parse().unwrap();
     let status = EtcdStatus { id, leader: 1, version, database_bytes: 1, applied_index: 1, alarms: vec![] };
-    EtcdMember { name: format!("cp{id}"), url: String::new(), learner: false, status: Ok(status) }
+    EtcdMember { name: format!("cp{id}.corp.example"), url: String::new(), learner: false, status: Ok(status) }
 }
 
 impl FakeMachine {
     pub fn new(server: FakeServer) -> Self {
         let root = tempfile::tempdir().unwrap();
         let (disk, calls_left, leader) = (Disk::under(root.path()), Cell::new(usize::MAX), Cell::new(1));
-        Self { _root: root, disk, server, calls_left, leader, pods: <_>::default(), peers: <_>::default(), is_deaf: <_>::default() }
+        Self {
+            _root: root,
+            disk,
+            server,
+            calls_left,
+            leader,
+            pods: <_>::default(),
+            peers: <_>::default(),
+            is_deaf: <_>::default(),
+        }
     }
 
     /// The kubelet acts on the manifests, each of which must be there and be whole.
@@ -61,15 +70,20 @@ impl FakeMachine {
                 Some((source, sandbox)) if *source == text || self.is_deaf.get() => {
                     let state = if source.contains(POISON) { ContainerState::Exited } else { ContainerState::Running };
                     if sandbox.running().is_none() {
-                        sandbox.containers.push(Container { id: format!("{} {}", sandbox.containers.len(), sandbox.id), state });
+                        sandbox
+                            .containers
+                            .push(Container { id: format!("{} {}", sandbox.containers.len(), sandbox.id), state });
                     }
                 }
                 Some((_, sandbox)) => stop(sandbox),
                 // A pod that replaces one that was still ending is put off, as the real kubelet does.
-                None if manifest.marker.is_some() && self.calls_left.get() % 16 != 0 => {}
+                None if manifest.marker.is_some() && !self.calls_left.get().is_multiple_of(16) => {}
                 None => {
                     let (uid, marker) = (id.clone(), manifest.marker);
-                    history.push((text, Sandbox { id, uid, ready: true, created: Timestamp::now(), marker, containers: vec![] }));
+                    history.push((
+                        text,
+                        Sandbox { id, uid, ready: true, created: Timestamp::now(), marker, containers: vec![] },
+                    ));
                 }
             }
         }
@@ -137,7 +151,9 @@ impl Machine for FakeMachine {
 
     async fn stop_container(&self, id: &str, _: Duration) -> Result<()> {
         self.call().await;
-        self.each_sandbox(|sandbox| sandbox.containers.iter_mut().filter(|one| one.id == id).for_each(|one| one.state = ContainerState::Exited));
+        self.each_sandbox(|sandbox| {
+            sandbox.containers.iter_mut().filter(|one| one.id == id).for_each(|one| one.state = ContainerState::Exited)
+        });
         Ok(())
     }
 

@@ -17,12 +17,11 @@ pub async fn prepare(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
     let began = Instant::now();
     loop {
         let members = machine.etcd_members(etcd).await.unwrap_or_default();
+        let local = members.iter().find(|member| etcd.is_local(member)).map(|member| &member.status);
         // A member that is down already costs the quorum nothing more.
-        let Some(local) =
-            members.iter().find(|member| etcd.is_local(member)).and_then(|member| member.status.as_ref().ok())
-        else {
+        if local.is_some_and(Result::is_err) {
             return Ok(());
-        };
+        }
         let faults = faults_of_others(&members, etcd);
         if faults.is_empty() {
             let others = members.iter().filter(|member| !member.learner && !etcd.is_local(member));
@@ -30,7 +29,7 @@ pub async fn prepare(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
             let heir = others
                 .filter_map(|member| member.status.as_ref().ok())
                 .max_by_key(|one| (&one.version, one.applied_index));
-            if let Some(heir) = heir.filter(|_| local.leader == local.id)
+            if let Some(heir) = heir.filter(|_| matches!(local, Some(Ok(local)) if local.leader == local.id))
                 && let Err(error) = machine.move_leader(etcd, heir.id).await
             {
                 report::warn(format!("etcd's leader could not be moved ({error}); it hands over as it stops"));

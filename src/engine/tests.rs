@@ -19,8 +19,10 @@ const STORED: &str = include_str!("../../testdata/formats/journal-1.json");
 fn start() -> (FakeMachine, Journal) {
     let stored: Journal = serde_json::from_str(STORED).unwrap();
     // The stored journal holds no keys, so certificates are left to the tests on real clusters.
-    let steps: Vec<_> = stored.steps.into_iter().map(|entry| entry.step).filter(|step| step.renews().is_none()).collect();
-    let objects = steps.iter().filter_map(|step| if let Step::PutObject { before, .. } = step { before.clone() } else { None });
+    let steps: Vec<_> =
+        stored.steps.into_iter().map(|entry| entry.step).filter(|step| step.renews().is_none()).collect();
+    let objects =
+        steps.iter().filter_map(|step| if let Step::PutObject { before, .. } = step { before.clone() } else { None });
     let machine = FakeMachine::new(FakeServer::holding(objects));
     for step in &steps {
         step.swaps().iter().for_each(|pod| machine.disk().write(pod.component.manifest(), &pod.before, 0o600).unwrap());
@@ -68,7 +70,9 @@ fn assert_all_done(machine: &FakeMachine, steps: impl Iterator<Item = Step>) {
         }
         match &step {
             Step::WriteFile { path, after, .. } => assert_eq!(machine.disk().read(path).unwrap(), *after),
-            Step::PutObject { object, after, .. } => assert!(meaning::same(&machine.server.object(object).unwrap(), after), "{object}"),
+            Step::PutObject { object, after, .. } => {
+                assert!(meaning::same(&machine.server.object(object).unwrap(), after), "{object}")
+            }
             _ => {}
         }
     }
@@ -135,7 +139,7 @@ async fn a_crashing_api_server_is_put_back_wherever_the_run_is_killed() {
         let (machine, mut journal) = start();
         machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.5.21")]);
         poison(&mut journal, Component::ApiServer);
-        let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 30) };
+        let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 20, "{calls}") };
         let error = run(&machine, &mut left).await.unwrap_err();
         assert!(error.cause.contains("Error: unknown flag: --poison"), "{error}");
         assert_eq!(tags(&machine), ["3.5.21-0", "v1.33.4", "v1.33.4", "v1.33.4"]);
@@ -161,7 +165,8 @@ async fn past_the_commit_point_only_the_failing_component_goes_back() {
     run(&machine, &mut journal).await.unwrap_err();
     assert_eq!(tags(&machine), ["3.6.5-0", "v1.34.3", "v1.34.3", "v1.33.4"]);
 
-    let second = Journal::new(journal.node.clone(), journal.to.clone(), journal.to.clone(), vec![]).after(Some(journal));
+    let second =
+        Journal::new(journal.node.clone(), journal.to.clone(), journal.to.clone(), vec![]).after(Some(journal));
     let swapped: Vec<_> = steps_of(&second).flat_map(|step| step.swaps().to_vec()).map(|pod| pod.component).collect();
     assert_eq!((swapped.as_slice(), second.from.minor()), (&Component::ALL[..3], 33));
 }

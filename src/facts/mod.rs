@@ -125,6 +125,7 @@ pub struct Kubelet {
     pub running: Vec<String>,
     pub unit_settings: String,
     pub environment_files: Vec<PathBuf>,
+    /// The version of the file on disk, if that is not the one that runs.
     pub installed: Option<Version>,
     /// The version in its Node.
     pub reported: Option<Version>,

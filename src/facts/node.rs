@@ -35,11 +35,16 @@ pub async fn read(disk: &Disk) -> Result<Node> {
     }
     let folder = certificates_folder(&node);
     let kubeconfig = Path::new(paths::KUBELET_CONF);
+    let program = system::kubelet_program(&unit.settings);
     node.kubelet = Kubelet {
         running: unit.running,
-        unit_settings: unit.settings,
+        unit_settings: unit.settings.clone(),
         environment_files: unit.environment_files,
-        installed: None,
+        // Starting a kubelet takes as long as all the rest of a plan, and is needless if that file is the one that runs.
+        installed: match unit.executable {
+            Some(file) if file == Path::new(program) => None,
+            _ => system::installed_kubelet(program).await.and_then(|version| version.parse().ok()),
+        },
         reported: None,
         server: Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned(),
         credential: pki::kubelet_credential(disk, &folder)?,
@@ -69,14 +74,12 @@ pub struct Interest<'a> {
 /// Adds what the runtime, the components and etcd say.
 pub async fn examine(node: &mut Node, disk: &Disk, interest: Interest<'_>) -> Result<()> {
     let runtime = Runtime::at(&node.cri_socket)?;
-    let (system, ailing, etcd, installed) = tokio::join!(
+    let (system, ailing, etcd) = tokio::join!(
         system_of(node, disk, &runtime, interest.backup_folder),
         ailments(node, &runtime, interest.kubeconfig),
         etcd_of(node),
-        system::installed_kubelet(system::kubelet_program(&node.kubelet.unit_settings)),
     );
     (node.system, node.ailing, node.etcd) = (system, ailing, etcd);
-    node.kubelet.installed = installed.and_then(|version| version.parse().ok());
     node.missing =
         CA_FOLDERS.iter().map(PathBuf::from).chain(interest.paths).filter(|path| !disk.exists(path)).collect();
     Ok(())

@@ -13,7 +13,8 @@ use crate::report::{self, Task};
 #[serde(rename_all = "kebab-case")]
 pub enum Stage {
     Check,
-    Stage,
+    #[serde(rename = "stage")]
+    Files,
     ControlPlane,
     Addons,
     Drain,
@@ -56,7 +57,7 @@ impl Events {
         work: impl AsyncFnOnce(&dyn Fn(&str)) -> Result<T>,
     ) -> Result<T> {
         let label = match stage {
-            Stage::Check | Stage::Stage => None,
+            Stage::Check | Stage::Files => None,
             Stage::ControlPlane => Some(format!("control plane to {version}")),
             Stage::Addons => Some(format!("add-ons to {version}")),
             Stage::Drain => Some("drain".into()),

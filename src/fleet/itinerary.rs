@@ -43,6 +43,15 @@ impl Roll {
         let expected = self.hops(&served, None).await?;
         let is_involved =
             |member: &&Member| member.control_plane || (member.obstacle().is_none() && self.final_leg().rolls(member));
+        let mut seen = BTreeMap::new();
+        for member in members.iter().filter(is_involved) {
+            if let Some(other) =
+                self.remote(member).ok().and_then(|remote| seen.insert(remote.destination, &member.name))
+            {
+                return Err(Error::refused(format!("{other} and {} have the same address", member.name))
+                    .hint("give each its own in --node-addresses"));
+            }
+        }
         let mut findings = self.check_all(members.iter().filter(is_involved), &expected).await;
 
         let states: Vec<_> = self

@@ -192,7 +192,7 @@ impl Roll {
                 .and_modify(|prepared| prepared.releases.extend(releases));
             Ok(findings)
         };
-        self.events.stage(&member.name, Stage::Stage, &self.options.target, work).await
+        self.events.stage(&member.name, Stage::Files, &self.options.target, work).await
     }
 
     /// What a failed roll has staged stays, for the next one.

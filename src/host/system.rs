@@ -45,8 +45,11 @@ pub async fn is_active(unit: &str) -> bool {
 }
 
 pub async fn restart_kubelet() -> Result<()> {
-    let restarted = run("systemctl", &["restart", "kubelet"], RESTART_TIMEOUT).await;
-    restarted.map(drop).map_err(|error| error.hint("see `journalctl -u kubelet`"))
+    // This lifts systemd's limit on starts, and zeroes its count of them.
+    let _ = run("systemctl", &["reset-failed", "kubelet"], QUERY_TIMEOUT).await;
+    let Err(error) = run("systemctl", &["restart", "kubelet"], RESTART_TIMEOUT).await else { return Ok(()) };
+    Err(Error::failed(format!("{error}\nIts journal says:\n{}", kubelet_complaints().await))
+        .hint("see `journalctl -u kubelet`"))
 }
 
 /// How often the kubelet has died since it was last started on purpose.
@@ -79,6 +82,8 @@ pub async fn kubelet_complaints() -> String {
 pub struct KubeletUnit {
     /// The command line of the running process; empty if none runs.
     pub running: Vec<String>,
+    /// The file that the running process was started from, unless it has been replaced since.
+    pub executable: Option<PathBuf>,
     /// The unit's own `ExecStart` and `Environment` settings.
     pub settings: String,
     pub environment_files: Vec<PathBuf>,
@@ -98,6 +103,7 @@ pub async fn kubelet_unit() -> KubeletUnit {
         match line.split_once('=').unwrap_or_default() {
             ("MainPID", id) => {
                 let line = std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
+                unit.executable = std::fs::read_link(format!("/proc/{id}/exe")).ok().filter(|file| file.exists());
                 unit.running = line.split_terminator('\0').map(str::to_owned).collect();
             }
             ("ExecStart", value) => unit.settings.extend(value.split(" ; ").filter_map(|f| f.strip_prefix("argv[]="))),

@@ -1,5 +1,7 @@
 //! CoreDNS and kube-proxy, as kubeadm generates them.
 
+use std::sync::LazyLock;
+
 use serde_json::{Value, json};
 
 use super::cluster_config::ClusterConfig;
@@ -64,10 +66,10 @@ impl Addon {
     }
 
     pub fn render(self, config: &ClusterConfig, release: &Release, proxy_variables: &[Value]) -> Value {
-        let mut workload = yaml::template(match self {
-            Self::CoreDns => include_str!("templates/coredns.yaml"),
-            Self::KubeProxy => include_str!("templates/kube-proxy.yaml"),
+        static TEMPLATES: LazyLock<[Value; 2]> = LazyLock::new(|| {
+            [include_str!("templates/coredns.yaml"), include_str!("templates/kube-proxy.yaml")].map(yaml::template)
         });
+        let mut workload = TEMPLATES[self as usize].clone();
         let container = workload.pointer_mut(CONTAINER).expect("each template has a container");
         let mut extend =
             |list: &str, more: &[Value]| container[list] = [container[list].items(""), more].concat().into();

@@ -82,7 +82,12 @@ impl Merger {
     fn merge(&mut self, path: &str, place: Place, sides: Sides) -> Value {
         let same = |a, b| same_at(place, a, b);
         let Sides { base, stock, local, target, unpatched } = &sides;
-        if same(local, target) || same(local, base) || stock.iter().any(|form| same(local, form)) {
+        if local == target
+            || local == base
+            || same(local, target)
+            || same(local, base)
+            || stock.iter().any(|form| same(local, form))
+        {
             return sides.target;
         }
         if let Some(shape) = common_shape(place, &sides) {

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::Pod;
 use serde_json::Value;
 
 use super::decode::{Source, decode};
-use super::meaning::{Place, is_quantity};
+use super::meaning::{Place, is_quantity, same_at};
 use super::shape::Shape;
 use super::{quantity, strategic};
 use crate::error::{Error, Result};
@@ -92,7 +92,7 @@ impl Patches {
                     .hint("correct the patch; `kubewinch upgrade diff` without --patches shows what it applies to")
             })?;
             patched.drop_nulls();
-            spell_quantities(Place::default(), &mut patched);
+            respell(Place::default(), &mut patched);
             for list in ["/spec/containers", "/spec/initContainers"] {
                 // kubeadm writes this for every container, a patched-in one too.
                 let containers = patched.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
@@ -121,13 +121,16 @@ impl Patch {
     }
 }
 
-/// A patch may write `cpu: 0.5`, which Kubernetes stores as `500m`.
-pub fn spell_quantities(place: Place, value: &mut Value) {
+/// A patch may write `cpu: 0.5`, which Kubernetes stores as `500m`, or `readOnly: false`, which it leaves out.
+fn respell(place: Place, value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| spell_quantities(place, item)),
+        Value::Array(items) => items.iter_mut().for_each(|item| respell(place, item)),
         Value::Object(members) => {
+            members.retain(|name, member| {
+                *member != false || !same_at(place.child(Shape::Mapping, name), member, &Value::Null)
+            });
             for (name, member) in members {
-                spell_quantities(place.child(Shape::Mapping, name), member);
+                respell(place.child(Shape::Mapping, name), member);
             }
         }
         _ if is_quantity(place) => {

@@ -14,6 +14,8 @@ use crate::yaml;
 #[serde(rename_all = "kebab-case")]
 pub enum Change {
     TextLogOptions,
+    AuthorizationConfigAlone,
+    TimeoutForControlPlane,
     V1beta4,
     EtcdLivez,
     NarrowPkiMounts,

@@ -61,6 +61,8 @@ minors:
 # Each behaviour holds from its minor on, and in the listed patches of earlier minors.
 changes:
   text-log-options: {from: 30}
+  authorization-config-alone: {from: 30}
+  timeout-for-control-plane: {from: 34, backports: {29: 0}}
   v1beta4: {from: 31}
   etcd-livez: {from: 31}
   narrow-pki-mounts: {from: 31}

@@ -5,6 +5,7 @@
 
 mod sign;
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
@@ -115,7 +116,7 @@ pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step
 
 /// The leaves on a control plane. Those of an external etcd are not kubeadm's.
 pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Inventory> {
-    let mut inventory = Inventory::default();
+    let (mut inventory, mut signers) = (Inventory::default(), BTreeMap::new());
     for (name, file, authority) in LEAVES.into_iter().filter(|(.., authority)| local_etcd || *authority != "etcd/ca") {
         let authority = folder.join(format!("{authority}.crt"));
         let leaf = match file {
@@ -130,14 +131,19 @@ pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Invento
                 .authorities
                 .push((leaf.authority.clone(), summarise(&first_certificate(&pem, &leaf.authority)?)?));
         }
-        inventory.leaves.push(state(disk, leaf)?);
+        // Loading a key proves it, which is slow.
+        let signer = signers.entry(leaf.authority.clone()).or_insert_with(|| Signer::load(disk, &leaf.authority));
+        inventory.leaves.push(state(disk, leaf, signer)?);
     }
     Ok(inventory)
 }
 
 /// The kubelet's client certificate, if that is how it authenticates.
 pub fn kubelet_credential(disk: &Disk, folder: &Path) -> Result<Option<LeafState>> {
-    kubeconfig_leaf(disk, KUBELET, &folder.join("ca.crt"))?.map(|leaf| state(disk, leaf)).transpose()
+    let authority = folder.join("ca.crt");
+    kubeconfig_leaf(disk, KUBELET, &authority)?
+        .map(|leaf| state(disk, leaf, &Signer::load(disk, &authority)))
+        .transpose()
 }
 
 fn kubeconfig_leaf(disk: &Disk, name: &str, authority: &Path) -> Result<Option<Leaf>> {
@@ -151,13 +157,13 @@ fn kubeconfig_leaf(disk: &Disk, name: &str, authority: &Path) -> Result<Option<L
     Ok(place.map(|(path, format)| Leaf { name: name.into(), path, format, authority: authority.into() }))
 }
 
-fn state(disk: &Disk, leaf: Leaf) -> Result<LeafState> {
+fn state(disk: &Disk, leaf: Leaf, signer: &Result<Option<Signer>>) -> Result<LeafState> {
     let certificate = read(disk, &leaf)?;
     let summary = summarise(&certificate).map_err(|error| error.within(leaf.path.display()))?;
-    let renewal = match Signer::load(disk, &leaf.authority) {
+    let renewal = match signer {
         Ok(Some(signer)) if signer.may_renew(&certificate) => Renewal::Possible,
         Ok(_) => Renewal::External,
-        Err(error) => Renewal::Broken(error.cause),
+        Err(error) => Renewal::Broken(error.cause.clone()),
     };
     Ok(LeafState { leaf, summary, renewal })
 }

@@ -5,7 +5,7 @@ import json
 import re
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import yaml
@@ -41,8 +41,10 @@ def configmap_meaning(item: dict[str, Any]) -> dict[str, Any]:
         notes[CONFIG_HASH] = "valid"
     # A signature in cluster-info goes when its token expires, a day after the base was built.
     lasting = {key: text for key, text in data.items() if not key.startswith("jws-")}
-    parsed = {key: yaml.safe_load(text) for key, text in lasting.items() if key in YAML_KEYS}
-    return item | {"data": lasting | parsed}
+    for key in lasting.keys() & YAML_KEYS:
+        with suppress(yaml.YAMLError):
+            lasting[key] = yaml.safe_load(lasting[key])
+    return item | {"data": lasting}
 
 
 def objects(lab: Lab, kinds: str, *options: str) -> dict[str, Any]:
@@ -74,7 +76,8 @@ def node_state(lab: Lab, node: str) -> State:
         found["kubelet"][path.name] = yaml.safe_load(text) if path.suffix == ".yaml" else text
     for path in etc.glob("*.conf"):
         text = re.sub(r"(client-(certificate|key)-data): \S+", r"\1: renewable", path.read_text())
-        found["kubeconfigs"][path.name] = yaml.safe_load(text)
+        # kubeadm drops this empty field as it renews; kubewinch changes only the certificate.
+        found["kubeconfigs"][path.name] = yaml.safe_load(text.replace("preferences: {}\n", ""))
     for path in (*etc.rglob("*"), *kubelet.glob("*.*")):
         if not path.is_relative_to(etc / "tmp"):
             info, name = path.stat(), path.relative_to(lab.path(node, "/"))

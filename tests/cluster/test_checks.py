@@ -3,18 +3,19 @@
 import base64
 import gzip
 import json
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import pytest
 
-from bases import NEW, SUFFIX
+from bases import NEW, OLD, SUFFIX
 from driver import APPLY, DRY_RUN, KUBELET_CONFIG, MANIFESTS, REFUSED, Lab, kubeadm_document
 from kubelab.layout import released
 from kubelab.process import attempt, wait_for
 from kubelab.workstation import RELEASE_URL, deploy
-from observe import nothing_changes
+from observe import assert_same, nothing_changes
 
 pytestmark = pytest.mark.quick
 
@@ -57,17 +58,6 @@ def existing(lab: Lab, *objects: object) -> Iterator[None]:
 def test_stock_cluster_gives_no_noise(shared: Lab) -> None:
     assert [one for one in findings(shared) if one["severity"] != "advice"] == []
     assert shared.kubewinch("upgrade", "plan", f"v{NEW}", "--strict").succeeded().stderr == ""
-
-
-def test_backup_in_the_manifests_folder(shared: Lab) -> None:
-    """F05, F07."""
-    text = shared.path("cp1", f"{MANIFESTS}/kube-scheduler.yaml").read_text()
-    # Removing the copy makes the kubelet restart that pod.
-    shared.stop_sharing()
-    shared.write(f"{MANIFESTS}/kube-scheduler.yaml.bak", text)
-    assert "kube-scheduler.yaml.bak" in last_lines_of_refusal(shared)
-    shared.kubewinch("upgrade", "plan", f"v{NEW}", "--strict").failed(REFUSED)
-    shared.kubewinch(*DRY_RUN, "--ignore-preflight-errors=staticpodmanifest").succeeded()
 
 
 @pytest.mark.parametrize(
@@ -139,9 +129,9 @@ def test_dead_webhook_and_denying_policy(shared: Lab) -> None:
         "name": "guard.corp.example",
         "rules": rules,
         "sideEffects": "None",
+        "clientConfig": {"service": {"namespace": "default", "name": "guard"}},
         "admissionReviewVersions": ["v1"],
     }
-    hook["clientConfig"] = {"service": {"namespace": "default", "name": "guard"}}
     named = {"apiVersion": api, "metadata": {"name": "guard"}}
     with existing(shared, named | {"kind": "ValidatingWebhookConfiguration", "webhooks": [hook]}):
         assert "guard.corp.example" in last_lines_of_refusal(shared)
@@ -183,24 +173,6 @@ def test_helm_release_with_a_removed_api(shared: Lab) -> None:
         },
     ):
         assert "Helm release default/rules" in found(shared, "RemovedAPIs", "blocker")
-
-
-def test_kubelets_out_of_skew_are_named(shared: Lab) -> None:
-    """F55."""
-    status = {"nodeInfo": {"kubeletVersion": "v1.30.3"}}
-    with existing(
-        shared,
-        {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "relic"}, "status": status},
-    ):
-        assert found(shared, "KubeletVersionSkew", "blocker").endswith("on relic")
-    shared.on("cp1", "mount", "--bind", released(NEW, "kubelet"), "/usr/bin/kubelet")
-    try:
-        assert found(shared, "KubeletVersionSkew", "blocker") == ""
-        assert "installed kubelet is v1.34.3" in found(
-            shared, "KubeletVersionSkew", "blocker", "1.33.13"
-        )
-    finally:
-        shared.on("cp1", "umount", "/usr/bin/kubelet")
 
 
 def test_plan_needs_no_schedulable_node(shared: Lab) -> None:
@@ -294,3 +266,69 @@ def test_kubelet_files_as_an_editor_on_windows_saves_them(shared: Lab) -> None:
     )
     with shared.temporarily(KUBELET_CONFIG, text):
         assert shared.kubewinch("upgrade", "diff", NEW).succeeded().stdout == plain
+
+
+def test_kubelets_out_of_skew_are_named(shared: Lab) -> None:
+    """F55."""
+    status = {"nodeInfo": {"kubeletVersion": "v1.30.3"}}
+    with existing(
+        shared,
+        {"apiVersion": "v1", "kind": "Node", "metadata": {"name": "relic"}, "status": status},
+    ):
+        assert found(shared, "KubeletVersionSkew", "blocker").endswith("on relic")
+    shared.on("cp1", "install", released(NEW, "kubelet"), "/usr/bin/kubelet")
+    assert found(shared, "KubeletVersionSkew", "blocker") == ""
+    assert "installed kubelet is v1.34.3" in found(
+        shared, "KubeletVersionSkew", "blocker", "1.33.13"
+    )
+    shared.on("cp1", "install", released(OLD, "kubelet"), "/usr/bin/kubelet")
+
+
+def edit(pod: Any, seed: int) -> None:
+    dice, container = random.Random(seed), pod["spec"]["containers"][0]
+    name = f"mine-{seed}"
+    if dice.random() < 0.7:
+        container["command"].append(f"--v={dice.randrange(9)}")
+    if dice.random() < 0.5:
+        container["command"].remove("--leader-elect=true")
+    if dice.random() < 0.5:
+        container["env"] = [{"name": "MODE", "value": dice.choice(["on", "0644", "a: b"])}]
+    if dice.random() < 0.5:
+        container["volumeMounts"].append({"name": name, "mountPath": "/mine"})
+        pod["spec"]["volumes"].append({"name": name, "emptyDir": {}})
+    container["livenessProbe"]["failureThreshold"] = dice.randrange(9, 99)
+
+
+def test_kubeadm_reproduces_seeded_edits_from_their_exported_patches(shared: Lab) -> None:
+    def generated(*more: str) -> Any:
+        phase = ("init", "phase", "control-plane", "scheduler", f"--kubernetes-version={NEW}")
+        into = ("env", "KUBEADM_INIT_DRYRUN_DIR=/root/generated")
+        shared.on("cp1", *into, released(NEW, "kubeadm"), *phase, "--dry-run", *more)
+        return shared.read_yaml("/root/generated/kube-scheduler.yaml")
+
+    shared.kubewinch("capture", "/root/seeded").succeeded()
+    capture = json.loads(shared.path("cp1", "/root/seeded/capture.json").read_text())
+    for seed in range(12):
+        local, expected = shared.manifest("kube-scheduler"), generated()
+        edit(local, seed)
+        edit(expected, seed)
+        capture["facts"]["node"]["files"][f"{MANIFESTS}/kube-scheduler.yaml"] = json.dumps(local)
+        shared.write("/root/seeded/capture.json", json.dumps(capture))
+        folder = f"/root/seeded/patches-{seed}"
+        shared.kubewinch(
+            "upgrade", "diff", NEW, "--from=/root/seeded", f"--export-patches={folder}"
+        ).succeeded()
+        assert_same(generated(f"--patches={folder}"), expected)
+
+
+def test_backup_in_the_manifests_folder(shared: Lab) -> None:
+    """F05, F07."""
+    text = shared.path("cp1", f"{MANIFESTS}/kube-scheduler.yaml").read_text()
+    # Removing the copy makes the kubelet restart that pod.
+    shared.stop_sharing()
+    shared.write(f"{MANIFESTS}/kube-scheduler.yaml.bak", text)
+    error = shared.kubewinch(*DRY_RUN).failed(REFUSED)
+    assert "kube-scheduler.yaml.bak" in "".join(error.splitlines()[-3:])
+    assert not shared.path("cp1", "/var/lib/kubewinch").exists()
+    shared.kubewinch("upgrade", "plan", f"v{NEW}", "--strict").failed(REFUSED)
+    shared.kubewinch(*DRY_RUN, "--ignore-preflight-errors=staticpodmanifest").succeeded()

@@ -66,7 +66,8 @@ def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> 
     )
     assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
     for node in fresh.nodes():
-        search = "journalctl --no-pager; cat $(find /var/lib/kubewinch /run/systemd/transient -type f ! -name '*.db')"
+        files = "find /var/lib/kubewinch /run/systemd/transient -type f ! -name '*.db'"
+        search = f"journalctl --no-pager; cat $({files})"
         seen = fresh.on(node, "sh", "-c", search) + result.output
         assert KEY not in seen
         assert SECRET not in seen
@@ -127,7 +128,7 @@ def test_wrong_checksum_and_wrong_address(shared: Lab) -> None:
     shutil.copytree(RELEASES / PROGRAMS, folder / PROGRAMS)
     (folder / PROGRAMS / "kubelet.sha256").write_text("0" * 64)
     addresses = shared.state / "addresses"
-    addresses.write_text(f"w1{SUFFIX}: {address('cp1')}\n")
+    addresses.write_text(f"w1{SUFFIX}: {address('cp1')}\ncp1{SUFFIX}: {address('w1')}\n")
     with nothing_changes(shared, own_state=True):
         assert "kubelet does not match" in shared.start_roll(
             f"--release-source={folder}"
@@ -170,7 +171,8 @@ def publish_packages(lab: Lab, version: str) -> Path:
     for name in ("kubelet", "kubeadm"):
         tree = lab.state / f"{name}-{version}"
         (tree / "DEBIAN").mkdir(parents=True)
-        control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\nMaintainer: lab\nDescription: {name}\n"
+        control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\n"
+        control += f"Maintainer: lab\nDescription: {name}\n"
         (tree / "DEBIAN/control").write_text(control)
         run(
             "install",
@@ -180,7 +182,8 @@ def publish_packages(lab: Lab, version: str) -> Path:
         )
         run("dpkg-deb", "-Znone", "--build", tree, folder / f"{name}.deb")
         content = (folder / f"{name}.deb").read_bytes()
-        index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\nSHA256: {hashlib.sha256(content).hexdigest()}\n\n"
+        index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\n"
+        index += f"SHA256: {hashlib.sha256(content).hexdigest()}\n\n"
     (folder / "Packages").write_text(index)
     return folder
 

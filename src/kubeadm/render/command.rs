@@ -116,7 +116,8 @@ impl Renderer<'_> {
         ] {
             flags.set(name, self.pki(file));
         }
-        if self.config.extra_arg(Component::ApiServer, "authorization-config").is_none() {
+        let has_file = self.config.extra_arg(Component::ApiServer, "authorization-config").is_some();
+        if !has_file || !self.release.has(Change::AuthorizationConfigAlone) {
             flags.set("authorization-mode", "Node,RBAC");
         }
         self.etcd_client_flags(flags);

@@ -22,7 +22,6 @@ pub const VERSIONS: [&str; 6] = ["v1.29.4", "v1.30.3", "v1.31.4", "v1.32.3", "v1
 pub struct Fixture {
     pub name: String,
     pub release: Release,
-    pub config_text: String,
     pub config: ClusterConfig,
     pub site: Site,
     pub patches: Patches,
@@ -71,7 +70,7 @@ impl Fixture {
         for file in files_under(&folder.join("patches")) {
             patches.add(file.to_str()?, || Ok(fs::read_to_string(&file).unwrap())).unwrap();
         }
-        Some(Self { name: format!("{name} {version}"), release, config_text, config, site, patches, recorded })
+        Some(Self { name: format!("{name} {version}"), release, config, site, patches, recorded })
     }
 
     pub fn all(version: &str) -> Vec<Self> {
@@ -113,7 +112,14 @@ fn manifests_equal_kubeadms() {
                     continue;
                 };
                 let pod = fixture.patches.apply(component.name(), &Renderer { config, release, site }.pod(component));
-                assert_same_text(&pod.unwrap(), recorded, &fixture.name);
+                let (mut pod, mut recorded) = (pod.unwrap(), recorded.clone());
+                // Before it sorted them, kubeadm wrote the variables in a random order.
+                for pod in [&mut pod, &mut recorded].into_iter().filter(|_| !release.has(Change::SortedEnv)) {
+                    if let Some(Value::Array(variables)) = pod.pointer_mut("/spec/containers/0/env") {
+                        variables.sort_by_key(|variable| variable.text("/name").to_owned());
+                    }
+                }
+                assert_same_text(&pod, &recorded, &fixture.name);
             }
         }
     }

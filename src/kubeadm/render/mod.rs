@@ -130,7 +130,7 @@ impl Renderer<'_> {
         };
         let target = self.probe_target(component);
         let mut request = json!({"port": target.port, "scheme": target.scheme});
-        if !matches!(target.host.as_str(), "0.0.0.0" | "::" | "") {
+        if component == Component::Etcd || !matches!(target.host.as_str(), "0.0.0.0" | "::" | "") {
             request["host"] = target.host.into();
         }
         if has(Change::NamedProbePorts) {
@@ -155,6 +155,7 @@ impl Renderer<'_> {
 
     fn startup_failures(&self) -> u64 {
         let configured = super::go_duration(&self.config.api_server.timeout_for_control_plane);
+        let configured = configured.filter(|_| self.release.has(Change::TimeoutForControlPlane));
         let timeout = self.site.startup_timeout.or(configured.map(|timeout| timeout.unsigned_abs()));
         timeout.map_or(240, |timeout| timeout.as_secs()).div_ceil(10).max(1)
     }
