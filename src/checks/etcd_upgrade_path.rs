@@ -32,7 +32,8 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         let members = some_of(below.iter().map(|(name, version)| format!("{name} ({version})")));
         findings
             .block(format!("etcd 3.6 may not start after a version below 3.5.20: {members}"), pin(FIRST_SAFE_FOR_3_6));
-    } else if let Some(advised) = ADVISED.iter().find(|advised| advised.1 + 1 == next.minor() && oldest.numbers() < **advised)
+    } else if let Some(advised) =
+        ADVISED.iter().find(|advised| advised.1 + 1 == next.minor() && oldest.numbers() < **advised)
     {
         let tagged = node.manifest(Component::Etcd).ok().and_then(|etcd| etcd.version());
         let tag = tagged

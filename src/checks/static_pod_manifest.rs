@@ -22,6 +22,13 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             );
         }
     }
+    for manifest in Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok()) {
+        let (component, metadata) = (manifest.component, &manifest.pod["metadata"]);
+        if metadata["name"] != component.name() || metadata["namespace"] != "kube-system" {
+            let message = format!("{} does not define the pod kube-system/{component}", component.manifest().display());
+            findings.block(message, "give the pod that name again: it is how the pod is found");
+        }
+    }
     let config = subject.node_kubelet_config().unwrap_or_default();
     let watched = config.text("/staticPodPath");
     if !watched.is_empty() && std::path::Path::new(watched) != std::path::Path::new(paths::MANIFESTS) {

@@ -1,9 +1,8 @@
 //! A node with a simulated kubelet, runtime and etcd, for tests of the engine.
 
 use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -33,6 +32,8 @@ pub struct FakeMachine {
     pub peers: RefCell<Vec<EtcdMember>>,
     /// This kubelet ignores changed manifests until it is restarted.
     pub is_deaf: Cell<bool>,
+    /// This kubelet puts off every pod whose manifest has no marker.
+    pub is_slow: Cell<bool>,
     pub leader: Cell<u64>,
 }
 
@@ -55,6 +56,7 @@ impl FakeMachine {
             pods: <_>::default(),
             peers: <_>::default(),
             is_deaf: <_>::default(),
+            is_slow: <_>::default(),
         }
     }
 
@@ -78,6 +80,7 @@ impl FakeMachine {
                 Some((_, sandbox)) => stop(sandbox),
                 // A pod that replaces one that was still ending is put off, as the real kubelet does.
                 None if manifest.marker.is_some() && !self.calls_left.get().is_multiple_of(16) => {}
+                None if manifest.marker.is_none() && self.is_slow.get() => {}
                 None => {
                     let (uid, marker) = (id.clone(), manifest.marker);
                     history.push((
@@ -166,8 +169,9 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
-    fn pod_cgroups(&self, _: &str) -> Vec<PathBuf> {
-        vec![self.disk.locate("/gone")]
+    fn pods_with_cgroups(&self) -> BTreeSet<String> {
+        let pods = self.pods.borrow();
+        pods.values().flatten().filter(|(_, sandbox)| sandbox.ready).map(|(_, sandbox)| sandbox.uid.clone()).collect()
     }
 
     async fn health(&self, manifest: &Manifest) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The engine's whole view of a node, so that tests can put a simulated one behind it.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
@@ -30,8 +31,8 @@ pub trait Machine {
     async fn ending(&self, container: &str) -> Result<Ending>;
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
     async fn stop_sandbox(&self, id: &str) -> Result<()>;
-    /// The control groups of a pod, which the kubelet removes last of all.
-    fn pod_cgroups(&self, uid: &str) -> Vec<std::path::PathBuf>;
+    /// The kubelet makes a pod's control group first of all, and removes it last of all.
+    fn pods_with_cgroups(&self) -> BTreeSet<String>;
 
     /// Asks the component itself, on this node.
     async fn health(&self, manifest: &Manifest) -> Result<()>;
@@ -103,8 +104,8 @@ impl Machine for ThisMachine {
         self.runtime.stop_sandbox(id).await
     }
 
-    fn pod_cgroups(&self, uid: &str) -> Vec<std::path::PathBuf> {
-        system::pod_cgroups(uid)
+    fn pods_with_cgroups(&self) -> BTreeSet<String> {
+        system::pods_with_cgroups()
     }
 
     async fn health(&self, manifest: &Manifest) -> Result<()> {

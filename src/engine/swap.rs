@@ -7,7 +7,7 @@
 
 use std::time::Duration;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::join_all;
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
@@ -26,6 +26,8 @@ use crate::yaml;
 const KUBELET_NOTICE: Duration = Duration::from_secs(22);
 /// Once its containers have stopped, a pod's sandbox goes within a few seconds.
 const TEARDOWN: Duration = Duration::from_secs(10);
+/// The kubelet takes a pod up within moments, unless it has put that pod off.
+const TAKE_UP: Duration = Duration::from_secs(2);
 /// An API server gives up on an absent etcd after 20 s, which is not its own fault.
 const ETCD_EXCUSE: Duration = Duration::from_secs(15);
 
@@ -34,7 +36,8 @@ struct Leaving<'a> {
     pod: &'a PodSwap,
     marker: String,
     old: Vec<Sandbox>,
-    cgroups: Vec<std::path::PathBuf>,
+    /// Without this, only the runtime tells when the pod is gone.
+    cgroups_are_visible: bool,
     /// The final manifest is one that the kubelet has just seen, and may hold a back-off against.
     keep_marker: bool,
 }
@@ -95,22 +98,33 @@ async fn replace(watcher: &Watcher<'_>, due: &[&PodSwap], drain: Duration) -> Re
         }
         leaving.push(pod);
     }
-    try_join_all(leaving.iter().map(|pod| admit(watcher, pod))).await.map(drop)
+    // An API server that listens with no etcd behind it would hang the kubelet's call about etcd's mirror pod.
+    for pod in leaving.iter().rev() {
+        admit(watcher, pod).await?;
+    }
+    Ok(())
 }
 
 async fn dismiss<'a>(watcher: &Watcher<'_>, pod: &'a PodSwap) -> Result<Leaving<'a>> {
     let (machine, path) = (watcher.machine, pod.component.manifest());
     let mut old = machine.sandboxes(pod.component).await?;
     old.retain(|sandbox| sandbox.ready);
-    let cgroups = old.iter().flat_map(|sandbox| machine.pod_cgroups(&sandbox.uid)).collect();
+    let cgroups_are_visible = has_cgroups(watcher, &old);
     let keep_marker =
         machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
-    let marker = Timestamp::now().to_string();
-    let mut interim = Manifest::parse(pod.component, &pod.after)?.pod;
-    interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
     watcher.task.status(&format!("stopping {}", pod.component));
-    machine.disk().write(path, &yaml::to_string(&interim), 0o600)?;
-    Ok(Leaving { pod, marker, old, cgroups, keep_marker })
+    Ok(Leaving { pod, marker: write_marked(watcher, pod)?, old, cgroups_are_visible, keep_marker })
+}
+
+fn has_cgroups(watcher: &Watcher<'_>, sandboxes: &[Sandbox]) -> bool {
+    let pods = watcher.machine.pods_with_cgroups();
+    sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
+}
+
+fn write_marked(watcher: &Watcher<'_>, pod: &PodSwap) -> Result<String> {
+    let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(pod.component, &pod.after)?.pod);
+    interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
+    watcher.machine.disk().write(pod.component.manifest(), &yaml::to_string(&interim), 0o600).map(|()| marker)
 }
 
 /// An API server with open watches uses its whole grace period, so it is ended once it has drained.
@@ -154,8 +168,8 @@ async fn admit(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
         if standing.is_empty() {
             // Where the control groups cannot be seen, the kubelet's next look at its pods must do.
             let waited = stopped_at.get_or_insert_with(Instant::now).elapsed();
-            let is_gone = !leaving.cgroups.is_empty() && !leaving.cgroups.iter().any(|group| group.exists());
-            if is_gone || waited > Duration::from_secs(if leaving.cgroups.is_empty() { 1 } else { 4 }) {
+            let is_gone = leaving.cgroups_are_visible && !has_cgroups(watcher, &leaving.old);
+            if is_gone || waited > Duration::from_secs(if leaving.cgroups_are_visible { 4 } else { 1 }) {
                 break;
             }
         } else if Instant::now() > deadline {
@@ -167,7 +181,23 @@ async fn admit(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
         watcher.task.status("waiting for the kubelet to remove the old pods");
         sleep(POLL / 2).await;
     }
-    place(watcher, leaving)
+    sleep(POLL / 2).await;
+    let before = machine.pods_with_cgroups();
+    place(watcher, leaving)?;
+    // On a busy node the kubelet may not have been quite done. Yet another pod is then quicker than its back-off.
+    let placed = Instant::now();
+    while leaving.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
+        if watcher.has_pod(component).await {
+            break;
+        }
+        if placed.elapsed() > TAKE_UP {
+            write_marked(watcher, leaving.pod)?;
+            sleep(POLL * 3).await;
+            break;
+        }
+        sleep(POLL / 4).await;
+    }
+    Ok(())
 }
 
 fn place(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {

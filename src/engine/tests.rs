@@ -209,3 +209,12 @@ async fn a_rollback_restores_everything_unless_a_file_has_changed_since() {
     assert_eq!(journal.state, State::RolledBack);
     assert_all_done(&machine, steps_of(&journal).filter_map(|step| step.inverse()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_pod_that_was_put_off_gets_a_new_manifest_rather_than_a_wait() {
+    let ((machine, mut journal), began) = (start(), tokio::time::Instant::now());
+    machine.is_slow.set(true);
+    run(&machine, &mut journal).await.unwrap();
+    assert_all_done(&machine, steps_of(&journal));
+    assert!(began.elapsed() < Duration::from_secs(15), "simulated time: {:?}", began.elapsed());
+}

@@ -35,6 +35,11 @@ impl Watcher<'_> {
         Ok(sandboxes.into_iter().rfind(|one| one.ready && one.marker == manifest.marker && one.created >= written))
     }
 
+    pub async fn has_pod(&self, component: Component) -> bool {
+        let Ok(manifest) = probe::manifest(self.machine.disk(), component) else { return false };
+        matches!(self.current(&manifest).await, Ok(Some(_)))
+    }
+
     pub async fn is_running(&self, component: Component) -> Result<bool> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
         match self.current(&manifest).await?.as_ref().and_then(Sandbox::running) {

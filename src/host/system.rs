@@ -1,5 +1,6 @@
 //! systemd, the kernel and the kubelet's process.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -136,23 +137,24 @@ pub fn has_address(address: std::net::IpAddr) -> bool {
     std::net::UdpSocket::bind((address, 0)).is_ok()
 }
 
-/// The control groups that the kubelet made for a pod, under either driver and either version.
-pub fn pod_cgroups(uid: &str) -> Vec<PathBuf> {
-    fn search(folder: &Path, names: &[String], depth: usize, found: &mut Vec<PathBuf>) {
-        for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+/// The ids of the pods that have a control group, under either driver and either version.
+pub fn pods_with_cgroups() -> BTreeSet<String> {
+    fn search(folder: &Path, depth: usize, found: &mut BTreeSet<String>) {
+        let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())) {
             let name = entry.file_name().to_string_lossy().into_owned();
-            if names.iter().any(|wanted| name.contains(wanted)) {
-                found.push(entry.path());
-            } else if depth < 4 && (depth == 0 || name.contains("kube") || name == "burstable" || name == "besteffort")
-            {
-                // Other pods' groups are not worth entering.
-                if entry.file_type().is_ok_and(|kind| kind.is_dir()) && !name.contains("-pod") {
-                    search(&entry.path(), names, depth + 1, found);
+            match name.trim_end_matches(".slice").rsplit_once("pod") {
+                Some((_, id)) if id.len() >= 32 => _ = found.insert(id.replace('_', "-")),
+                _ if depth == 0
+                    || depth < 4 && (name.contains("kube") || name.ends_with("burstable") || name == "besteffort") =>
+                {
+                    search(&entry.path(), depth + 1, found);
                 }
+                _ => {}
             }
         }
     }
-    let mut found = Vec::new();
-    search(Path::new("/sys/fs/cgroup"), &[format!("pod{uid}"), format!("pod{}", uid.replace('-', "_"))], 0, &mut found);
+    let mut found = BTreeSet::new();
+    search(Path::new("/sys/fs/cgroup"), 0, &mut found);
     found
 }

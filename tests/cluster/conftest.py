@@ -1,4 +1,5 @@
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -43,3 +44,9 @@ def shared(lab: Lab) -> Lab:
 def fresh(lab: Lab) -> Lab:
     lab.fresh(SINGLE)
     return lab
+
+
+def pytest_runtest_logreport(report: pytest.TestReport) -> None:
+    """A full run is long, so a failure is shown when it happens."""
+    if report.failed:
+        print(f"\n{report.longreprtext[-3000:]}\n{report.capstdout[-3000:]}", file=sys.stderr)

@@ -18,7 +18,7 @@ import yaml
 from bases import NEW
 from kubelab.base import Base
 from kubelab.cluster import Cluster
-from kubelab.layout import API_PORT, address
+from kubelab.layout import API_PORT, address, released
 from kubelab.process import attempt, wait_for
 from kubelab.workstation import roll_flags
 
@@ -265,6 +265,15 @@ class Lab(Cluster):
             yield
         finally:
             self.kubectl("replace", "--force", "-f", "-", stdin=json.dumps(saved))
+
+    def generated_by_kubeadm(self, component: str, *flags: str) -> Any:
+        """The manifest that the new kubeadm writes on cp1, caught in a folder of its own."""
+        phase = ("init", "phase", "control-plane", component.removeprefix("kube-"), *flags)
+        caught = f'mkdir -p /root/caught; mount --bind /root/caught {MANIFESTS}; exec "$@"'
+        self.on(
+            "cp1", "unshare", "--mount", "sh", "-ec", caught, "sh", released(NEW, "kubeadm"), *phase
+        )
+        return self.read_yaml(f"/root/caught/{component}.yaml")
 
     def crashing_api_server(self) -> str:
         """Returns a flag that makes the new API server, and only it, exit as it starts."""

@@ -301,10 +301,7 @@ def edit(pod: Any, seed: int) -> None:
 
 def test_kubeadm_reproduces_seeded_edits_from_their_exported_patches(shared: Lab) -> None:
     def generated(*more: str) -> Any:
-        phase = ("init", "phase", "control-plane", "scheduler", f"--kubernetes-version={NEW}")
-        into = ("env", "KUBEADM_INIT_DRYRUN_DIR=/root/generated")
-        shared.on("cp1", *into, released(NEW, "kubeadm"), *phase, "--dry-run", *more)
-        return shared.read_yaml("/root/generated/kube-scheduler.yaml")
+        return shared.generated_by_kubeadm("kube-scheduler", f"--kubernetes-version={NEW}", *more)
 
     shared.kubewinch("capture", "/root/seeded").succeeded()
     capture = json.loads(shared.path("cp1", "/root/seeded/capture.json").read_text())

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import pytest
 
 from bases import NEW
-from driver import APPLY, KUBELET_CONFIG, MANIFESTS, PKI, REFUSED, STATE_DIR, Lab, Run
+from driver import APPLY, MANIFESTS, PKI, REFUSED, STATE_DIR, Lab, Run
 from kubelab.process import wait_for
 from observe import assert_same, cluster_state
 from oracle import Oracle
@@ -16,9 +16,9 @@ from oracle import Oracle
 API_SERVER = f"{MANIFESTS}/kube-apiserver.yaml"
 # The stages of a run, in order: files that change during each, and how long it goes on after them.
 PREPARING = ([f"{STATE_DIR}/journal.json", f"{STATE_DIR}/backups", f"{PKI}/apiserver.crt"], 0.3)
-SWAPPING = ([f"{MANIFESTS}/etcd.yaml", API_SERVER], 8.0)
+SWAPPING = ([f"{MANIFESTS}/etcd.yaml", API_SERVER], 3.5)
 CONTROLLERS = ([f"{MANIFESTS}/kube-{one}.yaml" for one in ("controller-manager", "scheduler")], 1.0)
-FINISHING = ([KUBELET_CONFIG, "/var/lib/kubelet/instance-config.yaml"], 0.0)
+FINISHING = ([f"{STATE_DIR}/records/kube-scheduler.json"], 0.04)
 
 
 def change_of(lab: Lab, path: str) -> Callable[[], bool]:

@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
-import yaml
 
 from bases import NEW, SINGLE, SUFFIX
 from driver import APPLY, DRY_RUN, KUBELET_CONFIG, PKI, REFUSED, Lab
-from kubelab.layout import released
 from kubelab.process import wait_for
 from observe import assert_same, nothing_changes
 
@@ -149,12 +147,8 @@ def test_capture_holds_no_secret_and_rehearses_alike_without_root(lab: Lab) -> N
 @pytest.mark.usefixtures("upgraded")
 def test_kubeadm_makes_the_same_manifest_from_the_exported_patches(lab: Lab) -> None:
     config = lab.write("/root/stored.yaml", lab.stored_config())
-    phase = ("init", "phase", "control-plane", "apiserver", "--dry-run", f"--config={config}")
-    dry = "KUBEADM_INIT_DRYRUN_DIR=/root/kubeadm-out"
-    lab.on("cp1", "env", dry, released(NEW, "kubeadm"), *phase, "--patches=/root/exported")
-    theirs = lab.path("cp1", "/root/kubeadm-out/kube-apiserver.yaml").read_text()
-    ours = lab.manifest("kube-apiserver")["spec"]
-    assert_same(ours, yaml.safe_load(theirs.replace("/root/kubeadm-out", PKI))["spec"])
+    flags = (f"--config={config}", "--patches=/root/exported")
+    assert_same(lab.manifest("kube-apiserver"), lab.generated_by_kubeadm("kube-apiserver", *flags))
 
 
 @pytest.mark.usefixtures("upgraded")
