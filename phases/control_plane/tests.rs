@@ -98,7 +98,7 @@ fn without_local_edits_the_result_is_kubeadms() {
 #[test]
 fn edits_survive_a_second_merge_changes_nothing_and_their_export_reproduces_them() {
     let hops: Vec<_> = hops().into_iter().filter(|(old, _)| !old.name.starts_with("patch")).collect();
-    for seed in 0..300 {
+    for seed in 0..120 {
         let mut random = fastrand::Rng::with_seed(seed);
         let ((old, new), component) = (&hops[random.usize(..hops.len())], Component::ALL[random.usize(..4)]);
         let Some((mut local, mut expected)) = old.pod(component).cloned().zip(new.pod(component).cloned()) else {

@@ -26,13 +26,14 @@ pub struct FakeMachine {
     pub server: FakeServer,
     /// Each component's sandboxes, with the text of the manifest that each came from.
     pods: RefCell<BTreeMap<Component, Vec<(String, Sandbox)>>>,
+    parsed: RefCell<BTreeMap<String, Manifest>>,
     /// Once this many more calls have been made, none returns: the process is dead.
     pub calls_left: Cell<usize>,
     /// The other etcd members' states.
     pub peers: RefCell<Vec<EtcdMember>>,
     /// This kubelet ignores changed manifests until it is restarted.
     pub is_deaf: Cell<bool>,
-    /// This kubelet puts off every pod whose manifest has no marker.
+    /// This kubelet puts off etcd's final pod, and the others' interim ones.
     pub is_slow: Cell<bool>,
     pub leader: Cell<u64>,
 }
@@ -57,6 +58,7 @@ impl FakeMachine {
             peers: <_>::default(),
             is_deaf: <_>::default(),
             is_slow: <_>::default(),
+            parsed: <_>::default(),
         }
     }
 
@@ -64,7 +66,8 @@ impl FakeMachine {
     pub fn sync(&self) {
         for component in Component::ALL {
             let text = self.disk.require(component.manifest()).unwrap();
-            let manifest = Manifest::parse(component, &text).unwrap();
+            let mut parsed = self.parsed.borrow_mut();
+            let manifest = parsed.entry(text.clone()).or_insert_with(|| Manifest::parse(component, &text).unwrap());
             let mut pods = self.pods.borrow_mut();
             let history = pods.entry(component).or_default();
             let id = format!("{component} {} {}", history.len(), manifest.image());
@@ -80,9 +83,9 @@ impl FakeMachine {
                 Some((_, sandbox)) => stop(sandbox),
                 // A pod that replaces one that was still ending is put off, as the real kubelet does.
                 None if manifest.marker.is_some() && !self.calls_left.get().is_multiple_of(16) => {}
-                None if manifest.marker.is_none() && self.is_slow.get() => {}
+                None if self.is_slow.get() && manifest.marker.is_none() == (component == Component::Etcd) => {}
                 None => {
-                    let (uid, marker) = (id.clone(), manifest.marker);
+                    let (uid, marker) = (id.clone(), manifest.marker.clone());
                     history.push((
                         text,
                         Sandbox { id, uid, ready: true, created: Timestamp::now(), marker, containers: vec![] },

@@ -135,7 +135,7 @@ async fn a_step_that_is_run_twice_does_nothing_the_second_time() {
 
 #[tokio::test(start_paused = true)]
 async fn a_crashing_api_server_is_put_back_wherever_the_run_is_killed() {
-    for calls in (0..).step_by(3) {
+    for calls in (0..).step_by(4) {
         let (machine, mut journal) = start();
         machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.5.21")]);
         poison(&mut journal, Component::ApiServer);

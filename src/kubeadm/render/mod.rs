@@ -104,12 +104,15 @@ impl Renderer<'_> {
     }
 
     fn variables(&self, component: Component) -> Vec<Value> {
-        let extras = self.config.extra_envs(component);
+        let mut extras = self.config.extra_envs(component).to_vec();
+        for reference in extras.iter_mut().filter_map(|variable| variable.pointer_mut("/valueFrom/fieldRef")) {
+            reference.fill_from(&json!({"apiVersion": "v1"}));
+        }
         if component == Component::Etcd {
-            return extras.to_vec();
+            return extras;
         }
         let mut variables: Vec<Value> = Vec::new();
-        for variable in self.site.proxy_variables.iter().chain(extras) {
+        for variable in self.site.proxy_variables.iter().chain(&extras) {
             variables.retain(|earlier| earlier["name"] != variable["name"]);
             variables.push(variable.clone());
         }
