@@ -99,7 +99,7 @@ async fn carry_out(order: &Order, survey: &Survey<'_>, Proposal { upgrade, plan,
     readiness::prepare(upgrade, plan, survey.api()?, order.pull_policy, order.pulls_at_once).await?;
     let Some(node) = upgrade.node() else { return Ok(()) };
     let kubeconfig = std::path::absolute(&survey.kubeconfig).unwrap_or_else(|_| survey.kubeconfig.clone());
-    let access = NodeAccess { name: node.name.clone(), cri_socket: node.cri_socket.clone(), kubeconfig };
+    let access = NodeAccess::of(node, kubeconfig);
     let journal =
         Journal::new(access, upgrade.running.version.clone(), upgrade.target.version.clone(), plan.steps.clone());
     execute(&mut journal.after(Journal::load(&Disk::system())?), &order.request).await

@@ -68,11 +68,7 @@ pub async fn renew(names: &[String]) -> Result<()> {
     steps.extend(pki::reload_steps(&chosen, &restarted));
 
     signals::defer()?;
-    let access = NodeAccess {
-        name: node.name.clone(),
-        cri_socket: node.cri_socket.clone(),
-        kubeconfig: paths::ADMIN_CONF.into(),
-    };
+    let access = NodeAccess::of(&node, paths::ADMIN_CONF.into());
     let engine = Engine { machine: &ThisMachine::new(&access)?, patience: DEFAULT_PATIENCE };
     for step in &steps {
         engine.perform(step).await?;

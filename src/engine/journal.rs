@@ -38,6 +38,12 @@ pub struct NodeAccess {
     pub kubeconfig: PathBuf,
 }
 
+impl NodeAccess {
+    pub fn of(node: &crate::facts::Node, kubeconfig: PathBuf) -> Self {
+        Self { name: node.name.clone(), cri_socket: node.cri_socket.clone(), kubeconfig }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum State {

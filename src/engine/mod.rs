@@ -13,6 +13,7 @@ pub mod objects;
 mod quorum;
 pub mod signals;
 mod swap;
+mod takeover;
 #[cfg(test)]
 mod tests;
 pub mod undo;
@@ -87,8 +88,7 @@ impl Engine<'_> {
         match (journal.error.take(), journal.undo.first()) {
             (Some(cause), Some(undone)) => {
                 let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
-                let hint =
-                    format!("{} is back as it was; mend the cause and run the same command", names.join(" with "));
+                let hint = format!("mend the cause and run the same command; back as before: {}", names.join(", "));
                 journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
             }
             (_, Some(_)) => journal.close(disk, State::RolledBack, None),

@@ -127,7 +127,7 @@ async fn ailments(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> BTreeMap
     join_all(manifests.map(examine)).await.into_iter().flatten().collect()
 }
 
-async fn etcd_of(node: &Node) -> Option<Etcd> {
+pub async fn etcd_of(node: &Node) -> Option<Etcd> {
     let Ok(manifest) = node.manifest(Component::Etcd) else {
         return Some(external_etcd(&node.manifest(Component::ApiServer).ok()?).await);
     };

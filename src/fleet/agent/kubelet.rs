@@ -3,14 +3,18 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use futures::TryFutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::programs::{self, Program};
+use crate::engine::journal::NodeAccess;
+use crate::engine::machine::ThisMachine;
+use crate::engine::{DEFAULT_PATIENCE, Engine};
 use crate::error::{Context, Error, Result};
-use crate::facts::probe;
+use crate::facts::{self, Node};
 use crate::fleet::protocol::{FOLDER, Release};
-use crate::host::{Disk, system};
-use crate::model::{Version, paths};
+use crate::host::Disk;
+use crate::model::{Component, Version, paths};
 
 /// The node before the first attempt at a release. An interrupted attempt must not overwrite it.
 #[derive(Serialize, Deserialize)]
@@ -41,14 +45,28 @@ async fn remember(attempt: &Version) -> Result<Before> {
     Ok(before)
 }
 
+async fn this_node() -> Result<(Node, ThisMachine)> {
+    let node = facts::node::read(&Disk::system()).await?;
+    let machine = ThisMachine::new(&NodeAccess::of(&node, paths::ADMIN_CONF.into()))?;
+    Ok((node, machine))
+}
+
+async fn excuse_etcd() -> Result<()> {
+    let (node, machine) = this_node().await?;
+    let Some(etcd) = facts::node::etcd_of(&node).await.and_then(|etcd| etcd.local) else { return Ok(()) };
+    Engine { machine: &machine, patience: DEFAULT_PATIENCE }.excuse_etcd(&etcd).await
+}
+
 async fn restart() -> Result<()> {
-    system::restart_kubelet().await?;
-    probe::await_kubelet(&Disk::system()).await
+    let (node, machine) = this_node().await?;
+    let components: Vec<_> =
+        Component::ALL.into_iter().filter(|one| node.control_plane && node.manifest(*one).is_ok()).collect();
+    Engine { machine: &machine, patience: DEFAULT_PATIENCE }.restart_kubelet_under(&components).await
 }
 
 /// The error, if any, and whether the node then runs what it ran before.
 pub async fn replace(release: &Release, update_files: impl Future<Output = Result<()>>) -> (Option<Error>, bool) {
-    let before = match remember(&release.version).await {
+    let before = match excuse_etcd().and_then(|()| remember(&release.version)).await {
         Ok(before) => before,
         Err(error) => return (Some(error), true),
     };
