@@ -72,12 +72,13 @@ def verifies(lab: Lab, leaf: str) -> bool:
 def expire(lab: Lab, leaf: str, days: int = 0) -> None:
     ca = f"{PKI}/{LEAVES[leaf]}"
     x509 = partial(lab.on, "cp1", "openssl", "x509")
-    old = read(lab, leaf).pem
-    key = lab.write("/root/leaf.pub", x509("-noout", "-pubkey", stdin=old))
-    # openssl copies a certificate only if it is self-signed, which costs it its own key for a step.
-    self_signed = x509("-key", f"{ca}.key", stdin=old)
+    key = location(leaf).replace(".crt", ".key")
+    if embedded := re.search(r"client-key-data: (\S+)", lab.path("cp1", key).read_text()):
+        key = lab.write("/root/leaf.key", base64.b64decode(embedded[1]).decode())
+    copied = ("-copy_extensions", "copyall")
+    request = x509("-x509toreq", "-key", key, *copied, stdin=read(lab, leaf).pem)
     signer = ("-CA", f"{ca}.crt", "-CAkey", f"{ca}.key")
-    text = x509(*signer, "-force_pubkey", key, "-days", days, stdin=self_signed)
+    text = x509("-req", *signer, *copied, "-days", days, stdin=request)
     if leaf.endswith(".conf"):
         kubeconfig = lab.path("cp1", location(leaf)).read_text()
         text = EMBEDDED.sub(base64.b64encode(text.encode()).decode(), kubeconfig)

@@ -14,6 +14,8 @@ from kubelab.packages import trixie
 from kubelab.process import attempt, wait_for
 from observe import nothing_changes
 
+LINK = "../../../srv/kube-scheduler.yaml"
+
 
 def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) -> None:
     """F08, F39, F52 and F53 in one run, since none of them affects another."""
@@ -21,7 +23,7 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
         "cp1",
         "sh",
         "-c",
-        f"mv {MANIFESTS}/kube-scheduler.yaml /srv && ln -s /srv/kube-scheduler.yaml {MANIFESTS}",
+        f"mv {MANIFESTS}/kube-scheduler.yaml /srv && ln -s {LINK} {MANIFESTS}",
     )
     fresh.edit_pod("kube-apiserver", lambda pod: pod["metadata"].pop("annotations"))
     fresh.settle()
@@ -60,10 +62,7 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
     assert "[MirrorPods]" in fresh.kubewinch(*APPLY).succeeded().stderr
     fresh.assert_runs(NEW)
     assert list(filter(addresses.match, fresh.container("kube-apiserver")["command"])) == before
-    assert (
-        fresh.on("cp1", "readlink", f"{MANIFESTS}/kube-scheduler.yaml")
-        == "/srv/kube-scheduler.yaml\n"
-    )
+    assert fresh.on("cp1", "readlink", f"{MANIFESTS}/kube-scheduler.yaml") == f"{LINK}\n"
     assert "ok" in fresh.kubectl(
         "get", "--raw", f"/api/v1/nodes/{node_names(fresh)[1]}/proxy/healthz"
     )
