@@ -184,6 +184,8 @@ class Cluster:
         # While an add-on rolls out, every pod can be Ready for a moment.
         rollout = ("rollout", "status", "-n", "kube-system", "deployments,daemonsets")
         wait_for("rolled-out add-ons", partial(self.kubectl, *rollout, "--timeout=5s"))
+        ending = ("get", "pods", "-A", "-o", "jsonpath={.items[*].metadata.deletionTimestamp}")
+        wait_for("old pods to end", lambda: not self.kubectl(*ending))
         ready = partial(self.kubectl, "wait", "--for=condition=Ready", "--all", "--timeout=5s")
         wait_for("Ready nodes", partial(ready, "nodes"))
         wait_for("Ready pods", partial(ready, "pods", "-A"))

@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from .cluster import Cluster
 from .layout import (
@@ -20,6 +21,7 @@ from .layout import (
 )
 from .packages import kubernetes
 from .prepare import NODE_PROGRAMS, prepare
+from .process import wait_for
 
 INIT_CONFIG = "/root/kubeadm.yaml"
 
@@ -133,8 +135,10 @@ def replace_kubelet(cluster: Cluster, name: str, version: str) -> None:
     cluster.on(host, "install", *(released(version, one) for one in NODE_PROGRAMS), "/usr/bin/")
     cluster.on(host, "systemctl", "restart", "kubelet")
     upgraded = f"jsonpath={{.status.nodeInfo.kubeletVersion}}=v{version}"
+    # A new kubelet restarts its static pods, so the API may go away meanwhile.
     for condition in (upgraded, "condition=Ready"):
-        cluster.kubectl("wait", f"node/{name}", f"--for={condition}", "--timeout=3m")
+        wait = ("wait", f"node/{name}", f"--for={condition}", "--timeout=30s")
+        wait_for(f"{condition} on {name}", partial(cluster.kubectl, *wait))
 
 
 def node_names(cluster: Cluster) -> list[str]:
@@ -151,4 +155,4 @@ def roll(cluster: Cluster, version: str) -> None:
         evict = ("--ignore-daemonsets", "--delete-emptydir-data", "--timeout=5m")
         cluster.kubectl("drain", name, *evict)
         replace_kubelet(cluster, name, version)
-        cluster.kubectl("uncordon", name)
+        wait_for(f"{name} to be uncordoned", partial(cluster.kubectl, "uncordon", name))

@@ -20,7 +20,7 @@ SERVER_FIELDS = ("creationTimestamp", "generation", "managedFields", "resourceVe
 YAML_KEYS = ("ClusterConfiguration", "kubelet", "config.conf", "kubeconfig.conf")
 CONFIG_HASH = "kubeadm.kubernetes.io/component-config.hash"
 # What a running node writes by itself.
-VOLATILE = re.compile(r"/var/(log|lib/(etcd|systemd|kubelet/[\w-]+))(/|$)")
+VOLATILE = re.compile(r"/var/(log|lib/(cni|etcd|systemd|kubelet/[\w-]+))(/|$)")
 KUBERNETES_AGENT = re.compile(r"kubelet/|kube-(apiserver|controller-manager|scheduler|proxy)/")
 SECTIONS = ("manifests", "kubelet", "kubeconfigs", "modes", "configmaps", "addons", "rbac", "nodes")
 
