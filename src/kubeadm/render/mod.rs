@@ -105,14 +105,15 @@ impl Renderer<'_> {
 
     fn variables(&self, component: Component) -> Vec<Value> {
         let mut extras = self.config.extra_envs(component).to_vec();
-        for reference in extras.iter_mut().filter_map(|variable| variable.pointer_mut("/valueFrom/fieldRef")) {
-            reference.fill_from(&json!({"apiVersion": "v1"}));
+        for variable in &mut extras {
+            variable.mapping(&[]).retain(|_, value| *value != "");
+            if let Some(reference) = variable.pointer_mut("/valueFrom/fieldRef") {
+                reference.fill_from(&json!({"apiVersion": "v1"}));
+            }
         }
-        if component == Component::Etcd {
-            return extras;
-        }
+        let proxies = self.site.proxy_variables.iter().filter(|_| component != Component::Etcd);
         let mut variables: Vec<Value> = Vec::new();
-        for variable in self.site.proxy_variables.iter().chain(&extras) {
+        for variable in proxies.chain(&extras) {
             variables.retain(|earlier| earlier["name"] != variable["name"]);
             variables.push(variable.clone());
         }
