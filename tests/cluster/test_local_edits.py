@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import pytest
+import yaml
 
 from bases import NEW, SINGLE, SUFFIX
-from driver import APPLY, DRY_RUN, KUBELET_CONFIG, PKI, REFUSED, Lab
+from driver import APPLY, DRY_RUN, KUBELET_CONFIG, PKI, REFUSED, Lab, kubeadm_document
 from kubelab.process import wait_for
 from observe import assert_same, nothing_changes
 
@@ -146,9 +147,10 @@ def test_capture_holds_no_secret_and_rehearses_alike_without_root(lab: Lab) -> N
 
 @pytest.mark.usefixtures("upgraded")
 def test_kubeadm_makes_the_same_manifest_from_the_exported_patches(lab: Lab) -> None:
-    config = lab.write("/root/stored.yaml", lab.stored_config())
-    flags = (f"--config={config}", "--patches=/root/exported")
-    assert_same(lab.manifest("kube-apiserver"), lab.generated_by_kubeadm("kube-apiserver", *flags))
+    init = kubeadm_document("InitConfiguration", patches={"directory": "/root/exported"})
+    config = lab.write("/root/stored.yaml", yaml.safe_dump_all([lab.stored_config(), init]))
+    theirs = lab.generated_by_kubeadm("kube-apiserver", f"--config={config}")
+    assert_same(lab.manifest("kube-apiserver"), theirs)
 
 
 @pytest.mark.usefixtures("upgraded")
