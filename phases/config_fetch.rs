@@ -16,7 +16,11 @@ pub const KUBEADM: (&str, &str) = ("kubeadm-config", "ClusterConfiguration");
 pub const KUBELET: (&str, &str) = ("kubelet-config", "kubelet");
 
 pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
-    survey.facts.objects = cluster::objects(survey.api()?, [KUBEADM.0, KUBELET.0].map(ObjectRef::config_map)).await?;
+    // One after the other, on the connection that is open, is quicker than opening a second.
+    for name in [KUBEADM.0, KUBELET.0] {
+        let found = cluster::objects(survey.api()?, [ObjectRef::config_map(name)]).await?;
+        survey.facts.objects.extend(found);
+    }
     let settings = settings(&survey.facts, survey.request)?;
     if let Some(node) = survey.facts.node.as_mut().filter(|_| settings.cluster.etcd.external.is_some()) {
         node.disown_etcd();

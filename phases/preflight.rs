@@ -39,11 +39,13 @@ pub async fn read_node() -> Result<Node> {
 pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
     let request = survey.request;
     survey.facts.now = Timestamp::now();
+    let (node, (api, server_time));
     if request.command == Command::Plan {
         survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(kubeconfig::of_the_user);
-        if system::is_root() && is_for_this_node(&survey.kubeconfig) {
-            survey.facts.node = Some(read_node().await?).filter(|node| node.control_plane);
-        }
+        let is_here = system::is_root() && is_for_this_node(&survey.kubeconfig);
+        let read = async { if is_here { read_node().await.map(Some) } else { Ok(None) } };
+        ((api, server_time), node) = tokio::try_join!(greet(&survey.kubeconfig), read)?;
+        survey.facts.node = node.filter(|node| node.control_plane);
     } else {
         if !is_ignored(PRIVILEGED_USER, &request.ignored_checks) {
             require_root()?;
@@ -51,14 +53,21 @@ pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
         let node = survey.facts.node.insert(read_node().await?);
         let default = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
         survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(|| PathBuf::from(default));
+        (api, server_time) = greet(&survey.kubeconfig).await?;
     }
-    let api = Api::connect(&survey.kubeconfig).await?;
-    let server_time = api.time().await.map_err(|error| diagnose(survey, error))?;
+    let server_time = server_time.map_err(|error| diagnose(survey, error))?;
     if let Some((node, time)) = survey.facts.node.as_mut().zip(server_time) {
         node.system.clock_offset_seconds = Timestamp::now().duration_since(time).as_secs();
     }
     survey.api = Some(if request.is_preview() { api.dry_run() } else { api });
     Ok(())
+}
+
+/// The client, and the server's time or the reason why it did not answer.
+async fn greet(kubeconfig: &Path) -> Result<(Api, Result<Option<Timestamp>>)> {
+    let api = Api::connect(kubeconfig).await?;
+    let time = api.time().await;
+    Ok((api, time))
 }
 
 /// A plan may be asked on one cluster's node about another cluster.

@@ -1,6 +1,7 @@
 //! Reading the cluster through its API.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
@@ -36,8 +37,9 @@ pub async fn survey(api: &Api, horizon: u64) -> Result<Cluster> {
     let version = api.version().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
-        let servers = api_servers(api, pods.as_deref().unwrap_or_default()).await;
-        let uses = usage::survey(api, &servers, version.minor() + 1..=horizon).await;
+        let addresses = api_addresses(pods.as_deref().unwrap_or_default());
+        let (servers, uses) =
+            tokio::join!(api_servers(api, &addresses), usage::survey(api, &addresses, version.minor() + 1..=horizon));
         (pods, servers, uses)
     };
     let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, admission, budgets) =
@@ -133,7 +135,7 @@ async fn nodes(api: &Api) -> Result<Vec<ListedNode>> {
     api.list("/api/v1/nodes", &[]).await
 }
 
-pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
+async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
     let pods: Vec<Value> =
         api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
     let convert = |pod: Value| {
@@ -144,18 +146,21 @@ pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
     Ok(pods.into_iter().filter_map(convert).collect())
 }
 
-pub async fn api_servers(api: &Api, pods: &[MirrorPod]) -> Vec<ApiServer> {
-    let ask = async |pod: &MirrorPod| {
-        let address = Manifest::of(pod.component, pod.pod.clone()).advertised()?;
-        let answer = tokio::time::timeout(DIRECT_TIMEOUT, async { api.direct(address)?.version().await }).await;
-        let version = answer.map_or_else(|_| Err(format!("no answer from {address}")), known);
-        Some(ApiServer { node: pod.node.clone(), address, version })
-    };
-    join_all(pods.iter().filter(|pod| pod.component == Component::ApiServer).map(ask))
-        .await
-        .into_iter()
-        .flatten()
+/// Each API server's node and address.
+fn api_addresses(pods: &[MirrorPod]) -> Vec<(String, SocketAddr)> {
+    let servers = pods.iter().filter(|pod| pod.component == Component::ApiServer);
+    servers
+        .filter_map(|pod| Some((pod.node.clone(), Manifest::of(pod.component, pod.pod.clone()).advertised()?)))
         .collect()
+}
+
+async fn api_servers(api: &Api, addresses: &[(String, SocketAddr)]) -> Vec<ApiServer> {
+    let ask = async |(node, address): &(String, SocketAddr)| {
+        let answer = tokio::time::timeout(DIRECT_TIMEOUT, async { api.direct(*address)?.version().await }).await;
+        let version = answer.map_or_else(|_| Err(format!("no answer from {address}")), known);
+        ApiServer { node: node.clone(), address: *address, version }
+    };
+    join_all(addresses.iter().map(ask)).await
 }
 
 async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {

@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
+use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use base64::Engine;
@@ -12,9 +13,8 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::ApiServer;
 use crate::api::Api;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::kubeadm::removals::{self, RemovedApi};
 use crate::model::json::JsonExt;
 use crate::yaml;
@@ -41,7 +41,11 @@ pub enum Trace {
 }
 
 /// The traces, and the sources that could not be read.
-pub async fn survey(api: &Api, servers: &[ApiServer], minors: RangeInclusive<u64>) -> (Vec<ApiUse>, Vec<String>) {
+pub async fn survey(
+    api: &Api,
+    servers: &[(String, SocketAddr)],
+    minors: RangeInclusive<u64>,
+) -> (Vec<ApiUse>, Vec<String>) {
     if minors.is_empty() {
         return Default::default();
     }
@@ -59,11 +63,10 @@ pub async fn survey(api: &Api, servers: &[ApiServer], minors: RangeInclusive<u64
 }
 
 /// Each server counts only its own callers, and only since it started.
-async fn calls(api: &Api, servers: &[ApiServer]) -> Vec<Result<Vec<ApiUse>>> {
+async fn calls(api: &Api, servers: &[(String, SocketAddr)]) -> Vec<Result<Vec<ApiUse>>> {
     let read = async |api: &Api, place: &str| Ok(callers(&api.text("/metrics").await?, place));
-    let direct = async |server: &ApiServer| match &server.version {
-        Ok(_) => read(&api.direct(server.address)?, &server.node).await,
-        Err(reason) => Err(crate::error::Error::failed(format!("the metrics of {}: {reason}", server.node))),
+    let direct = async |(node, address): &(String, SocketAddr)| {
+        read(&api.direct(*address)?, node).await.map_err(|error: Error| error.within(format!("the metrics of {node}")))
     };
     let mut found = join_all(servers.iter().map(direct)).await;
     if found.iter().all(Result::is_err) {

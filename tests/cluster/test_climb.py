@@ -23,11 +23,13 @@ def climbed(lab: Lab) -> Lab:
 
 
 def test_kubeadm_finds_every_component_up_to_date(climbed: Lab) -> None:
-    plan = json.loads(climbed.on("cp1", "kubeadm", "upgrade", "plan", f"v{NEW}", "-o", "json"))
+    # Asked about the version that runs, kubeadm prints no plan.
+    plan = json.loads(climbed.on("cp1", "kubeadm", "upgrade", "plan", "v1.34.4", "-o", "json"))
     components = plan["availableUpgrades"][0]["components"]
     assert {"etcd", "CoreDNS", "kube-apiserver"} <= {one["name"] for one in components}
     for one in components:
-        assert one["currentVersion"].lstrip("v") == one["newVersion"].lstrip("v"), one
+        expected = one["newVersion"] if one["name"] in ("etcd", "CoreDNS") else NEW
+        assert one["currentVersion"].lstrip("v") == expected.lstrip("v"), one
     assert [one["manualUpgradeRequired"] for one in plan["configVersions"]] == [False, False]
 
 
