@@ -1,6 +1,7 @@
 //! The one error type: a cause, advice, and the exit status that goes with them.
 
 use std::fmt::{self, Display};
+use std::time::Duration;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -76,6 +77,12 @@ impl<T, E: std::error::Error> Context<T> for Result<T, E> {
     fn context(self, subject: impl Display) -> Result<T> {
         self.map_err(|error| Error::failed(format!("{subject}: {}", root_cause(&error))))
     }
+}
+
+/// Turns a call that does not answer in time into an error.
+pub async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
+    let late = |_| Err(Error::failed(format!("no answer in {} s", timeout.as_secs())));
+    tokio::time::timeout(timeout, call).await.unwrap_or_else(late)
 }
 
 /// The innermost error: the outer ones of a network stack say only "client error".

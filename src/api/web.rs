@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
 
 use super::transport;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, within};
 use crate::model::TlsFiles;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
@@ -39,11 +39,6 @@ pub async fn get(url: &str, trust: Trust<'_>) -> Result<String> {
     };
     within(TIMEOUT, download(url, trust, &mut keep)).await.map_err(|error| error.within(url))?;
     Ok(String::from_utf8_lossy(&body).into_owned())
-}
-
-async fn within<T>(timeout: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::failed(format!("no answer in {} s", timeout.as_secs())));
-    tokio::time::timeout(timeout, work).await.unwrap_or_else(late)
 }
 
 /// Streams a body of any size. The error leaves the URL out, since it may be a signed one.

@@ -10,7 +10,7 @@ use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
 use super::disk::Draft;
 use super::grpc::{self, Client, Nothing};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, within};
 use crate::model::{EtcdAccess, EtcdMember, EtcdStatus, TlsFiles};
 
 /// Long enough for a member on a slow disk.
@@ -146,9 +146,9 @@ impl Etcd {
     /// Streams a snapshot into the draft, and keeps it only if what reached the disk matches its checksum.
     pub async fn snapshot(&self, mut draft: Draft) -> Result<()> {
         let opening = self.client.stream::<_, SnapshotChunk>("/etcdserverpb.Maintenance/Snapshot", Nothing {});
-        let mut stream = grpc::within(SNAPSHOT_SILENCE, opening).await?;
+        let mut stream = within(SNAPSHOT_SILENCE, opening).await?;
         while let Some(chunk) =
-            grpc::within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await?
+            within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await?
         {
             draft.append(&chunk.blob)?;
         }

@@ -8,7 +8,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::error::{Context, Error, Result, root_cause};
+use crate::error::{Context, Error, Result, root_cause, within};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 /// A busy node lists more than tonic's default of 4 MiB.
@@ -53,11 +53,6 @@ impl Client {
             grpc.server_streaming(Request::new(request), PathAndQuery::from_static(method), ProstCodec::default());
         Ok(call.await.map_err(failure)?.into_inner())
     }
-}
-
-pub async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>) -> Result<T> {
-    let late = |_| Err(Error::failed(format!("no answer in {} s", timeout.as_secs())));
-    tokio::time::timeout(timeout, call).await.unwrap_or_else(late)
 }
 
 pub fn failure(status: Status) -> Error {
