@@ -118,17 +118,13 @@ async fn pull_images(upgrade: &Upgrade<'_>, plan: &Plan, policy: PullPolicy, at_
     let Some(node) = upgrade.node() else { return Ok(Vec::new()) };
     let runtime = Runtime::at(&node.cri_socket)?;
     let fetch = async |image: &String| {
-        let is_present = runtime.image_names(image).await.is_ok_and(|names| !names.is_empty());
+        let is_present = runtime.has_image(image).await;
         let reason = match policy {
             PullPolicy::IfNotPresent | PullPolicy::Never if is_present => return None,
             PullPolicy::Never => "it is not on the node, and imagePullPolicy is Never".to_owned(),
             _ => Task::run(format!("pull {image}"), async |_| runtime.pull(image).await).await.err()?.cause,
         };
-        let field = if image.contains("coredns") { "dns.imageRepository" } else { "imageRepository" };
-        let fix = format!(
-            "check the version, the registry and {field} in kubeadm-config, or import the image into the runtime"
-        );
-        Some(Finding::blocker(checks::IMAGE_PULL, format!("cannot get {image}: {reason}"), fix))
+        Some(checks::image_pull::failure(image, &reason))
     };
     Ok(stream::iter(&plan.images).map(fetch).buffered(at_once).filter_map(std::future::ready).collect().await)
 }

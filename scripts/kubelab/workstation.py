@@ -9,16 +9,20 @@ from .layout import GATEWAY, REGISTRY_PORT, SSH_KEY
 RELEASE_URL = f"http://{GATEWAY}:{REGISTRY_PORT}/release"
 
 
-def roll_flags(cluster: Cluster) -> list[str]:
-    """What `upgrade cluster` needs to reach the lab, and only the lab."""
+def ssh_config(cluster: Cluster) -> Path:
     config = cluster.state / "ssh_config"
     config.write_text(
         f"IdentityFile {SSH_KEY}\nUser root\nStrictHostKeyChecking accept-new\n"
         f"UserKnownHostsFile {cluster.state}/known_hosts\n"
     )
+    return config
+
+
+def roll_flags(cluster: Cluster) -> list[str]:
+    """What `upgrade cluster` needs to reach the lab, and only the lab."""
     return [
         f"--kubeconfig={cluster.kubeconfig}",
-        f"--ssh-config={config}",
+        f"--ssh-config={ssh_config(cluster)}",
         f"--release-source={RELEASE_URL}",
         f"--cache-dir={cluster.state}/cache",
     ]

@@ -4,14 +4,13 @@ pub mod bundle;
 mod s3;
 
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest;
 
 use crate::api::web::{self, Trust};
-use crate::error::{Context, Error, Result};
-use crate::host::Disk;
+use crate::error::{Error, Result};
+use crate::host::{Disk, each_chunk, sha256};
 use crate::kubeadm::hex;
 use crate::model::Version;
 
@@ -73,7 +72,7 @@ impl Source {
         let outcome = match &self.place {
             Place::Web(base) => web::download(&format!("{base}/{path}"), Trust::Internet, sink).await,
             Place::S3(store) => web::download(&store.signed_url(path), Trust::Internet, sink).await,
-            Place::Folder(folder, _) => read_file(&folder.join(path), sink),
+            Place::Folder(folder, _) => open(&folder.join(path)).and_then(|file| each_chunk(file, sink)),
         };
         outcome.map_err(|error| {
             let hint = "check the version and --release-source, which names the level that holds vX.Y.Z/";
@@ -145,20 +144,11 @@ impl Source {
 
 impl Asset {
     pub fn of(path: &Path) -> Result<Self> {
-        let mut hash = digest::Context::new(&digest::SHA256);
-        let mut add = |bytes: &[u8]| {
-            hash.update(bytes);
-            Ok(())
-        };
-        read_file(path, &mut add).map_err(|error| error.within(path.display()))?;
-        Ok(Self { path: path.to_owned(), sha256: hex(hash.finish().as_ref()) })
+        let hash = open(path).and_then(sha256).map_err(|error| error.within(path.display()))?;
+        Ok(Self { path: path.to_owned(), sha256: hex(hash.as_ref()) })
     }
 }
 
-fn read_file(path: &Path, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let (mut file, mut buffer) = (File::open(path).map_err(Error::failed)?, vec![0; 1 << 16]);
-    while let count @ 1.. = file.read(&mut buffer).context("reading")? {
-        sink(&buffer[..count])?;
-    }
-    Ok(())
+fn open(path: &Path) -> Result<File> {
+    File::open(path).map_err(Error::failed)
 }

@@ -1,6 +1,6 @@
 //! A preview lists the images that are not on the node. A real run pulls them before its first change.
 
-use super::{Findings, Subject};
+use super::{Finding, Findings, IMAGE_PULL, Subject};
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
     let Some(node) = subject.node().filter(|node| subject.is_preview && node.system.runtime_fault.is_none()) else {
@@ -13,4 +13,11 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             "import them into the runtime",
         );
     }
+}
+
+pub fn failure(image: &str, reason: &str) -> Finding {
+    let field = if image.contains("coredns") { "dns.imageRepository" } else { "imageRepository" };
+    let fix =
+        format!("check the version, the registry and {field} in kubeadm-config, or import the image into the runtime");
+    Finding::blocker(IMAGE_PULL, format!("cannot get {image}: {reason}"), fix)
 }

@@ -14,7 +14,7 @@ mod disruption_budgets;
 mod etcd_health;
 mod etcd_upgrade_path;
 mod feature_gates;
-mod image_pull;
+pub mod image_pull;
 mod kubelet_configuration;
 mod kubelet_credential;
 mod kubelet_skew;

@@ -122,8 +122,10 @@ pub fn closing(upgrade: &Upgrade, took: Duration) -> String {
             format!("drain this node, install kubelet {target}, restart it and uncordon.")
         }
         _ => format!(
-            "the kubelets. `kubewinch upgrade cluster {target}` rolls them; by hand, run `kubewinch upgrade node` on each worker, then drain it and install the kubelet."
+            "roll the kubelets with `kubewinch upgrade cluster {target}`.\n\
+             By hand: on each worker, run `kubewinch upgrade node`; then drain each node and install its kubelet."
         ),
     };
-    format!("\n{} ({seconds:.1} s).\n{}", style(done).green().bold(), fold(&format!("Next: {next}"), 0, 0))
+    let advice: Vec<_> = format!("Next: {next}").lines().map(|line| fold(line, 0, 2)).collect();
+    format!("\n{} ({seconds:.1} s).\n{}", style(done).green().bold(), advice.join("\n"))
 }

@@ -100,18 +100,16 @@ pub async fn resume(order: &Order) -> Result<bool> {
 
 /// Runs a journal under the Lease if the API answers. If it does not, the quorum guard still holds.
 async fn guarded(claim: &Claim, journal: &mut Journal, request: &Request) -> Result<()> {
-    let api = reachable_api(journal).await.filter(|_| Disk::system().exists(Component::ApiServer.manifest()));
-    if let Some(api) = &api
-        && let Err(refusal @ Error { kind: Kind::Refused, .. }) = claim.take(api, true).await
+    let api = match Api::connect(&journal.node.kubeconfig).await {
+        Ok(api) if Disk::system().exists(Component::ApiServer.manifest()) => api,
+        _ => return execute(journal, request).await,
+    };
+    if let Some(answering) = reachable_api(journal).await
+        && let Err(refusal @ Error { kind: Kind::Refused, .. }) = claim.take(&answering, true).await
     {
         return Err(refusal);
     }
-    match Api::connect(&journal.node.kubeconfig).await {
-        Ok(api) if Disk::system().exists(Component::ApiServer.manifest()) => {
-            claim.hold(&api, execute(journal, request)).await
-        }
-        _ => execute(journal, request).await,
-    }
+    claim.hold(&api, execute(journal, request)).await
 }
 
 async fn reachable_api(journal: &Journal) -> Option<Api> {

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use tokio::time::Instant;
 
 use super::machine::Machine;
 use crate::api::Api;
@@ -36,6 +37,8 @@ pub struct FakeMachine {
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
     pub is_slow: Cell<bool>,
     pub leader: Cell<u64>,
+    /// The controllers have lost their leases, and the kubelet holds them back until then.
+    pub controllers_return: Cell<Option<Instant>>,
 }
 
 pub fn member(id: u64, version: &str) -> EtcdMember {
@@ -58,6 +61,7 @@ impl FakeMachine {
             peers: <_>::default(),
             is_deaf: <_>::default(),
             is_slow: <_>::default(),
+            controllers_return: <_>::default(),
             parsed: <_>::default(),
         }
     }
@@ -71,7 +75,9 @@ impl FakeMachine {
             let mut pods = self.pods.borrow_mut();
             let history = pods.entry(component).or_default();
             let id = format!("{component} {} {}", history.len(), manifest.image());
+            let is_held_back = self.controllers_return.get().is_some_and(|time| Instant::now() < time);
             match history.last_mut().filter(|(_, sandbox)| sandbox.ready) {
+                Some((_, sandbox)) if is_held_back && component > Component::ApiServer => end_containers(sandbox),
                 Some((source, sandbox)) if *source == text || self.is_deaf.get() => {
                     let state = if source.contains(POISON) { ContainerState::Exited } else { ContainerState::Running };
                     if sandbox.running().is_none() {
@@ -126,6 +132,10 @@ impl FakeMachine {
 
 fn stop(sandbox: &mut Sandbox) {
     sandbox.ready = false;
+    end_containers(sandbox);
+}
+
+fn end_containers(sandbox: &mut Sandbox) {
     sandbox.containers.iter_mut().for_each(|container| container.state = ContainerState::Exited);
 }
 

@@ -1,4 +1,4 @@
-//! The write-ahead record of a run. docs/formats.md describes the stored form, which is a promise.
+//! The write-ahead record of a run. docs/automation.md describes the stored form, which is a promise.
 
 use std::path::PathBuf;
 

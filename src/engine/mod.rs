@@ -23,15 +23,19 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 
-use self::journal::{Journal, Progress, State};
+use self::journal::{Entry, Journal, Progress, State};
 use self::machine::Machine;
 use crate::api::WriteMode;
 use crate::error::{Error, Result};
 use crate::model::{Component, Step};
-use crate::report::Task;
+use crate::report::{self, Task, count};
 
 /// kubeadm's `upgradeManifests`.
 pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
+/// Above the kubelet's third back-off, which is as far as an outage of a minute takes a component.
+const CONTROLLERS_PATIENCE: Duration = Duration::from_secs(60);
+/// A wait of fewer seconds gets no line of its own.
+const NOTICEABLE: f64 = 1.0;
 
 pub struct Engine<'a> {
     pub machine: &'a dyn Machine,
@@ -68,7 +72,7 @@ impl Engine<'_> {
             journal.mark(Progress::Started);
             // A full disk must not keep a broken component from being put back.
             journal.save(disk).or_else(|error| if journal.is_undoing() { Ok(()) } else { Err(error) })?;
-            match self.attempt(&step, journal.is_undoing()).await {
+            match self.attempt(&step, label(&step, journal)).await {
                 Ok(()) => journal.mark(Progress::Done),
                 Err(Failure { error, .. }) if journal.is_undoing() => {
                     let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
@@ -85,6 +89,9 @@ impl Engine<'_> {
                 }
             }
         }
+        if journal.undo.iter().flat_map(|entry| entry.step.swaps()).any(|pod| pod.component == Component::ApiServer) {
+            self.await_controllers().await;
+        }
         match (journal.error.take(), journal.undo.first()) {
             (Some(cause), Some(undone)) => {
                 let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
@@ -98,13 +105,28 @@ impl Engine<'_> {
 
     /// Carries out one step with no journal and no undoing.
     pub async fn perform(&self, step: &Step) -> Result<()> {
-        self.attempt(step, false).await.map_err(|failure| failure.error)
+        self.attempt(step, Some(step.describe())).await.map_err(|failure| failure.error)
     }
 
-    async fn attempt(&self, step: &Step, undoing: bool) -> Result<(), Failure> {
-        let task = Task::start(format!("{}{}", if undoing { "undo: " } else { "" }, step.describe()));
+    /// The controller manager and the scheduler exit when a long outage of the API costs them their leases.
+    async fn await_controllers(&self) {
+        for component in [Component::ControllerManager, Component::Scheduler] {
+            let task = Task::start(format!("wait for {component}"));
+            let watcher = watch::Watcher { machine: self.machine, task: &task, patience: CONTROLLERS_PATIENCE };
+            match watcher.verify(component).await {
+                Ok(()) if task.seconds() > NOTICEABLE => task.finish(true),
+                Ok(()) => {}
+                Err(error) => report::warn(error),
+            }
+        }
+    }
+
+    /// A step with no label is mentioned only if it fails or takes long.
+    async fn attempt(&self, step: &Step, label: Option<String>) -> Result<(), Failure> {
+        let is_told = label.is_some() && step.is_change();
+        let task = Task::start(label.unwrap_or_else(|| step.describe()));
         let outcome = self.carry_out(step, &task).await;
-        if outcome.is_err() || step.is_change() || task.seconds() > 1.0 {
+        if outcome.is_err() || is_told || task.seconds() > NOTICEABLE {
             task.finish(outcome.is_ok());
         }
         outcome
@@ -130,5 +152,18 @@ impl Engine<'_> {
             Step::Verify { components } => drop(try_join_all(components.iter().map(|one| watcher.verify(*one))).await?),
         }
         Ok(())
+    }
+}
+
+/// The last of a run's renewals speaks for them all.
+fn label(step: &Step, journal: &Journal) -> Option<String> {
+    let is_renewal = |entry: &&Entry| entry.step.renews().is_some();
+    match step {
+        _ if journal.is_undoing() => Some(format!("undo: {}", step.describe())),
+        Step::RenewCertificate { .. } if journal.unfinished().filter(is_renewal).count() > 1 => None,
+        Step::RenewCertificate { .. } => {
+            Some(format!("renew {}", count(journal.steps.iter().filter(is_renewal).count(), "certificate")))
+        }
+        _ => Some(step.describe()),
     }
 }

@@ -148,6 +148,15 @@ async fn a_crashing_api_server_is_put_back_wherever_the_run_is_killed() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_undoing_ends_only_once_the_controllers_have_got_over_the_outage() {
+    let (machine, mut journal) = start();
+    machine.controllers_return.set(Some(tokio::time::Instant::now() + Duration::from_secs(40)));
+    poison(&mut journal, Component::ApiServer);
+    run(&machine, &mut journal).await.unwrap_err();
+    assert_eq!(tags(&machine)[1..], ["v1.33.4"; 3]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_last_etcd_member_to_cross_a_minor_stays() {
     for peers in [vec![], vec![member(2, "3.6.5"), member(3, "3.6.5")]] {
         let (machine, mut journal) = start();

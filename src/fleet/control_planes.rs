@@ -31,7 +31,7 @@ impl Roll {
             let arguments = self.command(&["upgrade", "apply", &version.to_string(), "--yes", LATER_PHASES]);
             self.run_command(member, Stage::ControlPlane, version, arguments).await?;
             self.progress.control_planes.borrow_mut().insert(member.name.clone());
-            self.health_check(&member.name, version).await?;
+            self.health_check(Some(&member.name), version).await?;
             sleep(self.options.pause).await;
         }
         let Some((last, _)) = control_planes.last() else { return Ok(()) };

@@ -184,7 +184,7 @@ impl Roll {
                 .stage(name, Stage::Settle, version, async |status| self.drainer(status).settle(&workloads).await)
                 .await?;
         }
-        self.health_check(name, version).await?;
+        self.health_check(Some(name), version).await?;
         sleep(self.options.pause).await;
         Ok(Turn::Done)
     }

@@ -130,7 +130,7 @@ impl Roll {
                 return Err(error);
             }
         };
-        self.health_check("the cluster", &itinerary.running).await?;
+        self.health_check(None, &itinerary.running).await?;
         signals::defer()?;
         for (leg, _) in &itinerary.legs {
             match leg {
@@ -175,13 +175,13 @@ impl Roll {
         self.claim.check(self.api.get(&lease::object()).await?.as_ref(), jiff::Timestamp::now(), false)
     }
 
-    async fn health_check(&self, after: &str, version: &Version) -> Result<()> {
+    async fn health_check(&self, after: Option<&str>, version: &Version) -> Result<()> {
         let Some(line) = &self.options.health_check else { return Ok(()) };
         let mut command = tokio::process::Command::new("sh");
-        command.args(["-c", line]).env("KUBEWINCH_NODE", if after == "the cluster" { "" } else { after });
+        command.args(["-c", line]).env("KUBEWINCH_NODE", after.unwrap_or_default());
         let check =
             async |_: &dyn Fn(&str)| system::output_of(command, "the health check", self.options.drain_timeout).await;
-        let outcome = self.events.stage(after, Stage::HealthCheck, version, check).await;
+        let outcome = self.events.stage(after.unwrap_or("the cluster"), Stage::HealthCheck, version, check).await;
         outcome.map(drop).map_err(|error| error.hint("run the same command once the check passes"))
     }
 

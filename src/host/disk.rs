@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
+use aws_lc_rs::digest::{self, Digest};
 use jiff::Timestamp;
 
 use crate::error::{Context, Error, Result};
@@ -103,6 +104,24 @@ impl Disk {
             _ => Ok(()),
         }
     }
+}
+
+/// Passes on content that is too large to hold.
+pub fn each_chunk(mut source: impl Read, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    let mut buffer = vec![0; 1 << 18];
+    while let count @ 1.. = source.read(&mut buffer).map_err(Error::failed)? {
+        sink(&buffer[..count])?;
+    }
+    Ok(())
+}
+
+pub fn sha256(source: impl Read) -> Result<Digest> {
+    let mut hash = digest::Context::new(&digest::SHA256);
+    each_chunk(source, |bytes| {
+        hash.update(bytes);
+        Ok(())
+    })?;
+    Ok(hash.finish())
 }
 
 /// Windows tools save text as UTF-16 with a byte-order mark.

@@ -3,12 +3,11 @@
 use std::io::Read;
 use std::time::Duration;
 
-use aws_lc_rs::digest;
 use futures::future::join_all;
 use prost::Message;
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
 
-use super::disk::Draft;
+use super::disk::{Draft, sha256};
 use super::grpc::{self, Client, Nothing};
 use crate::error::{Context, Error, Result, within};
 use crate::model::{EtcdAccess, EtcdMember, EtcdStatus, TlsFiles};
@@ -179,14 +178,11 @@ pub async fn ask(url: &str, tls: &TlsFiles) -> EtcdMember {
 
 /// A snapshot is the database followed by its SHA-256.
 fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
-    let (mut hash, mut buffer) = (digest::Context::new(&digest::SHA256), vec![0; 1 << 20]);
-    let mut database = snapshot.by_ref().take(length.saturating_sub(HASH_BYTES));
-    while let count @ 1.. = database.read(&mut buffer).context("the snapshot")? {
-        hash.update(&buffer[..count]);
-    }
+    let database = snapshot.by_ref().take(length.saturating_sub(HASH_BYTES));
+    let hash = sha256(database).map_err(|error| error.within("the snapshot"))?;
     let mut expected = Vec::new();
     snapshot.read_to_end(&mut expected).context("the snapshot")?;
-    if length <= HASH_BYTES || hash.finish().as_ref() != expected {
+    if length <= HASH_BYTES || hash.as_ref() != expected {
         return Err(Error::failed("the snapshot does not match its checksum").hint("check the disk and etcd's log"));
     }
     Ok(())
@@ -199,7 +195,7 @@ mod tests {
     #[test]
     fn a_damaged_or_cut_snapshot_is_rejected() {
         let database = vec![7; 3 << 20];
-        let mut snapshot = [&database, digest::digest(&digest::SHA256, &database).as_ref()].concat();
+        let mut snapshot = [&database, sha256(&database[..]).unwrap().as_ref()].concat();
         let passes = |bytes: &[u8]| verify(bytes, bytes.len() as u64).is_ok();
         assert!(passes(&snapshot));
         assert!(!passes(&snapshot[..database.len()]) && !passes(&[]));

@@ -7,5 +7,5 @@ mod grpc;
 mod lock;
 pub mod system;
 
-pub use disk::{Disk, Draft};
+pub use disk::{Disk, Draft, each_chunk, sha256};
 pub use lock::HostLock;

@@ -72,10 +72,10 @@ pub enum PullPolicy {
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Timeouts {
     pub control_plane_component_health_check: Timeout,
-    pub kubelet_health_check: Timeout,
-    #[serde(rename = "kubernetesAPICall")]
-    pub kubernetes_api_call: Timeout,
     pub upgrade_manifests: Timeout,
+    _kubelet_health_check: Timeout,
+    #[serde(rename = "kubernetesAPICall")]
+    _kubernetes_api_call: Timeout,
     #[serde(rename = "etcdAPICall")]
     _etcd_api_call: Timeout,
     _tls_bootstrap: Timeout,

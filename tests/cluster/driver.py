@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -230,6 +231,17 @@ class Lab(Cluster):
             assert self.manifest_tag(component, node) == f"v{version}"
             assert self.running_tags(component, node) == [f"v{version}"]
 
+    def assert_is_back_at(self, version: str) -> None:
+        """A controller that the outage has cost its lease may exit a moment after the run."""
+
+        def runs_it(component: str) -> bool:
+            return self.running_tags(component) == [f"v{version}"]
+
+        assert self.served_version() == f"v{version}"
+        for component in COMPONENTS:
+            assert self.manifest_tag(component) == f"v{version}"
+            wait_for(f"{component} {version}", partial(runs_it, component), 60)
+
     def etcdctl(self, *argv: str) -> Any:
         pair = f"{PKI}/etcd/healthcheck-client"
         tls = (f"--cacert={PKI}/etcd/ca.crt", f"--cert={pair}.crt", f"--key={pair}.key")
@@ -274,6 +286,14 @@ class Lab(Cluster):
             "cp1", "unshare", "--mount", "sh", "-ec", caught, "sh", released(NEW, "kubeadm"), *phase
         )
         return self.read_yaml(f"/root/caught/{component}.yaml")
+
+    def refuse_new_kubelet(self, node: str) -> str:
+        """Makes the unit refuse it only as it starts, where no check can see. Returns the file."""
+        guard = "kubelet --version | grep -v 1.34 || { echo Error: not on my node; exit 1; }"
+        unit = f"[Service]\nExecStartPre=/bin/sh -c '{guard}'\n"
+        path = self.write("/etc/systemd/system/kubelet.service.d/guard.conf", unit, node)
+        self.on(node, "systemctl", "daemon-reload")
+        return path
 
     def crashing_api_server(self) -> str:
         """Returns a flag that makes the new API server, and only it, exit as it starts."""

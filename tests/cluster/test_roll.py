@@ -114,16 +114,8 @@ def test_blocked_drain_stops_or_is_deferred(lab: Lab) -> None:
 
 
 def test_kubelet_that_cannot_start_is_undone(fresh: Lab) -> None:
-    """F21. The unit refuses the new kubelet only as it starts, where no check can see it."""
-    guard = (
-        "/bin/sh -c 'kubelet --version | grep -v 1.34 || { echo Error: not on my node; exit 1; }'"
-    )
-    fresh.write(
-        "/etc/systemd/system/kubelet.service.d/guard.conf",
-        f"[Service]\nExecStartPre={guard}\n",
-        "w1",
-    )
-    fresh.on("w1", "systemctl", "daemon-reload")
+    """F21."""
+    fresh.refuse_new_kubelet("w1")
     config = fresh.path("w1", KUBELET_CONFIG).read_text()
 
     assert "not on my node" in fresh.start_roll().wait().failed(FAILED, within=420)

@@ -1,19 +1,17 @@
 """`upgrade cluster`: where its files come from, and how they reach the nodes."""
 
-import hashlib
 import json
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
-from bases import NEW, OLD, SUFFIX
+from bases import NEW, SUFFIX
 from driver import FAILED, INVALID, REFUSED, Lab
 from kubelab.layout import GATEWAY, RELEASES, address, released
 from kubelab.packages import conda
 from kubelab.process import run, wait_for
-from kubelab.workstation import RELEASE_URL, roll_flags
+from kubelab.workstation import RELEASE_URL, roll_flags, ssh_config
 from observe import nothing_changes
 
 KEY, SECRET = "lab-key-id", "lab-secret-value"
@@ -59,7 +57,7 @@ def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> 
     assert "credentials" in fresh.start_roll(source, before=unset).wait().failed(INVALID, within=5)
 
     config = fresh.state / "sending_config"
-    config.write_text("SendEnv *\nInclude " + roll_flags(fresh)[1].split("=")[1])
+    config.write_text(f"SendEnv *\nInclude {ssh_config(fresh)}")
     given = (*unset, f"AWS_ACCESS_KEY_ID={KEY}", f"AWS_SECRET_ACCESS_KEY={SECRET}")
     result = (
         fresh.start_roll(source, f"--ssh-config={config}", "--v=5", before=given).wait().succeeded()
@@ -73,7 +71,7 @@ def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> 
         assert SECRET not in seen
 
 
-def test_bundle_through_sudo_on_nodes_without_tar(fresh: Lab) -> None:
+def test_bundle_through_a_jump_host_and_sudo_to_nodes_without_tar(fresh: Lab) -> None:
     """kubernetes/kops#16509: a node had no tar, and unpacking was retried for ever."""
     bundle = fresh.state / "bundle.tar.gz"
     pack = (
@@ -104,7 +102,10 @@ def test_bundle_through_sudo_on_nodes_without_tar(fresh: Lab) -> None:
         fresh.write("/etc/sudoers.d/ops", "ops ALL=(ALL) NOPASSWD: ALL\n", node)
         fresh.on(node, "rm", "/usr/bin/tar", "/usr/bin/gzip", "/usr/bin/curl", "/usr/bin/kubectl")
         fresh.on(node, "mv", "/usr/bin/sha256sum", "/root")
-    flags = (f"--release-source={bundle}", "--ssh-user=ops")
+    jumping = fresh.state / "jumping_config"
+    jump = f"Host {address('w1')}\nProxyJump {address('cp1')}\nHost *\n"
+    jumping.write_text(f"{jump}Include {ssh_config(fresh)}")
+    flags = (f"--release-source={bundle}", "--ssh-user=ops", f"--ssh-config={jumping}")
     assert f"cp1{SUFFIX}, w1{SUFFIX}: it lacks sha256sum" in fresh.start_roll(*flags).wait().failed(
         REFUSED, within=60
     )
@@ -161,55 +162,3 @@ def test_started_through_a_loader(fresh: Lab) -> None:
         ).wait().failed(REFUSED)
     fresh.spawn("", *loaded, f"--node-binary={fresh.binary}").wait().succeeded()
     assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
-
-
-def publish_packages(lab: Lab, version: str) -> Path:
-    """One minor's apt repository on w1, laid out like Kubernetes' own."""
-    folder = lab.path("w1", f"/srv/apt/v{version.rsplit('.', 1)[0]}/deb")
-    folder.mkdir(parents=True)
-    index = ""
-    for name in ("kubelet", "kubeadm"):
-        tree = lab.state / f"{name}-{version}"
-        (tree / "DEBIAN").mkdir(parents=True)
-        control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\n"
-        control += f"Maintainer: lab\nDescription: {name}\n"
-        (tree / "DEBIAN/control").write_text(control)
-        run(
-            "install",
-            "-D",
-            RELEASES / f"v{version}/bin/linux/amd64" / name,
-            tree / "usr/bin" / name,
-        )
-        run("dpkg-deb", "-Znone", "--build", tree, folder / f"{name}.deb")
-        content = (folder / f"{name}.deb").read_bytes()
-        index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\n"
-        index += f"SHA256: {hashlib.sha256(content).hexdigest()}\n\n"
-    (folder / "Packages").write_text(index)
-    return folder
-
-
-def test_held_apt_packages_from_a_per_minor_repository(fresh: Lab) -> None:
-    """F60."""
-    publish_packages(fresh, OLD)
-    fresh.write("/etc/apt/sources.list", "", "w1")
-    sources = fresh.write(
-        "/etc/apt/sources.list.d/kubernetes.list",
-        "deb [trusted=yes] copy:/srv/apt/v1.33/deb/ /\n",
-        "w1",
-    )
-    fresh.on(
-        "w1",
-        "sh",
-        "-ec",
-        "apt-get update; apt-get install -y kubelet kubeadm; apt-mark hold kubelet kubeadm",
-    )
-    assert "packages of v1.34.3" in fresh.start_roll().wait().failed(REFUSED, within=120)
-    fresh.assert_runs(OLD)
-    assert "v1.33" in fresh.path("w1", sources).read_text()
-
-    publish_packages(fresh, NEW)
-    fresh.start_roll().wait().succeeded()
-    assert fresh.kubelets()["w1"] == NEW
-    shown = fresh.on("w1", "dpkg-query", "-Wf", "${Version} ${Status}\n", "kubelet", "kubeadm")
-    assert shown == f"{NEW}-1.1 hold ok installed\n" * 2
-    assert "/v1.34/" in fresh.path("w1", sources).read_text()

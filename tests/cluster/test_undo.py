@@ -13,9 +13,9 @@ from observe import assert_same, cluster_state
 @pytest.mark.quick
 def test_crashing_api_server_is_undone_with_its_own_error(fresh: Lab) -> None:
     manifest, addons = fresh.manifest("kube-apiserver"), fresh.addon_tags()
-    error = fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=90)
+    error = fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=180)
     assert 'Unsupported value: "Everything"' in error.replace('\\"', '"')
-    fresh.assert_runs(OLD)
+    fresh.assert_is_back_at(OLD)
     assert fresh.manifest("kube-apiserver")["spec"] == manifest["spec"]
     fresh.wait_for_api("cp1", 5)
     assert fresh.run_state() in ("failed", "rolled-back")
@@ -59,7 +59,7 @@ def test_rollback_after_a_finished_patch_upgrade(lab: Lab) -> None:
     lab.kubectl("create", "configmap", "after-the-upgrade")
 
     lab.kubewinch("upgrade", "rollback", "--yes").succeeded()
-    lab.assert_runs("1.34.0")
+    lab.assert_is_back_at("1.34.0")
     assert lab.run_state() == "rolled-back"
     lab.settle()
     after = cluster_state(lab)

@@ -11,7 +11,7 @@ use std::path::{Component, Path, PathBuf};
 use futures::future::join_all;
 
 use super::protocol::{INPUTS, Release};
-use crate::checks::{Finding, IMAGE_PULL};
+use crate::checks::{Finding, image_pull};
 use crate::error::{Error, Result};
 use crate::host::Disk;
 use crate::host::cri::Runtime;
@@ -32,15 +32,10 @@ pub fn store_inputs(inputs: &BTreeMap<PathBuf, String>) -> Result<()> {
 pub async fn stage(cri_socket: &str, images: &[String], releases: &[Release]) -> Result<Vec<Finding>> {
     let runtime = Runtime::at(cri_socket)?;
     let fetch = async |image: &String| {
-        if runtime.image_names(image).await.is_ok_and(|names| !names.is_empty()) {
+        if runtime.has_image(image).await {
             return None;
         }
-        let error = runtime.pull(image).await.err()?;
-        Some(Finding::blocker(
-            IMAGE_PULL,
-            format!("cannot get {image}: {error}"),
-            "check the registry, or import the image into the runtime",
-        ))
+        runtime.pull(image).await.err().map(|error| image_pull::failure(image, &error.cause))
     };
     let stage_programs = async {
         let (installed, _) = programs::find().await;

@@ -89,6 +89,7 @@ fn staging(version: &Version, part: &str) -> Result<PathBuf> {
 }
 
 /// Downloads through a copy of the repository settings, so that the node's own stay as they are until the install.
+/// The installed packages are fetched too, for going back. Their repository may be gone, which stops nothing.
 pub async fn download(packages: &[Package], version: &Version) -> Result<()> {
     let Some(manager) = packages.first().map(|package| package.manager) else { return Ok(()) };
     let (disk, [sources, new, old]) = (Disk::system(), ["sources", "new", "old"].map(|part| staging(version, part)));
@@ -100,20 +101,7 @@ pub async fn download(packages: &[Package], version: &Version) -> Result<()> {
     let number = version.to_string().split_off(1);
     let outcome = match manager {
         Manager::Apt => download_debs(packages, &number, &sources, &new, &old).await,
-        Manager::Dnf => {
-            let wanted: Vec<_> = packages.iter().map(|package| format!("{}-{number}", package.name)).collect();
-            let options =
-                [format!("--setopt=reposdir={}", sources.display()), format!("--downloaddir={}", new.display())];
-            let fixed = [
-                "install",
-                "--assumeyes",
-                "--refresh",
-                "--downloadonly",
-                "--disableexcludes=all",
-                "--disableplugin=versionlock",
-            ];
-            run("dnf", &words(&fixed, &[&options[..], &wanted].concat()), &new).await.map(drop)
-        }
+        Manager::Dnf => download_rpms(packages, &number, &sources, &new, &old).await,
     };
     outcome.map_err(|error| {
         error
@@ -127,7 +115,6 @@ fn words<'a>(fixed: &[&'a str], more: &'a [String]) -> Vec<&'a str> {
 }
 
 async fn download_debs(packages: &[Package], number: &str, sources: &Path, new: &Path, old: &Path) -> Result<()> {
-    // The installed ones are for going back. Their repository may be gone, which must not stop the upgrade.
     let installed: Vec<_> = packages.iter().map(|package| format!("{}={}", package.name, package.version)).collect();
     let _ = run("apt-get", &words(&["download", "-oAPT::Sandbox::User=root"], &installed), old).await;
 
@@ -160,6 +147,23 @@ async fn download_debs(packages: &[Package], number: &str, sources: &Path, new: 
         "--allow-downgrades",
     ];
     run("apt-get", &words(&fixed, &[options, wanted].concat()), new).await.map(drop)
+}
+
+async fn download_rpms(packages: &[Package], number: &str, sources: &Path, new: &Path, old: &Path) -> Result<()> {
+    let mut installed: Vec<_> =
+        packages.iter().map(|package| format!("{}-{}", package.name, package.version)).collect();
+    installed.push(format!("--destdir={}", old.display()));
+    let _ = dnf(&["reinstall", "--downloadonly"], &installed, old).await;
+
+    let mut wanted: Vec<_> = packages.iter().map(|package| format!("{}-{number}", package.name)).collect();
+    wanted.extend([format!("--setopt=reposdir={}", sources.display()), format!("--destdir={}", new.display())]);
+    dnf(&["install", "--refresh", "--downloadonly"], &wanted, new).await
+}
+
+/// Kubernetes' own instructions hold its packages by excluding them, and some operators by a version lock.
+async fn dnf(action: &[&str], more: &[String], folder: &Path) -> Result<()> {
+    let past_holds = ["--assumeyes", "--disableexcludes=all", "--disableplugin=versionlock"];
+    run("dnf", &words(&[action, &past_holds].concat(), more), folder).await.map(drop)
 }
 
 pub async fn install(packages: &[Package], version: &Version) -> Result<()> {
@@ -197,9 +201,7 @@ async fn install_from(packages: &[Package], folder: &Path) -> Result<()> {
         return Err(Error::failed("no package file was staged"));
     }
     if packages[0].manager == Manager::Dnf {
-        let fixed =
-            ["install", "--assumeyes", "--disablerepo=*", "--disableexcludes=all", "--disableplugin=versionlock"];
-        run("dnf", &words(&fixed, &files), folder).await?;
+        dnf(&["install", "--disablerepo=*"], &files, folder).await?;
     } else {
         let fixed =
             ["install", "--yes", "--reinstall", "--no-remove", "--allow-change-held-packages", "--allow-downgrades"];

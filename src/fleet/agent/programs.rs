@@ -1,6 +1,5 @@
 //! kubelet, kubeadm and kubectl on a node: plain files, or packages.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -10,7 +9,7 @@ use crate::assets::PROGRAMS;
 use crate::checks::{Finding, Severity};
 use crate::error::{Context, Error, Result};
 use crate::fleet::protocol::{FILES, FOLDER, Release};
-use crate::host::{Disk, system};
+use crate::host::{Disk, each_chunk, system};
 use crate::model::Version;
 
 pub const CHECK: &str = "NodePrograms";
@@ -92,11 +91,9 @@ pub fn keep_copies(programs: &[Program]) -> Result<()> {
 }
 
 fn place(source: &Path, destination: &Path) -> Result<()> {
-    let (mut file, mut buffer) = (std::fs::File::open(source).context(source.display())?, vec![0; 1 << 20]);
+    let file = std::fs::File::open(source).context(source.display())?;
     let mut draft = Disk::system().draft(destination, 0o755)?;
-    while let count @ 1.. = file.read(&mut buffer).context(source.display())? {
-        draft.append(&buffer[..count])?;
-    }
+    each_chunk(file, |bytes| draft.append(bytes))?;
     draft.commit()
 }
 

@@ -135,6 +135,10 @@ impl Runtime {
         Ok(reply.items.into_iter().flat_map(|image| [vec![image.id], image.tags, image.digests].concat()).collect())
     }
 
+    pub async fn has_image(&self, image: &str) -> bool {
+        self.image_names(image).await.is_ok_and(|names| !names.is_empty())
+    }
+
     pub async fn pull(&self, image: &str) -> Result<()> {
         self.client
             .call::<_, Nothing>("/runtime.v1.ImageService/PullImage", image_request(image), PULL_TIMEOUT)

@@ -1,0 +1,118 @@
+"""`upgrade cluster` on a node whose programs come from held packages, a repository a minor. F60."""
+
+import hashlib
+import sys
+from pathlib import Path
+
+import pytest
+
+from bases import NEW, OLD
+from driver import FAILED, REFUSED, Lab
+from kubelab.layout import GATEWAY, RELEASES, minor, released
+from kubelab.packages import debian
+from kubelab.process import run
+
+NAMES = ("kubelet", "kubeadm")
+PORT = 8080
+
+
+def repository(lab: Lab, version: str) -> Path:
+    folder = lab.state / f"repositories/v1.{minor(version)}"
+    folder.mkdir(parents=True)
+    return folder
+
+
+class Apt:
+    sources = "/etc/apt/sources.list.d/kubernetes.list"
+
+    def set_up(self, lab: Lab, url: str) -> None:
+        self.publish(lab, OLD)
+        lab.write("/etc/apt/sources.list", "", "w1")
+        lab.write(self.sources, f"deb [trusted=yes] {url} /\n", "w1")
+        for command in (("apt-get", "update"), ("apt-get", "install", "-y", *NAMES)):
+            lab.on("w1", *command)
+        lab.on("w1", "apt-mark", "hold", *NAMES)
+
+    def publish(self, lab: Lab, version: str) -> None:
+        folder, index = repository(lab, version), ""
+        for name in NAMES:
+            tree = lab.state / f"{name}-{version}"
+            (tree / "DEBIAN").mkdir(parents=True)
+            control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\n"
+            control += f"Maintainer: lab\nDescription: {name}\n"
+            (tree / "DEBIAN/control").write_text(control)
+            program = RELEASES / f"v{version}/bin/linux/amd64" / name
+            run("install", "-D", program, tree / "usr/bin" / name)
+            run("dpkg-deb", "-Znone", "--build", tree, folder / f"{name}.deb")
+            content = (folder / f"{name}.deb").read_bytes()
+            index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\n"
+            index += f"SHA256: {hashlib.sha256(content).hexdigest()}\n\n"
+        (folder / "Packages").write_text(index)
+
+    def assert_holds(self, lab: Lab, version: str) -> None:
+        shown = lab.on("w1", "dpkg-query", "-Wf", "${Version} ${Status}\n", *NAMES)
+        assert shown == f"{version}-1.1 hold ok installed\n" * 2
+
+
+class Dnf:
+    """Debian's own dnf and rpm, copied onto the node."""
+
+    sources = "/etc/yum.repos.d/kubernetes.repo"
+
+    def set_up(self, lab: Lab, url: str) -> None:
+        tools = debian("dnf", "bookworm", "minbase", "dnf,rpm,createrepo-c")
+        run("cp", "-an", tools / "usr", tools / "etc", lab.path("w1", "/"))
+        lab.write("/etc/rpm/macros", "%_dbpath /var/lib/rpm\n", "w1")
+        lab.write("/etc/dnf/vars/releasever", "9\n", "w1")
+        self.publish(lab, OLD)
+        settings = f"[kubernetes]\nname=k\nbaseurl={url}\ngpgcheck=0\nexclude=kubelet kubeadm\n"
+        lab.write(self.sources, settings, "w1")
+        lab.on("w1", "dnf", "install", "-y", "--disableexcludes=kubernetes", *NAMES)
+
+    def publish(self, lab: Lab, version: str) -> None:
+        folder = f"/root/rpms-{version}"
+        for name in NAMES:
+            spec = (
+                f"%define _rpmdir {folder}\n%define _binary_payload w.ufdio\n"
+                "%define __os_install_post %{nil}\n%define _build_id_links none\n"
+                f"Name: {name}\nVersion: {version}\nRelease: 1.1\nSummary: {name}\n"
+                "License: Apache-2.0\nAutoReqProv: no\n%description\n%install\n"
+                f"install -D {released(version, name)} %{{buildroot}}/usr/bin/{name}\n"
+                f"%files\n/usr/bin/{name}\n"
+            )
+            lab.on("w1", "rpmbuild", "-bb", lab.write(f"/root/{name}.spec", spec, "w1"))
+        lab.on("w1", "createrepo_c", folder)
+        run("cp", "-aT", lab.path("w1", folder), repository(lab, version))
+
+    def assert_holds(self, lab: Lab, version: str) -> None:
+        assert lab.on("w1", "rpm", "-q", "--qf", "%{VERSION}\n", *NAMES) == f"{version}\n" * 2
+        lab.on("w1", "rpm", "--verify", *NAMES)
+        assert "exclude=kubelet kubeadm" in lab.path("w1", self.sources).read_text()
+
+
+@pytest.mark.parametrize("manager", [Apt(), Dnf()], ids=["apt", "dnf"])
+def test_packages_are_staged_put_back_and_upgraded(fresh: Lab, manager: Apt | Dnf) -> None:
+    def assert_at(version: str) -> None:
+        manager.assert_holds(fresh, version)
+        assert f"/v1.{minor(version)}/" in fresh.path("w1", manager.sources).read_text()
+        assert version in fresh.on("w1", "kubelet", "--version")
+
+    served = ("--bind", GATEWAY, "--directory", fresh.state / "repositories")
+    fresh.daemon("repositories", sys.executable, "-m", "http.server", PORT, *served)
+    manager.set_up(fresh, f"http://{GATEWAY}:{PORT}/v1.{minor(OLD)}/")
+    assert f"packages of v{NEW}" in fresh.start_roll().wait().failed(REFUSED, within=120)
+    fresh.assert_runs(OLD)
+    assert_at(OLD)
+
+    manager.publish(fresh, NEW)
+    guard = fresh.refuse_new_kubelet("w1")
+    error = fresh.start_roll().wait().failed(FAILED, within=420)
+    assert "not on my node" in error
+    assert "copied over" not in error
+    assert_at(OLD)
+
+    fresh.path("w1", guard).unlink()
+    fresh.on("w1", "systemctl", "daemon-reload")
+    fresh.start_roll().wait().succeeded()
+    assert fresh.kubelets()["w1"] == NEW
+    assert_at(NEW)
