@@ -8,7 +8,6 @@ import argparse
 import os
 import subprocess
 import sys
-import threading
 from collections.abc import Iterable
 from contextlib import redirect_stdout
 from pathlib import Path
@@ -20,9 +19,9 @@ from kubelab import kubeadm, workstation
 from kubelab.base import Base
 from kubelab.cluster import Cluster
 from kubelab.kubeadm import Shape
-from kubelab.layout import HOME, address, released
+from kubelab.layout import HOME, released
 from kubelab.probe import Report, probe
-from kubelab.process import LabError, attempt, run
+from kubelab.process import LabError, run
 
 OLD, NEW = "1.33.4", "1.34.3"
 SCENARIOS = {
@@ -59,25 +58,6 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
 def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
     """Upgrades every node, kubelets too, while a client also calls a Service with a budget."""
     workstation.deploy(cluster, "web", replicas=2, min_available=1)
-    answers: list[bool] = []
-    over = threading.Event()
-
-    def call_service() -> None:
-        # A client that meets a dead endpoint tries once more, as a load balancer would.
-        curl = (
-            "curl",
-            "-fs",
-            "--max-time",
-            1,
-            "--retry",
-            1,
-            "--retry-delay",
-            1,
-            "--retry-all-errors",
-        )
-        while not over.wait(0.25):
-            url = f"http://{address('w1')}:30080"
-            answers.append(attempt(*cluster.net_argv(*curl, url)).returncode == 0)
 
     def action() -> int:
         with log.open("w") as out, redirect_stdout(out):
@@ -91,12 +71,11 @@ def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
                 raise LabError(f"the roll failed; see {log}")
         return 0
 
-    threading.Thread(target=call_service, daemon=True).start()
-    try:
-        return probe(cluster, action)
-    finally:
-        over.set()
-        print(f"{tool}: the Service answered {sum(answers)} of {len(answers)} calls")
+    with workstation.calling(cluster, "w1") as calls:
+        report = probe(cluster, action)
+    print(f"- {tool}: the Service missed {len(calls.missed)} of {calls.made} calls", flush=True)
+    print(*calls.missed, sep="\n", file=sys.stderr)
+    return report
 
 
 def measure(

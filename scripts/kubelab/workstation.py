@@ -1,12 +1,23 @@
 """The bridge as an operator's workstation, from which a whole cluster is rolled."""
 
+import http.client
 import json
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 
 from .cluster import Cluster
-from .layout import GATEWAY, REGISTRY_PORT, SSH_KEY
+from .layout import GATEWAY, REGISTRY_PORT, SSH_KEY, address
+from .probe import MAX_ATTEMPTS, PAUSE_S, enter_network
+from .process import wait_for
 
 RELEASE_URL = f"http://{GATEWAY}:{REGISTRY_PORT}/release"
+NODE_PORT = 30080
 
 
 def ssh_config(cluster: Cluster) -> Path:
@@ -34,7 +45,7 @@ def roll_argv(cluster: Cluster, binary: Path, version: str, *more: str) -> list[
 
 
 def web_service(name: str, replicas: int, min_available: int, **pod: object) -> str:
-    """A Deployment on the workers, with a Service on node port 30080 and a disruption budget."""
+    """A Deployment on the workers, with a Service on a node port and a disruption budget."""
     labels, meta = {"app": name}, {"name": name, "namespace": "default"}
     # The pause lets kube-proxy stop sending to a pod before that pod stops answering.
     script = "trap 'sleep 2; exit' TERM; mkdir /w; echo ok >/w/index.html; httpd -p 80 -h /w; "
@@ -56,7 +67,7 @@ def web_service(name: str, replicas: int, min_available: int, **pod: object) -> 
         ("v1", "Service"): {
             "type": "NodePort",
             "selector": labels,
-            "ports": [{"port": 80, "nodePort": 30080}],
+            "ports": [{"port": 80, "nodePort": NODE_PORT}],
         },
     }
     items = [
@@ -69,3 +80,37 @@ def web_service(name: str, replicas: int, min_available: int, **pod: object) -> 
 def deploy(cluster: Cluster, name: str, replicas: int, min_available: int, **pod: object) -> None:
     cluster.kubectl("apply", "-f", "-", stdin=web_service(name, replicas, min_available, **pod))
     cluster.kubectl("rollout", "status", f"deployment/{name}", "--timeout=3m")
+    url = f"http://{address('w1')}:{NODE_PORT}"
+    wait_for("the Service", lambda: cluster.net("curl", "-fsS", "--max-time", 1, url), 30)
+
+
+@dataclass
+class Calls:
+    made: int = 0
+    missed: list[str] = field(default_factory=list)
+    """The time of each call that got no answer, and its error."""
+
+
+@contextmanager
+def calling(cluster: Cluster, node: str) -> Iterator[Calls]:
+    """Calls the Service through this node ten times a second. No call is tried twice."""
+    calls, over = Calls(), threading.Event()
+
+    def call() -> None:
+        while calls.made < MAX_ATTEMPTS and not over.wait(PAUSE_S):
+            calls.made += 1
+            try:
+                with closing(http.client.HTTPConnection(address(node), NODE_PORT, 2)) as link:
+                    link.request("GET", "/")
+                    if (status := link.getresponse().status) != HTTPStatus.OK:
+                        raise http.client.HTTPException(status)
+            except (OSError, http.client.HTTPException) as error:
+                calls.missed.append(f"{time.strftime('%T')} {error}")
+
+    with ThreadPoolExecutor(1, initializer=enter_network, initargs=(cluster.netns,)) as bridge:
+        caller = bridge.submit(call)
+        try:
+            yield calls
+        finally:
+            over.set()
+        caller.result()

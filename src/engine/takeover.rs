@@ -18,6 +18,8 @@ use crate::report::Task;
 /// A kubelet that has not started new pods this long after its own start is keeping the old ones.
 const DECISION: Duration = Duration::from_secs(5);
 const GRACE: Duration = Duration::from_secs(1);
+/// For requests that the API server has begun.
+const DRAIN: Duration = Duration::from_millis(200);
 
 impl Engine<'_> {
     /// Makes sure that the cluster can do without this node's etcd member for a moment.
@@ -39,7 +41,10 @@ impl Engine<'_> {
                 .flat_map(|(one, sandboxes)| sandboxes.into_iter().map(|sandbox| (*one, sandbox)));
             of_components.filter(|(_, sandbox)| sandbox.ready).collect::<Vec<_>>()
         };
-        let (old, restarted_at) = (standing().await, Cell::new(None::<Instant>));
+        // A static pod's id is a bare hash. Its control group appears well before its sandbox.
+        let static_pods = || machine.pods_with_cgroups().into_iter().filter(|id| !id.contains('-'));
+        let (old, old_ids) = (standing().await, static_pods().collect::<Vec<_>>());
+        let restarted_at = Cell::new(None::<Instant>);
         let restart = async {
             let outcome = machine.restart_kubelet().await;
             restarted_at.set(Some(Instant::now()));
@@ -47,7 +52,8 @@ impl Engine<'_> {
         };
         let make_way = async {
             while restarted_at.get().is_none_or(|at| at.elapsed() < DECISION) && !components.is_empty() {
-                if standing().await.iter().any(|(_, new)| old.iter().all(|(_, known)| known.uid != new.uid)) {
+                let is_new = |(_, new): &(_, Sandbox)| old.iter().all(|(_, known)| known.uid != new.uid);
+                if static_pods().any(|id| !old_ids.contains(&id)) || standing().await.iter().any(is_new) {
                     return self.stop_in_order(&old).await;
                 }
                 sleep(POLL / 2).await;
@@ -60,12 +66,20 @@ impl Engine<'_> {
         Ok(())
     }
 
+    /// If the new etcd found its ports taken, the kubelet would not try again until calls to the new
+    /// API server, which listens and cannot answer, had timed out. So the old etcd goes within moments.
     async fn stop_in_order(&self, pods: &[(Component, Sandbox)]) {
-        let (under, above): (Vec<_>, Vec<_>) = pods.iter().partition(|(component, _)| *component == Component::Etcd);
-        for group in [above, under] {
-            // What fails to stop here, the kubelet kills.
-            let containers = group.into_iter().filter_map(|(_, sandbox)| sandbox.running());
-            join_all(containers.map(|container| self.machine.stop_container(&container.id, GRACE))).await;
-        }
+        // What fails to stop here, the kubelet kills.
+        let stop = async |is_meant: fn(Component) -> bool, grace| {
+            let meant = pods.iter().filter(|(component, _)| is_meant(*component));
+            let containers = meant.filter_map(|(_, sandbox)| sandbox.running());
+            join_all(containers.map(|container| self.machine.stop_container(&container.id, grace))).await;
+        };
+        let end_base = async {
+            sleep(DRAIN).await;
+            stop(|component| component == Component::ApiServer, Duration::ZERO).await;
+            stop(|component| component == Component::Etcd, GRACE).await;
+        };
+        tokio::join!(stop(|component| component != Component::Etcd, GRACE), end_base);
     }
 }

@@ -1,16 +1,13 @@
 //! One hop of the control planes, one at a time, and then the add-ons.
 
-use std::time::Duration;
+use tokio::time::sleep;
 
-use tokio::time::{Instant, sleep};
-
-use super::Roll;
 use super::events::Stage;
 use super::itinerary::Itinerary;
 use super::protocol::Job;
 use super::route::Member;
+use super::{Roll, WHOLE_CLUSTER, calm};
 use crate::error::{Error, Result};
-use crate::kubeadm::addons::Addon;
 use crate::model::Version;
 
 /// The kubelet's files change together with the kubelet, so that both can be put back together.
@@ -30,6 +27,7 @@ impl Roll {
             self.may_go_on().await?;
             let arguments = self.command(&["upgrade", "apply", &version.to_string(), "--yes", LATER_PHASES]);
             self.run_command(member, Stage::ControlPlane, version, arguments).await?;
+            self.progress.has_seen_leaders.set(false);
             self.progress.control_planes.borrow_mut().insert(member.name.clone());
             self.health_check(Some(&member.name), version).await?;
             sleep(self.options.pause).await;
@@ -64,26 +62,22 @@ impl Roll {
         })
     }
 
-    /// What CoreDNS's rollout still lacks, if anything.
-    pub(super) async fn dns_state(&self) -> Result<Option<String>> {
-        let Some(dns) = self.api.get(&Addon::CoreDns.workload()).await? else { return Ok(None) };
-        let number = |pointer| dns.pointer(pointer).and_then(serde_json::Value::as_u64).unwrap_or(0);
-        let (wanted, updated, available) =
-            (number("/spec/replicas"), number("/status/updatedReplicas"), number("/status/availableReplicas"));
-        let is_done =
-            number("/status/observedGeneration") >= number("/metadata/generation") && updated.min(available) >= wanted;
-        Ok((!is_done).then(|| format!("{updated} of {wanted} pods are updated and {available} available")))
+    pub(super) async fn await_addons(&self, version: &Version, itinerary: &Itinerary) -> Result<()> {
+        let work = async |status: &dyn Fn(&str)| {
+            self.await_leaders(status).await?;
+            if itinerary.must_await_dns {
+                calm::await_dns(&self.api, self.options.drain_timeout, status).await?;
+            }
+            calm::await_proxy(&self.api, status).await
+        };
+        self.events.stage(WHOLE_CLUSTER, Stage::Rollout, version, work).await
     }
 
-    /// It rolls out while the kubelets do, so this seldom waits.
-    pub(super) async fn await_dns(&self, was_available: bool) -> Result<()> {
-        let began = Instant::now();
-        while let Some(state) = self.dns_state().await?.filter(|_| was_available) {
-            if began.elapsed() > self.options.drain_timeout || crate::engine::signals::stop_requested() {
-                return Err(Error::failed(format!("every node is upgraded, but CoreDNS has not rolled out: {state}"))
-                    .hint("see its pods; `kubectl -n kube-system rollout undo deployment/coredns` goes back"));
-            }
-            sleep(Duration::from_millis(300)).await;
+    /// It waits only if a control plane has been restarted since the leaders were last seen at work.
+    pub(super) async fn await_leaders(&self, status: &dyn Fn(&str)) -> Result<()> {
+        if !self.progress.has_seen_leaders.get() {
+            calm::await_leaders(&self.api, status).await?;
+            self.progress.has_seen_leaders.set(true);
         }
         Ok(())
     }

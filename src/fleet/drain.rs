@@ -103,16 +103,19 @@ pub struct Drain<'a> {
 }
 
 impl Drain<'_> {
-    /// A drain that is blocked ends in a refusal.
-    pub async fn empty(&self, node: &str) -> Result<Vec<Workload>> {
-        let (began, mut pods) = (Instant::now(), live_pods(self.api, Some(node)).await?);
+    /// A drain that is blocked ends in a refusal. `calm` is awaited before the first eviction, if there is one.
+    pub async fn empty(&self, node: &str, calm: impl Future<Output = Result<()>>) -> Result<Vec<Workload>> {
+        let mut pods = live_pods(self.api, Some(node)).await?;
         let unmanaged: Vec<_> =
             pods.iter().filter(|pod| pod.is_unmanaged() && !self.evicts_unmanaged).map(Pod::name).collect();
         if !unmanaged.is_empty() {
             return Err(Error::refused(format!("no controller would bring these pods back: {}", some_of(unmanaged)))
                 .hint("move or delete them, or pass --evict-unmanaged-pods"));
         }
-        let workloads = self.workloads(&pods).await?;
+        if !pods.is_empty() {
+            calm.await?;
+        }
+        let (began, workloads) = (Instant::now(), self.workloads(&pods).await?);
         while !pods.is_empty() {
             let evict = async |pod: &Pod| match pod.metadata.deletion_timestamp {
                 Some(_) => format!("pod {} is still ending", pod.name()),

@@ -6,7 +6,7 @@ use console::style;
 use serde_json::json;
 
 use super::route::{self, Leg, Member};
-use super::{Roll, drain};
+use super::{Roll, calm, drain};
 use crate::checks::{self, Finding, Severity};
 use crate::error::{Error, Result};
 use crate::kubeadm::release::Release;
@@ -21,7 +21,7 @@ pub struct Itinerary {
     /// The version in ConfigMap kubeadm-config.
     pub stored: Option<Version>,
     pub legs: Vec<(Leg, Vec<Member>)>,
-    pub dns_was_available: bool,
+    pub must_await_dns: bool,
     has_control_plane_work: bool,
 }
 
@@ -80,7 +80,7 @@ impl Roll {
         let hops = self.hops(newest, is_half_done.then_some(newest)).await?;
         let itinerary = Itinerary {
             legs: route::legs(&running, &hops, members),
-            dns_was_available: self.dns_state().await?.is_none(),
+            must_await_dns: calm::must_await_dns(&self.api).await?,
             has_control_plane_work: is_half_done || running != *target,
             running,
             stored,

@@ -55,7 +55,7 @@ impl Roll {
                 deferred.clear();
             }
             visited.extend(due.iter().map(|member| member.name.clone()));
-            self.mark_all(due.iter().filter(|member| !member.control_plane), Mark::Outdated).await?;
+            self.mark_all(due.iter(), Mark::Outdated).await?;
             let gauge = Gauge::start(&format!("kubelets at {version}"), due.len());
             for wave in route::waves(due) {
                 gauge.label(&wave.title);
@@ -179,6 +179,9 @@ impl Roll {
             .await?;
         Mark::Cleared.set(&self.api, name).await?;
         self.progress.kubelets.borrow_mut().insert(name.clone());
+        if member.control_plane {
+            self.progress.has_seen_leaders.set(false);
+        }
         if !workloads.is_empty() {
             self.events
                 .stage(name, Stage::Settle, version, async |status| self.drainer(status).settle(&workloads).await)
@@ -224,9 +227,9 @@ impl Roll {
         if (is_patch && self.options.skips_patch_drains) || !member.ready {
             return Ok(Vec::new());
         }
-        self.events
-            .stage(&member.name, Stage::Drain, version, async |status| self.drainer(status).empty(&member.name).await)
-            .await
+        let empty =
+            async |status: &dyn Fn(&str)| self.drainer(status).empty(&member.name, self.await_leaders(status)).await;
+        self.events.stage(&member.name, Stage::Drain, version, empty).await
     }
 
     async fn replace_kubelet(&self, member: &Member, release: Release, status: &dyn Fn(&str)) -> Result<()> {

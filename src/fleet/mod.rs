@@ -2,6 +2,7 @@
 
 pub mod agent;
 pub mod binary;
+mod calm;
 mod control_planes;
 mod drain;
 pub mod events;
@@ -14,7 +15,7 @@ mod remote;
 pub mod route;
 pub mod ssh;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -38,6 +39,9 @@ use crate::facts::cluster::ListedNode;
 use crate::host::system;
 use crate::model::Version;
 use crate::report::{self, count};
+
+/// It stands for a node's name in a stage that belongs to no node.
+const WHOLE_CLUSTER: &str = "the cluster";
 
 pub struct Options {
     pub target: Version,
@@ -80,6 +84,7 @@ pub struct Progress {
     control_planes: RefCell<BTreeSet<String>>,
     kubelets: RefCell<BTreeSet<String>>,
     skipped: RefCell<BTreeMap<String, String>>,
+    has_seen_leaders: Cell<bool>,
 }
 
 fn interrupted() -> Error {
@@ -132,13 +137,17 @@ impl Roll {
         };
         self.health_check(None, &itinerary.running).await?;
         signals::defer()?;
-        for (leg, _) in &itinerary.legs {
+        for (leg, rolled) in &itinerary.legs {
             match leg {
                 Leg::ControlPlanes(version) => self.climb(members, version, &itinerary).await?,
-                Leg::Kubelets { version, .. } => self.roll_kubelets(leg, version).await?,
+                Leg::Kubelets { version, .. } => {
+                    if !rolled.is_empty() || !self.progress.control_planes.borrow().is_empty() {
+                        self.await_addons(version, &itinerary).await?;
+                    }
+                    self.roll_kubelets(leg, version).await?;
+                }
             }
         }
-        self.await_dns(itinerary.dns_was_available).await?;
         self.clean_up(|_| true).await;
         Ok(())
     }
@@ -181,7 +190,7 @@ impl Roll {
         command.args(["-c", line]).env("KUBEWINCH_NODE", after.unwrap_or_default());
         let check =
             async |_: &dyn Fn(&str)| system::output_of(command, "the health check", self.options.drain_timeout).await;
-        let outcome = self.events.stage(after.unwrap_or("the cluster"), Stage::HealthCheck, version, check).await;
+        let outcome = self.events.stage(after.unwrap_or(WHOLE_CLUSTER), Stage::HealthCheck, version, check).await;
         outcome.map(drop).map_err(|error| error.hint("run the same command once the check passes"))
     }
 

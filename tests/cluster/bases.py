@@ -13,6 +13,8 @@ CLIMB = ("1.30.3", "1.31.4", "1.32.3", OLD, NEW)
 SUFFIX = ".corp.example"
 AUDIT_LOG = "/var/log/audit/api.log"
 ETCD_CLIENT_PORTS = "/etc/etcd/ports.env"
+# The lab's etcd reports an older patch than its tag says.
+LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 
 
 def write_audit_policy(cluster: Cluster) -> None:
@@ -69,6 +71,7 @@ SINGLE = Base(
     write_audit_policy,
 )
 HA = Base("test-ha", Shape(OLD, control_planes=3, workers=0), (NEW,))
+HA_WITH_WORKERS = Base("test-ha-workers", Shape(OLD, control_planes=3, workers=2), (NEW,))
 EXTERNAL_ETCD = Base(
     "test-external-etcd",
     Shape(OLD, workers=0, cluster_config={"etcd": {"external": EXTERNAL}}),

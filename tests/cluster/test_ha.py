@@ -4,14 +4,12 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from bases import HA, NEW, OLD
+from bases import HA, LAB_ETCD, NEW, OLD
 from driver import APPLY, MANIFESTS, REFUSED, Lab
 from kubelab.probe import Report, probe
 from kubelab.process import wait_for
 from observe import nothing_changes
 
-# The lab's etcd reports an older patch than its tag says.
-LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 NODE = ("upgrade", "node", LAB_ETCD)
 
 

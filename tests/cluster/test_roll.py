@@ -4,12 +4,13 @@ import json
 import signal
 from typing import Any
 
-from bases import CLIMB, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
+from bases import CLIMB, HA_WITH_WORKERS, LAB_ETCD, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
 from driver import FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
 from kubelab.kubeadm import furnish, join
 from kubelab.layout import address
+from kubelab.probe import probe
 from kubelab.process import attempt, wait_for
-from kubelab.workstation import deploy
+from kubelab.workstation import calling, deploy
 from observe import assert_same, cluster_state, nothing_changes
 from oracle import Oracle
 
@@ -153,3 +154,31 @@ def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
     join(lab, "w4", SUFFIX)
     assert f"w3{SUFFIX}" in json.loads(run.wait().succeeded().stdout.splitlines()[-1])["skipped"]
     assert lab.kubelets() == dict.fromkeys(("cp1", "w1", "w2", "w4"), NEW)
+
+
+def test_three_control_planes_serve_throughout(lab: Lab) -> None:
+    lab.fresh(HA_WITH_WORKERS)
+    deploy(lab, "web", replicas=2, min_available=1)
+    with calling(lab, "w1") as calls:
+        report = probe(lab, lambda: lab.start_roll(LAB_ETCD).wait().succeeded().status)
+    assert (report.lost_writes, calls.missed) == (0, [])
+    assert report.longest_write_s <= 2
+    for node in lab.control_planes():
+        lab.assert_runs(NEW, node)
+    assert set(lab.kubelets().values()) == {NEW}
+    assert lab.marks() == {}
+
+
+def test_no_node_is_drained_while_the_new_coredns_fails(fresh: Lab) -> None:
+    """F32."""
+    patches = fresh.state / "patches"
+    patches.mkdir()
+    crash = {"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "-no-such"}
+    (patches / "corednsdeployment+json.json").write_text(json.dumps([crash]))
+    result = fresh.start_roll(f"--patches={patches}", "--drain-timeout=20s", "-o", "json").wait()
+    assert "coredns has" in result.failed(FAILED, within=420)
+    assert drained(result) == []
+    assert fresh.get("deploy/coredns")["status"]["availableReplicas"] >= 1
+    assert "coredns has" in fresh.start_roll(
+        "--drain-timeout=1s", f"--patches={patches}"
+    ).wait().failed(FAILED, within=420)
