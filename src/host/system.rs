@@ -69,12 +69,17 @@ pub async fn kubelet_log() -> String {
 
 /// The kubelet's last errors, or else its last lines.
 pub async fn kubelet_complaints() -> String {
-    let log = kubelet_log().await;
-    let this_start = log.rsplit("Started kubelet").find(|part| part.lines().count() > 1).unwrap_or(&log);
-    let mut lines: Vec<_> = this_start.lines().skip(1).collect();
-    if lines.iter().any(|line| line.starts_with(['E', 'F']) && !line.starts_with("Flag")) {
-        lines.retain(|line| line.starts_with(['E', 'F']) && !line.starts_with("Flag"));
-    }
+    complaints(&kubelet_log().await)
+}
+
+fn complaints(log: &str) -> String {
+    let all: Vec<_> = log.lines().collect();
+    let is_start = |line: &&str| line.starts_with("Starting kubelet") || line.starts_with("Started kubelet");
+    // A start that has only just happened has said nothing yet.
+    let this_start = all.rsplit(is_start).find(|lines| !lines.is_empty()).unwrap_or_default();
+    let is_error = |line: &&&str| line.starts_with(['E', 'F']) && !line.starts_with("Flag");
+    let errors: Vec<_> = this_start.iter().filter(is_error).copied().collect();
+    let lines = if errors.is_empty() { this_start } else { &errors };
     lines[lines.len().saturating_sub(5)..].iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
 }
 
@@ -157,4 +162,16 @@ pub fn pods_with_cgroups() -> BTreeSet<String> {
     let mut found = BTreeSet::new();
     search(Path::new("/sys/fs/cgroup"), 0, &mut found);
     found
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn complaints_are_those_of_the_last_start_that_spoke() {
+        let log =
+            "E1225 old noise\nStarting kubelet.service...\nI1225 hello\nE1225 unknown flag\nStarted kubelet.service.";
+        assert_eq!(complaints(log), "  E1225 unknown flag");
+    }
 }

@@ -71,6 +71,6 @@ fn next_commands(upgrade: &Upgrade, offers: &[Release]) -> Option<String> {
     }
     let (first, last) = (&upgrade.target.version, &upgrade.destination.version);
     Some(format!(
-        "Next, on a control plane:   kubewinch upgrade apply {first}\nOr for every node at once:  kubewinch upgrade cluster {last}"
+        "Next, on a control plane:   kubewinch upgrade apply {first}\nOr roll the whole cluster:  kubewinch upgrade cluster {last}"
     ))
 }

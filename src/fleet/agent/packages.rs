@@ -163,7 +163,9 @@ async fn download_rpms(packages: &[Package], number: &str, sources: &Path, new: 
 /// Kubernetes' own instructions hold its packages by excluding them, and some operators by a version lock.
 async fn dnf(action: &[&str], more: &[String], folder: &Path) -> Result<()> {
     let past_holds = ["--assumeyes", "--disableexcludes=all", "--disableplugin=versionlock"];
-    run("dnf", &words(&[action, &past_holds].concat(), more), folder).await.map(drop)
+    // Otherwise the first install would delete every other package that has been staged.
+    let keep = ["--setopt=keepcache=True"];
+    run("dnf", &words(&[action, &past_holds, &keep].concat(), more), folder).await.map(drop)
 }
 
 pub async fn install(packages: &[Package], version: &Version) -> Result<()> {
