@@ -9,7 +9,7 @@ use crate::facts::Node;
 use crate::kubeadm::kubelet_config::{self, CRI_SOCKET_ANNOTATION, RUNTIME_ENDPOINT};
 use crate::kubeadm::merge::Sides;
 use crate::kubeadm::release::NODE_LOCAL_CRI_SOCKET;
-use crate::kubeadm::{kubelet_flags, meaning, patches};
+use crate::kubeadm::{comments, kubelet_flags, meaning, patches};
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
 use crate::model::paths::{KUBELET_CONFIG, KUBELET_FLAGS, KUBELET_INSTANCE_CONFIG};
@@ -75,7 +75,7 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
     let mut merged = plan.merge(KUBELET_CONFIG, patches::KUBELET, sides.clone(), request.policy);
     if !meaning::same(&merged, &local) {
         merged.sort_all_objects();
-        plan.write(node, KUBELET_CONFIG, yaml::to_string(&merged));
+        plan.write(node, KUBELET_CONFIG, comments::rewrite(text, &merged));
         record::write(plan, node, RECORD, "", &sides);
     }
     Ok(merged)

@@ -19,6 +19,8 @@ from kubelab.process import LabError
 from kubelab.workstation import roll_argv
 
 SIZES = (500, 5000)
+# From the first of these on, as many nodes are in flight as a roll allows.
+ROLL_SIZES = (1000, 2500, 5000)
 # It answers as a node would. Asked to replace a kubelet, it tells `act_as_kubelets` to report that.
 SIMULATED_SSH = """#!/bin/sh
 for word; do address=$script; script=$word; done
@@ -51,7 +53,8 @@ def timed(argv: list[str], log: Path, env: dict[str, str] | None = None) -> Usag
         # The kernel's own count would include this script, which the child was forked from.
         while child.poll() is None:
             status = Path(f"/proc/{child.pid}/status").read_text()
-            if (found := re.search(r"VmHWM:\s+(\d+)", status)) and "Name:\tkube" in status:
+            has_started = not re.match(r"Name:\t(python|nsenter)", status)
+            if has_started and (found := re.search(r"VmHWM:\s+(\d+)", status)):
                 peak = int(found[1])
             time.sleep(0.002 if time.monotonic() < start + 10 else 0.2)
     if child.returncode:
@@ -127,7 +130,7 @@ def simulated_roll(cluster: Cluster, binary: Path, old: str, new: str, logs: Pat
     present = 0
     arguments = (cluster, folder / "kubelets", new)
     threading.Thread(target=act_as_kubelets, args=arguments, daemon=True).start()
-    for size in SIZES:
+    for size in ROLL_SIZES:
         crowd.patch_nodes(cluster, range(present), "/status", crowd.reporting(old))
         crowd.add_nodes(cluster, range(present, size), old)
         present, calls = size, api_calls(cluster)

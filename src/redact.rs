@@ -59,7 +59,8 @@ fn mask_word(previous: &str, word: &str) -> String {
         return format!("{MASK}{tail}");
     }
     if let Some((at, _)) = body.match_indices('=').find(|(at, _)| hides(&body[..*at], &body[at + 1..])) {
-        return format!("{}={MASK}{tail}", &body[..at]);
+        let quote = body[at + 1..].get(..1).filter(|first| ["\"", "'"].contains(first)).unwrap_or_default();
+        return format!("{}={quote}{MASK}{tail}", &body[..at]);
     }
     let mask_user = |part: &str| match part.rsplit_once('@') {
         Some((user, host)) if !host.starts_with("sha256:") && !user.is_empty() => format!("{MASK}@{host}"),

@@ -181,3 +181,13 @@ fn the_command_reference_is_current() {
     }
     assert!(fs::read_to_string(path).unwrap() == text, "docs/commands.md is stale; run UPDATE_DOCS=1 cargo test");
 }
+
+#[test]
+fn a_flag_is_blamed_on_the_patch_that_adds_it() {
+    let patches = tempfile::tempdir().unwrap();
+    let patch = "[{op: add, path: /spec/containers/0/command/-, value: --no-such-flag}]";
+    fs::write(patches.path().join("kube-scheduler+json.yaml"), patch).unwrap();
+    let said = transcript(&format!("upgrade plan v1.34.3 --patches {}", patches.path().display()), Path::new(CAPTURE));
+    assert!(said.contains("--no-such-flag, which is set in this run's patches for kube-scheduler"), "{said}");
+    assert!(!said.contains("kubewinch upgrade apply"), "{said}");
+}

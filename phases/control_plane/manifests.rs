@@ -8,13 +8,12 @@ use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::manifest::{Manifest, proxy_variables};
-use crate::kubeadm::meaning;
 use crate::kubeadm::merge::Sides;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::render::{CA_FOLDERS, Renderer, Site, keep_etcd_identity};
+use crate::kubeadm::{comments, meaning};
 use crate::model::{Component, Image, PodSwap};
 use crate::pipeline::{Plan, Upgrade, record};
-use crate::yaml;
 
 pub struct Change {
     pub swap: PodSwap,
@@ -43,13 +42,13 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     }
     pod.sort_all_objects();
     plan.need_images_of(&pod);
-    let after = yaml::to_string(&pod);
+    let before = node.file(component.manifest()).unwrap_or_default().to_owned();
+    let after = comments::rewrite(&before, &pod);
     let merged = Manifest::parse(component, &after)?;
     if merged.data_folder() != live.data_folder() {
         return Err(Error::invalid("a patch moves etcd's data directory, so etcd would start with no data")
             .hint("take that out of the patch; move the data by hand, apart from an upgrade"));
     }
-    let before = node.file(component.manifest()).unwrap_or_default().to_owned();
     Ok(Some(Change { image: merged.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
 }
 

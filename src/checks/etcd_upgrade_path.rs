@@ -42,8 +42,11 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             .unwrap_or_default();
         let (major, minor, patch) = advised;
         findings.advise(
-            format!("etcd advises {major}.{minor}.{patch} before {next}, and this one is {oldest}{tag}"),
-            format!("optional: {}", pin(*advised)),
+            format!(
+                "etcd's guide advises v{major}.{minor}.{patch} or later before {major}.{}; it runs {oldest}{tag}",
+                next.minor()
+            ),
+            format!("none is needed; to follow the guide, {}", pin(*advised)),
         );
     }
 }

@@ -26,6 +26,7 @@ mod subject;
 mod system_verification;
 mod version_skew;
 
+use console::style;
 use serde::{Deserialize, Serialize};
 
 pub use self::subject::{Allowances, Subject};
@@ -161,8 +162,8 @@ pub fn mention(finding: &Finding) {
     match finding.severity {
         Severity::Blocker => {}
         Severity::Warning => report::warn(format!("{finding}\n  fix: {}", finding.fix)),
-        Severity::Advice => report::note(format!("note: {finding}")),
-        Severity::Unchecked => report::note(format!("not checked: {finding}")),
+        Severity::Advice => report::tell(style("note:"), finding),
+        Severity::Unchecked => report::tell(style("not checked:"), finding),
     }
 }
 

@@ -55,12 +55,11 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
             in_effect.cloned().collect(),
             Severity::Blocker,
         );
-        add(
-            component.name(),
-            component.manifest().display().to_string(),
-            own(local.unwrap_or_default()),
-            Severity::Blocker,
-        );
+        let present = subject.node().and_then(|node| node.manifest(component).ok()).map(|manifest| manifest.flags());
+        let (in_file, added) =
+            own(local.unwrap_or_default()).into_iter().partition(|flag| present.iter().any(|all| all.contains(flag)));
+        add(component.name(), component.manifest().display().to_string(), in_file, Severity::Blocker);
+        add(component.name(), format!("this run's patches for {component}"), added, Severity::Blocker);
         for (node, pod) in subject.facts.mirror_pods(component).filter(|(node, _)| !subject.is_here(node)) {
             if let Some(severity) = subject.other_nodes {
                 add(component.name(), format!("its manifest on {node}"), own(pod.flags()), severity);

@@ -70,7 +70,7 @@ async fn describe(target: Version, hops: &[Version], arguments: Vec<String>) -> 
             .edits
             .iter()
             .filter(|edit| edit.outcome == Outcome::Kept)
-            .map(|edit| format!("{}: {}", merge.patch_target, edits::summary(edit)))
+            .map(|edit| format!("{}: {}", merge.subject, edits::summary(edit)))
     });
     let version = proposal.upgrade.running.version.clone();
     let unfinished = unfinished.filter(|to| is_open || *to == version);

@@ -6,7 +6,7 @@ use super::request::Order;
 use super::{preview, recovery};
 use crate::api::{Api, WriteMode};
 use crate::checks::{self, Finding};
-use crate::engine::journal::{Journal, NodeAccess, State};
+use crate::engine::journal::{Journal, NodeAccess};
 use crate::engine::machine::ThisMachine;
 use crate::engine::{DEFAULT_PATIENCE, Engine, lease, objects, signals};
 use crate::error::{Error, Result};
@@ -113,11 +113,7 @@ pub async fn execute(journal: &mut Journal, request: &Request) -> Result<()> {
 }
 
 async fn dry_run(request: &Request) -> Result<()> {
-    if request.capture.is_none()
-        && Journal::load(&Disk::system()).is_ok_and(|last| last.is_some_and(|last| last.state == State::Open))
-    {
-        report::warn("the last run on this node has not ended; a real run would finish it first");
-    }
+    recovery::mention_unfinished(request);
     let survey = Survey::take(&phases::ORDER, request).await?;
     let proposal = Proposal::new(&survey, request.version.as_ref())?;
     preview::introduce(&proposal);

@@ -49,7 +49,7 @@ pub async fn check_expiration(form: Form) -> Result<()> {
         "certificates": leaves(&node).map(entry).collect::<Vec<_>>(),
         "certificateAuthorities": authorities.iter().map(|(path, summary)| json!({"name": short(path), "expirationDate": summary.not_after})).collect::<Vec<_>>(),
     });
-    super::print(form, &document, || table::render(["CERTIFICATE", "EXPIRES", "LEFT", "RENEWED BY"], rows));
+    super::print(form, &document, || table::render(["CERTIFICATE", "EXPIRES", "LEFT", "WHO RENEWS IT"], rows));
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::apply::Proposal;
 use super::args::shared::Generation;
 use super::args::{Capture, upgrade};
-use super::{preview, request};
+use super::{preview, recovery, request};
 use crate::checks::{self, LOCAL_EDITS};
 use crate::error::{Error, Result};
 use crate::facts::capture;
@@ -20,6 +20,7 @@ use crate::{report, yaml};
 pub async fn run(args: upgrade::Diff) -> Result<()> {
     let mut request = request::base(Command::Diff, args.version, args.connection, args.generation)?;
     request.capture = args.rehearsal.capture;
+    recovery::mention_unfinished(&request);
     let survey = Survey::take(&phases::ORDER, &request).await?;
     let Proposal { plan, mut findings, .. } = Proposal::new(&survey, request.version.as_ref())?;
     let context =
@@ -61,7 +62,7 @@ pub async fn capture(args: Capture) -> Result<()> {
     let survey = Survey::take(&phases::ORDER, &request).await?;
     capture::save(&survey.facts, &config_fetch::settings(&survey.facts, &request)?.cluster, &args.folder)?;
     report::result(format!(
-        "Captured. Rehearse anywhere with: kubewinch upgrade plan --from {}",
+        "Captured; only root can read it. Rehearse on any copy with:\n  kubewinch upgrade plan --from {}",
         args.folder.display()
     ));
     Ok(())

@@ -20,6 +20,9 @@ pub fn introduce(Proposal { upgrade, plan, findings }: &Proposal) {
         let (from, to) = (&upgrade.running.version, &upgrade.target);
         report::result(format!("{} ({role}): {from} → {to}", style(&node.name).bold()));
     }
+    if let Some(folder) = upgrade.request.patch_folder.as_ref().filter(|_| !upgrade.request.patches.is_empty()) {
+        report::result(format!("With the patches in {}", folder.display()));
+    }
     configuration(upgrade).into_iter().chain(untouched(plan)).for_each(report::result);
     upgrade.settings.warnings.iter().for_each(report::warn);
     findings.iter().for_each(checks::mention);
@@ -91,7 +94,7 @@ pub fn dry_run(Proposal { upgrade, plan, .. }: &Proposal) -> String {
     let pulls =
         section("preflight", absent.map(|image| format!("  pull {image}"))).map(|text| text + "\n").unwrap_or_default();
     let changes = count(plan.steps.iter().filter(|step| step.is_change()).count(), "change");
-    format!("{pulls}{}\n\nDry run: {changes} planned, none made.", steps(plan, true))
+    format!("{pulls}{}\n\nDry run: {changes} planned, none made. Leave out --dry-run to make them.", steps(plan, true))
 }
 
 /// What was achieved, and what to do next.

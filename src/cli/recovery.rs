@@ -32,7 +32,12 @@ pub fn status(form: Form) -> Result<()> {
             ("interrupted", "Run the same command to finish, or `kubewinch upgrade rollback` to go back.")
         }
         Some(State::Done) => ("done", ""),
-        Some(State::Failed) => ("failed", "Mend the cause and run the same command, or `kubewinch upgrade rollback`."),
+        Some(State::Failed) if journal.as_ref().is_some_and(Journal::has_served_a_new_minor) => {
+            ("failed", "The new API server is up. Mend the cause, and run the same upgrade command to finish.")
+        }
+        Some(State::Failed) => {
+            ("failed", "Mend the cause and run the same upgrade command, or `kubewinch upgrade rollback`.")
+        }
         Some(State::RolledBack) => ("rolled-back", ""),
     };
     let mut document = json!({"state": state, "holder": holder});
@@ -52,14 +57,30 @@ pub fn status(form: Form) -> Result<()> {
         let more = json!({"node": node.name, "from": from, "to": to, "started": started, "updated": updated, "error": error, "steps": listed});
         json_patch::merge(&mut document, &more);
         lines.push(format!("Run:     {from} → {to} on {}, started {}\n", node.name, started.strftime("%F %T UTC")));
-        lines.extend(
-            steps.iter().map(|(progress, step)| format!("  {:8} {step}", format!("{progress:?}").to_lowercase())),
-        );
+        let word = |progress: &Progress| match progress {
+            Progress::Started if journal.state == State::Failed => "failed",
+            Progress::Started => "started",
+            Progress::Pending => "pending",
+            Progress::Done => "done",
+        };
+        lines.extend(steps.iter().map(|(progress, step)| format!("  {:8} {step}", word(progress))));
         lines.extend(error.map(|error| format!("\n{error}")));
     }
     lines.extend((!advice.is_empty()).then(|| format!("\n{advice}")));
     super::print(form, &document, || lines.join("\n"));
     Ok(())
+}
+
+/// A preview of a node that is half way would otherwise puzzle its reader.
+pub fn mention_unfinished(request: &Request) {
+    let Ok(Some(last)) = Journal::load(&Disk::system()) else { return };
+    let fate = match last.state {
+        _ if request.capture.is_some() => return,
+        State::Open => "has not ended, and a real run would finish it first",
+        State::Failed => "failed",
+        State::Done | State::RolledBack => return,
+    };
+    report::warn(format!("the last upgrade of this node, to {}, {fate}; see `kubewinch upgrade status`", last.to));
 }
 
 /// Finishes the run that was interrupted, if there is one, and says whether there was.
@@ -124,7 +145,7 @@ pub async fn rollback(args: Rollback) -> Result<()> {
         return Ok(());
     };
     let (from, to) = (journal.from.clone(), journal.to.clone());
-    if journal.is_committed() && from.minor() < to.minor() {
+    if journal.has_served_a_new_minor() {
         require_no_newer_kubelet(&journal).await?;
         if !args.force {
             return Err(Error::refused(format!(

@@ -170,6 +170,10 @@ impl Journal {
         done.flat_map(|entry| entry.step.swaps()).any(|pod| pod.component == Component::ApiServer)
     }
 
+    pub fn has_served_a_new_minor(&self) -> bool {
+        self.is_committed() && self.from.minor() < self.to.minor()
+    }
+
     /// A file that the rest of the run would replace, and that someone else has changed meanwhile.
     pub fn overtaken_at(&self, disk: &Disk) -> Option<PathBuf> {
         super::files::first_foreign(disk, self.unfinished().map(|entry| &entry.step))

@@ -95,7 +95,11 @@ impl Engine<'_> {
         match (journal.error.take(), journal.undo.first()) {
             (Some(cause), Some(undone)) => {
                 let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
-                let hint = format!("mend the cause and run the same command; back as before: {}", names.join(", "));
+                let stays = if journal.is_committed() { ", and the other new components stay" } else { "" };
+                let hint = format!(
+                    "this node is back on its old {}{stays}; mend the cause and run the same command",
+                    names.join(" and ")
+                );
                 journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
             }
             (_, Some(_)) => journal.close(disk, State::RolledBack, None),

@@ -16,11 +16,10 @@ use super::watch::{POLL, Watcher};
 use super::{Failure, quorum};
 use crate::error::Result;
 use crate::facts::probe;
-use crate::kubeadm::go_duration;
 use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::{comments, go_duration};
 use crate::model::json::JsonExt;
 use crate::model::{Component, EtcdAccess, INTERIM_MARKER, PodSwap, Sandbox};
-use crate::yaml;
 
 /// The kubelet rereads its folder this often, in case it missed an event.
 const KUBELET_NOTICE: Duration = Duration::from_secs(22);
@@ -124,7 +123,11 @@ fn has_cgroups(watcher: &Watcher<'_>, sandboxes: &[Sandbox]) -> bool {
 fn write_marked(watcher: &Watcher<'_>, pod: &PodSwap) -> Result<String> {
     let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(pod.component, &pod.after)?.pod);
     interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
-    watcher.machine.disk().write(pod.component.manifest(), &yaml::to_string(&interim), 0o600).map(|()| marker)
+    watcher
+        .machine
+        .disk()
+        .write(pod.component.manifest(), &comments::rewrite(&pod.after, &interim), 0o600)
+        .map(|()| marker)
 }
 
 /// An API server with open watches uses its whole grace period, so it is ended once it has drained.

@@ -202,7 +202,9 @@ impl Watcher<'_> {
 
 /// The lines that say why, which a usage text or a stack trace may have pushed far from the end.
 fn last_words(log: &[String]) -> String {
-    let is_reason = |line: &String| {
+    // At a higher verbosity a component lists every flag as it starts.
+    let log: Vec<_> = log.iter().filter(|line| !line.contains("] FLAG: --")).collect();
+    let is_reason = |line: &&String| {
         ["Error:", "panic:", "fatal error:", "flag provided", "F0", "F1"].iter().any(|start| line.starts_with(start))
     };
     let start = log.iter().rposition(is_reason).unwrap_or(usize::MAX).min(log.len().saturating_sub(LOG_LINES));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{ApiServer, Budget, Cluster, Gatekeeper, MirrorPod, NodeSummary, known, usage};
@@ -86,7 +87,14 @@ pub struct NodeMarks {
 #[serde(default)]
 pub struct NodeSpec {
     pub unschedulable: bool,
-    pub taints: Vec<Typed>,
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Taint {
+    pub key: String,
+    pub effect: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -104,11 +112,11 @@ pub struct NodeInfo {
     pub operating_system: String,
 }
 
-/// A condition, an address or a taint.
+/// A condition or an address.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Typed {
-    #[serde(rename = "type", alias = "key")]
+    #[serde(rename = "type")]
     pub kind: String,
     #[serde(alias = "status", alias = "address")]
     pub value: String,
@@ -226,21 +234,26 @@ async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
     Ok(service.is_some_and(|service| service["spec"]["type"] == "ExternalName"))
 }
 
-pub async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
+pub async fn budgets(api: &Api) -> Result<Vec<Value>> {
+    api.list("/apis/policy/v1/poddisruptionbudgets", &[]).await
+}
+
+/// The pods that a workload or a budget selects.
+pub async fn pods_of<T: DeserializeOwned>(api: &Api, owner: &Value) -> Result<Vec<T>> {
+    let collection = format!("/api/v1/namespaces/{}/pods", owner.text("/metadata/namespace"));
+    api.list(&collection, &[("labelSelector", &selector::query(&owner["spec"]["selector"]))]).await
+}
+
+async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
     const MOST_LOOKUPS: usize = 20;
-    let mut budgets: Vec<Value> = api.list("/apis/policy/v1/poddisruptionbudgets", &[]).await?;
+    let mut budgets = budgets(api).await?;
     budgets.retain(|budget| {
         budget["status"]["disruptionsAllowed"] == 0 && budget["status"]["expectedPods"].as_u64() > Some(0)
     });
     let describe = async |(index, budget): (usize, &Value)| {
         let namespace = budget.text("/metadata/namespace");
-        let query = selector::query(&budget["spec"]["selector"]);
-        let collection = format!("/api/v1/namespaces/{namespace}/pods");
-        let pods: Vec<Value> = if index < MOST_LOOKUPS {
-            api.list(&collection, &[("labelSelector", &query)]).await.unwrap_or_default()
-        } else {
-            vec![]
-        };
+        let pods: Vec<Value> =
+            if index < MOST_LOOKUPS { pods_of(api, budget).await.unwrap_or_default() } else { Vec::new() };
         let pods =
             pods.iter().map(|pod| (pod.text("/metadata/name").to_owned(), pod.text("/spec/nodeName").to_owned()));
         Budget { name: format!("{namespace}/{}", budget.text("/metadata/name")), pods: pods.collect() }

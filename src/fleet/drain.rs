@@ -10,11 +10,13 @@ use tokio::time::{Instant, sleep};
 use crate::api::Api;
 use crate::engine::signals;
 use crate::error::{Error, Result};
-use crate::facts::cluster::Typed;
-use crate::model::{ObjectRef, selector};
+use crate::facts::cluster::{self, Typed};
+use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
 use crate::report::some_of;
 
 const POLL: Duration = Duration::from_millis(300);
+const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -83,6 +85,25 @@ pub async fn live_pods(api: &Api, node: Option<&str>) -> Result<Vec<Pod>> {
     Ok(pods)
 }
 
+/// The budgets that need a ready pod, and whose pods all run on this node and tolerate no control plane.
+pub async fn budgets_bound_to(api: &Api, node: &str) -> Result<Vec<String>> {
+    let is_bound = |pod: &Value| {
+        let opens_control_planes = |toleration: &Value| ["", CONTROL_PLANE].contains(&toleration.text("/key"));
+        pod["spec"]["nodeName"] == node && !pod.items("/spec/tolerations").iter().any(opens_control_planes)
+    };
+    let mut names = Vec::new();
+    for budget in cluster::budgets(api).await? {
+        if budget["status"]["desiredHealthy"].as_u64() > Some(0)
+            && let pods = cluster::pods_of::<Value>(api, &budget).await?
+            && !pods.is_empty()
+            && pods.iter().all(is_bound)
+        {
+            names.push(format!("{}/{}", budget.text("/metadata/namespace"), budget.text("/metadata/name")));
+        }
+    }
+    Ok(names)
+}
+
 /// A workload, and how many of its pods were ready before the drain.
 pub struct Workload {
     object: ObjectRef,
@@ -121,15 +142,19 @@ impl Drain<'_> {
                 Some(_) => format!("pod {} is still ending", pod.name()),
                 None => match self.api.evict(&pod.metadata.namespace, &pod.metadata.name, &pod.metadata.uid).await {
                     Ok(()) => format!("pod {} is still ending", pod.name()),
-                    Err(refusal) => format!("pod {}: {refusal}", pod.name()),
+                    Err(refusal) => format!("{refusal}, so pod {} stays", pod.name()),
                 },
             };
             let waiting_for = some_of(join_all(pods.iter().map(evict)).await);
-            let late = || {
-                Error::refused(format!("the drain was blocked for {} s: {waiting_for}", self.timeout.as_secs()))
-                    .hint("add a replica or loosen the budget; see also --drain-timeout and --on-blocked-drain=defer")
-            };
-            self.pause(began, &waiting_for, late).await?;
+            if !self.pause(began, &waiting_for).await? {
+                let cause = format!("the drain was blocked for {} s: {waiting_for}", self.timeout.as_secs());
+                return Err(match self.unplaced(&workloads).await {
+                    Some(unplaced) => {
+                        Error::refused(cause + &unplaced).hint("make room on another node, or loosen the budget")
+                    }
+                    None => Error::refused(cause).hint("add a replica, or loosen the budget"),
+                });
+            }
             pods = live_pods(self.api, Some(node)).await?;
         }
         Ok(workloads)
@@ -162,35 +187,52 @@ impl Drain<'_> {
                 && ready < wanted.min(*before)
             {
                 let state = format!("{object} has {ready} of its {before} ready pods");
-                let late = || {
-                    Error::failed(format!("after {} s {state}", self.timeout.as_secs()))
-                        .hint("see why its pods are not ready, then run the same command")
-                };
-                self.pause(began, &state, late).await?;
+                if !self.pause(began, &state).await? {
+                    let unplaced = self.unplaced(workloads).await.unwrap_or_default();
+                    return Err(Error::failed(format!("after {} s {state}{unplaced}", self.timeout.as_secs()))
+                        .hint("see why its pods are not ready, then run the same command"));
+                }
             }
         }
         Ok(())
     }
 
-    /// A long wait is polled less often.
-    async fn pause(&self, began: Instant, state: &str, late: impl Fn() -> Error) -> Result<()> {
+    /// A line with the scheduler's reason, if a successor has found no node.
+    async fn unplaced(&self, workloads: &[Workload]) -> Option<String> {
+        for Workload { object, .. } in workloads {
+            let Some(workload) = self.api.get(object).await.ok()? else { continue };
+            for pod in cluster::pods_of::<Value>(self.api, &workload).await.ok()? {
+                let conditions = pod.items("/status/conditions");
+                if let Some(found) = conditions.iter().find(|condition| condition["reason"] == "Unschedulable") {
+                    let reason = found.text("/message").split(" preemption:").next().unwrap_or_default();
+                    return Some(format!(
+                        "\n  {}/{} has no node: {reason}",
+                        object.namespace,
+                        pod.text("/metadata/name")
+                    ));
+                }
+            }
+        }
+        None
+    }
+
+    /// Says whether there is still time. A long wait is polled less often.
+    async fn pause(&self, began: Instant, state: &str) -> Result<bool> {
         if began.elapsed() > self.timeout {
-            return Err(late());
+            return Ok(false);
         }
         if signals::stop_requested() {
             return Err(super::interrupted());
         }
         (self.status)(state);
         sleep((began.elapsed() / 20).clamp(POLL, POLL * 10)).await;
-        Ok(())
+        Ok(true)
     }
 }
 
 /// Pods that serve, and pods that are wanted. They are counted, since a status lags while its controller restarts.
 async fn readiness(api: &Api, object: &ObjectRef) -> Result<(usize, usize)> {
     let Some(workload): Option<Value> = api.get(object).await? else { return Ok((0, 0)) };
-    let labels = selector::query(&workload["spec"]["selector"]);
-    let pods: Vec<Pod> =
-        api.list(&format!("/api/v1/namespaces/{}/pods", object.namespace), &[("labelSelector", &labels)]).await?;
+    let pods: Vec<Pod> = cluster::pods_of(api, &workload).await?;
     Ok((pods.iter().filter(|pod| pod.serves()).count(), workload["spec"]["replicas"].as_u64().unwrap_or(1) as usize))
 }

@@ -177,6 +177,17 @@ impl Roll {
                 "move or delete them, or pass --evict-unmanaged-pods",
             );
         }
+        if let [only] = members.iter().filter(|member| member.takes_pods).collect::<Vec<_>>()[..]
+            && drained.iter().any(|member| member.name == only.name)
+        {
+            add(
+                "DisruptionBudgets",
+                Severity::Warning,
+                drain::budgets_bound_to(&self.api, &only.name).await?,
+                &format!("no node but {} takes ordinary pods, so these budgets would block its drain", only.name),
+                "add a worker, or loosen them for the roll",
+            );
+        }
         Ok(found)
     }
 
@@ -193,13 +204,19 @@ impl Roll {
                     lines.push(fold(&format!("{}, one at a time; then the add-ons", some_of(&control_planes)), 2, 4));
                 }
                 Leg::Kubelets { version, .. } if !rolled.is_empty() => {
-                    lines.push(style(format!("Kubelets to {version}")).bold().to_string());
+                    let oldest = rolled.iter().filter_map(|member| member.kubelet.as_ref()).min().unwrap_or(version);
+                    lines.push(style(format!("Kubelets from {oldest} to {version}")).bold().to_string());
+                    lines.push(fold("each node is drained, and gets kubeadm and kubectl too if it has them", 2, 4));
                     for wave in route::waves(rolled.clone()) {
                         let names: Vec<_> = wave.members.iter().map(|member| &member.name).collect();
                         let width = if wave.is_serial { 1 } else { room };
                         legs.push(json!({"stage": "kubelet", "version": version, "wave": wave.title, "atOnce": width, "nodes": names}));
-                        let pace = if names.len() > 1 { format!(" ({width} at a time)") } else { String::new() };
-                        lines.push(fold(&format!("{}{pace}: {}", wave.title, some_of(names)), 2, 4));
+                        let pace = match names.len() {
+                            1 if wave.title == route::CANARY => " (alone, before the others)".to_owned(),
+                            1 => String::new(),
+                            _ => format!(" ({width} at a time)"),
+                        };
+                        lines.push(fold(&format!("{}: {}{pace}", wave.title, some_of(names)), 2, 4));
                     }
                 }
                 _ => {}
@@ -214,7 +231,7 @@ impl Roll {
                 .for_each(|edit| kept.entry(edit.clone()).or_default().push(node.clone()));
         }
         lines.extend((!kept.is_empty()).then(|| style("Kept local edits").bold().to_string()));
-        lines.extend(kept.iter().map(|(edit, nodes)| format!("  {edit} (on {})", some_of(nodes))));
+        lines.extend(kept.iter().map(|(edit, nodes)| fold(&format!("{edit} (on {})", some_of(nodes)), 2, 4)));
         self.events.tell(
             "plan",
             json!({"from": itinerary.running, "version": self.options.target, "legs": legs, "findings": findings}),

@@ -130,9 +130,15 @@ impl Roll {
                     self.events.warn(&format!("deferring {name}: {error}"));
                     deferred.insert(name, error.cause);
                 }
-                Ok(Turn::Blocked(error)) | Err(error) => {
-                    failure = failure.or(Some(error.within(name).of_kind(Kind::Failed)))
+                Ok(Turn::Blocked(error)) => {
+                    let fix = error.hint.clone().unwrap_or_default();
+                    let hint = format!(
+                        "{fix}, and run the same command; the node keeps its kubelet and our cordon is lifted. \
+                         See also --drain-timeout and --on-blocked-drain=defer"
+                    );
+                    failure = failure.or(Some(error.within(name).of_kind(Kind::Failed).hint(hint)));
                 }
+                Err(error) => failure = failure.or(Some(error.within(name).of_kind(Kind::Failed))),
             }
         }
         failure.map_or(Ok(deferred), Err)

@@ -100,8 +100,9 @@ impl Roll {
             let outcome = self.survey(&members).await;
             self.clean_up(|prepared| prepared.was_clean).await;
             return outcome.map(|_| {
-                self.events
-                    .tell("summary", json!({"result": "dry-run"}), || report::result("\nDry run: nothing was changed."))
+                self.events.tell("summary", json!({"result": "dry-run"}), || {
+                    report::result("\nDry run: nothing was changed. Leave out --dry-run to roll the cluster.")
+                })
             });
         }
         self.claim.take(&self.api, members.iter().all(|member| member.ready || !member.control_plane)).await?;
@@ -210,12 +211,9 @@ impl Roll {
             "controlPlanes": control_planes, "kubelets": kubelets, "skipped": skipped,
             "error": outcome.as_ref().err().map(|error| crate::redact::text(&error.cause)),
         });
-        let did = format!(
-            "{} and {} in {} s",
-            count(control_planes.len(), "control plane"),
-            count(kubelets.len(), "kubelet"),
-            took.as_secs()
-        );
+        let parts = [(control_planes.len(), "control plane"), (kubelets.len(), "kubelet")];
+        let parts: Vec<_> = parts.iter().filter(|(done, _)| *done > 0).map(|(done, noun)| count(*done, noun)).collect();
+        let did = format!("{} in {} s", parts.join(" and "), took.as_secs());
         self.events.tell("summary", fields, || {
             match (outcome.is_ok(), control_planes.is_empty() && kubelets.is_empty()) {
                 (true, true) => report::result("\nNothing to change."),

@@ -8,7 +8,7 @@ use super::Roll;
 use super::binary::architecture_of;
 use super::events::Stage;
 use super::itinerary::Itinerary;
-use super::protocol::{AGENT, Call, Description, FILES, Release};
+use super::protocol::{Call, Description, Release};
 use super::route::{Leg, Member};
 use crate::assets::{self, Asset};
 use crate::checks::{self, Finding, Severity};
@@ -96,7 +96,7 @@ impl Roll {
             };
             self.progress.prepared.borrow_mut().insert(member.name.clone(), prepared);
             if probe.agent.as_ref() != Some(&agent.sha256) {
-                remote.send(agent, AGENT).await?;
+                remote.send_agent(agent).await?;
             }
             // The name makes sure that this address leads to this Node.
             let arguments = options.arguments.iter().cloned().chain([format!("--node-name={}", member.name)]).collect();
@@ -173,7 +173,7 @@ impl Roll {
             for version in versions {
                 let files = self.files(member, version).await?;
                 for (_, asset) in files.iter().filter(|(_, asset)| !present.contains(&asset.sha256)) {
-                    remote.send(asset, &format!("{FILES}/{}", asset.sha256)).await?;
+                    remote.send_file(asset).await?;
                 }
                 releases.push(Release {
                     version: version.clone(),

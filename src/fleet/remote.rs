@@ -68,13 +68,24 @@ impl Remote<'_> {
         Ok(probe)
     }
 
-    /// The file gets its name only once the node has found its checksum right.
-    pub async fn send(&self, asset: &Asset, path: &str) -> Result<()> {
+    /// It gets its name only once the node has found its checksum right.
+    pub async fn send_agent(&self, agent: &Asset) -> Result<()> {
+        let check = format!(
+            "set -- $(sha256sum {AGENT}.part); \
+             [ $1 = {} ] || {{ rm {AGENT}.part; echo the copy does not match its checksum >&2; exit 1; }}",
+            agent.sha256
+        );
+        self.send(agent, AGENT, &check).await
+    }
+
+    /// The agent checks it before any use, several times faster than sha256sum would.
+    pub async fn send_file(&self, file: &Asset) -> Result<()> {
+        self.send(file, &format!("{FILES}/{}", file.sha256), "true").await
+    }
+
+    async fn send(&self, asset: &Asset, path: &str, check: &str) -> Result<()> {
         let script = format!(
-            "set -e; umask 077; mkdir -p {FILES}; cat >{path}.part; set -- $(sha256sum {path}.part); \
-             [ $1 = {} ] || {{ rm {path}.part; echo the copy does not match its checksum >&2; exit 1; }}; \
-             chmod 700 {path}.part; mv {path}.part {path}",
-            asset.sha256
+            "set -e; umask 077; mkdir -p {FILES}; cat >{path}.part; {check}; chmod 700 {path}.part; mv {path}.part {path}"
         );
         self.run(&script, Input::File(&asset.path), LONG, RECONNECTIONS).await.map(drop)
     }

@@ -9,6 +9,7 @@ use crate::model::Version;
 
 /// Each node in flight holds an ssh process and polls the API, so a large budget is not used whole.
 pub const WIDEST: usize = 100;
+pub const CANARY: &str = "canary";
 
 /// A node, as a roll sees it.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +23,8 @@ pub struct Member {
     pub ready: bool,
     pub cordon: Cordon,
     pub has_our_taint: bool,
+    /// A pod with no tolerations could be sent there.
+    pub takes_pods: bool,
     /// It matches `--node-selector`.
     pub selected: bool,
 }
@@ -54,7 +57,9 @@ impl From<ListedNode> for Member {
                 (None, true) => Cordon::Operators,
                 (None, false) => Cordon::None,
             },
-            has_our_taint: node.spec.taints.iter().any(|taint| taint.kind == super::marks::OUTDATED),
+            has_our_taint: node.spec.taints.iter().any(|taint| taint.key == super::marks::OUTDATED),
+            takes_pods: !node.spec.unschedulable
+                && node.spec.taints.iter().all(|taint| taint.effect == "PreferNoSchedule"),
             selected: true,
             name: summary.name,
         }
@@ -141,7 +146,7 @@ pub fn waves(mut members: Vec<Member>) -> Vec<Wave> {
     let mut first = true;
     let mut waves = vec![
         take("begun earlier", &mut |member| member.cordon == Cordon::Ours),
-        take("canary", &mut |member| !member.control_plane && std::mem::take(&mut first)),
+        take(CANARY, &mut |member| !member.control_plane && std::mem::take(&mut first)),
         take("control planes", &mut |member| member.control_plane),
     ];
     let mut zones: BTreeMap<String, Vec<Member>> = BTreeMap::new();

@@ -3,6 +3,7 @@
 
 pub mod addons;
 pub mod cluster_config;
+pub mod comments;
 pub mod config_file;
 pub mod decode;
 pub mod export;

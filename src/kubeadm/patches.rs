@@ -75,6 +75,10 @@ impl Patches {
         Ok(())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.patches.is_empty()
+    }
+
     pub fn came_from(&self, file: &str) -> bool {
         self.patches.iter().any(|patch| patch.file == file)
     }

@@ -56,7 +56,7 @@ impl FromStr for Version {
     fn from_str(text: &str) -> Result<Self, Error> {
         let trimmed = text.trim();
         trimmed.strip_prefix(['v', 'V']).unwrap_or(trimmed).parse().map(Self).map_err(|_| {
-            Error::invalid(format!("{text:?} is not a version")).hint("give all three numbers, as in v1.34.3")
+            Error::invalid(format!("{text:?} is not a version such as v1.34.3")).hint("give all three numbers")
         })
     }
 }

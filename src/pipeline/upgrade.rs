@@ -36,7 +36,9 @@ impl<'a> Upgrade<'a> {
         let running = running_version(facts).map_or_else(stored, Ok)?;
         let destination = match (wanted, request.command) {
             (Some(version), _) => Release::target(version)?,
-            (None, Command::Node | Command::Diff) => Release::target(&stored()?)?,
+            // After a run that failed half way the stored version is the old one.
+            (None, Command::Diff) => Release::target(&stored()?.max(running.clone()))?,
+            (None, Command::Node) => Release::target(&stored()?)?,
             (None, _) => Release::nearest(&running),
         };
         let target = match request.command {

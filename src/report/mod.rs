@@ -11,7 +11,7 @@ use std::fmt::Display;
 use std::io::{self, BufRead, Write};
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use console::style;
+use console::{StyledObject, Term, style};
 
 pub use self::progress::{Gauge, Task};
 use crate::error::Error;
@@ -41,13 +41,23 @@ pub fn detail(text: impl Display) {
 }
 
 pub fn warn(text: impl Display) {
-    note(format!("{} {}", style("warning:").for_stderr().yellow().bold(), printable(text)));
+    tell(style("warning:").yellow().bold(), text);
 }
 
 pub fn error(error: &Error) {
-    note(format!("{} {}", style("error:").for_stderr().red().bold(), printable(&error.cause)));
+    tell(style("error:").red().bold(), &error.cause);
     let hint = error.hint.as_deref().unwrap_or("run the command again with --v=1 to see each step");
-    note(format!("{} {}", style("hint:").for_stderr().cyan().bold(), printable(hint)));
+    tell(style("hint:").cyan().bold(), hint);
+}
+
+/// A labelled message on stderr, folded between words on a terminal.
+pub fn tell(label: StyledObject<&str>, text: impl Display) {
+    let (text, width) = (format!("{} {}", label.for_stderr(), printable(text)), width_of(&Term::stderr()));
+    let fold_line = |line: &str| {
+        let depth = line.len() - line.trim_start_matches(' ').len();
+        fold_to(width, &line[depth..], depth, depth + 2)
+    };
+    note(text.lines().map(fold_line).collect::<Vec<_>>().join("\n"));
 }
 
 /// Asks a question. Anything but a yes, the end of input included, is a no.
@@ -88,7 +98,14 @@ pub fn indent(text: &str, spaces: usize) -> String {
 
 /// Folds a sentence to the terminal's width. In a pipe it stays one line, for grep.
 pub fn fold(text: &str, first: usize, rest: usize) -> String {
-    let width = console::Term::stdout().size_checked().map_or(usize::MAX, |(_, columns)| columns.into());
+    fold_to(width_of(&Term::stdout()), text, first, rest)
+}
+
+fn width_of(terminal: &Term) -> usize {
+    terminal.size_checked().map_or(usize::MAX, |(_, columns)| columns.into())
+}
+
+fn fold_to(width: usize, text: &str, first: usize, rest: usize) -> String {
     let (mut folded, mut column) = (" ".repeat(first), first);
     for (index, word) in text.split(' ').enumerate() {
         let length = console::measure_text_width(word);

@@ -35,19 +35,20 @@ impl Task {
     pub fn start(label: impl Into<String>) -> Self {
         let (label, started) = (label.into(), Instant::now());
         super::detail(format!("start: {label}"));
-        let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix} {wide_msg:.dim}", &label);
+        let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{wide_msg:.dim}", &label);
         Self { label, bar, started, reminded: RefCell::new(started) }
     }
 
     /// Says what the task is waiting for.
     pub fn status(&self, status: &str) {
-        if self.bar.message() != status {
+        let message = format!(": {}", super::printable(status).replace('\n', " "));
+        if self.bar.message() != message {
             super::detail(status);
-            self.bar.set_message(super::printable(status).replace('\n', " "));
+            self.bar.set_message(message);
         }
         if BARS.is_hidden() && self.reminded.borrow().elapsed() > REMINDER {
             self.reminded.replace(Instant::now());
-            super::note(format!("  {:5.1}s {}: {}", self.seconds(), self.label, self.bar.message()));
+            super::note(format!("  {:5.1}s {}{}", self.seconds(), self.label, self.bar.message()));
         }
     }
 

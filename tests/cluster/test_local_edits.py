@@ -14,6 +14,7 @@ from kubelab.process import wait_for
 from observe import assert_same, nothing_changes
 
 CUSTOM_ZONE = "lab.example:53 {\n    grpc . 127.0.0.1:9005\n}\nimport /etc/coredns/*.extra\n"
+REMARK = "# OPS-456: dense nodes\n"
 PLACEMENT = {"kubernetes.io/os": "linux", "kubernetes.io/hostname": f"w1{SUFFIX}"}
 
 
@@ -48,7 +49,8 @@ def customise(lab: Lab) -> str:
 
     lab.on("w1", "cp", "/etc/resolv.conf", "/etc/resolv-lab.conf")
     own = {"maxPods": 200, "resolvConf": "/etc/resolv-lab.conf"}
-    lab.write(KUBELET_CONFIG, lab.read_yaml(KUBELET_CONFIG, "w1") | own, "w1")
+    config = yaml.safe_dump(lab.read_yaml(KUBELET_CONFIG, "w1") | own)
+    lab.write(KUBELET_CONFIG, config.replace("maxPods", f"{REMARK}maxPods"), "w1")
     lab.on("w1", "chown", "0:4", KUBELET_CONFIG)
     lab.on("w1", "chmod", "640", KUBELET_CONFIG)
 
@@ -102,9 +104,10 @@ def test_flag_variable_and_volume_are_in_the_running_api_server(lab: Lab) -> Non
 
 
 @pytest.mark.usefixtures("upgraded")
-def test_worker_keeps_its_own_settings_owner_and_mode(lab: Lab) -> None:
+def test_worker_keeps_its_own_settings_comment_owner_and_mode(lab: Lab) -> None:
     assert lab.get(f"node/w1{SUFFIX}")["status"]["capacity"]["pods"] == "200"
     assert lab.read_yaml(KUBELET_CONFIG, "w1")["resolvConf"] == "/etc/resolv-lab.conf"
+    assert f"{REMARK}maxPods" in lab.path("w1", KUBELET_CONFIG).read_text()
     assert lab.on("w1", "stat", "-c", "%a %u:%g", KUBELET_CONFIG) == "640 0:4\n"
 
 

@@ -173,7 +173,7 @@ def test_no_node_is_drained_while_the_new_coredns_fails(fresh: Lab) -> None:
     """F32."""
     patches = fresh.state / "patches"
     patches.mkdir()
-    crash = {"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "-no-such"}
+    crash = {"op": "replace", "path": "/spec/template/spec/containers/0/args/1", "value": "/none"}
     (patches / "corednsdeployment+json.json").write_text(json.dumps([crash]))
     result = fresh.start_roll(f"--patches={patches}", "--drain-timeout=20s", "-o", "json").wait()
     assert "coredns has" in result.failed(FAILED, within=420)
@@ -182,3 +182,12 @@ def test_no_node_is_drained_while_the_new_coredns_fails(fresh: Lab) -> None:
     assert "coredns has" in fresh.start_roll(
         "--drain-timeout=1s", f"--patches={patches}"
     ).wait().failed(FAILED, within=420)
+
+
+def test_drain_with_nowhere_to_go_is_foreseen_and_explained(fresh: Lab) -> None:
+    deploy(fresh, "web", replicas=2, min_available=1)
+    preview = fresh.start_roll("--dry-run").wait().succeeded().stderr
+    assert "would block its drain: default/web" in preview
+    error = fresh.start_roll("--drain-timeout=30s").wait().failed(FAILED, within=420)
+    assert "has no node: 0/2 nodes are available" in error
+    assert fresh.marks() == {}

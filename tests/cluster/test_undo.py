@@ -5,13 +5,15 @@ import json
 import pytest
 
 from bases import EARLIER_PATCH, ETCD_3_4, NEW, OLD
-from driver import APPLY, FAILED, Lab
+from driver import APPLY, FAILED, MANIFESTS, Lab
 from kubelab.probe import probe
 from observe import assert_same, cluster_state
 
 
 @pytest.mark.quick
 def test_crashing_api_server_is_undone_with_its_own_error(fresh: Lab) -> None:
+    path = f"{MANIFESTS}/kube-apiserver.yaml"
+    fresh.write(path, "# Ours\n" + fresh.path("cp1", path).read_text())
     manifest, addons = fresh.manifest("kube-apiserver"), fresh.addon_tags()
     error = fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=180)
     assert 'Unsupported value: "Everything"' in error.replace('\\"', '"')
@@ -21,9 +23,11 @@ def test_crashing_api_server_is_undone_with_its_own_error(fresh: Lab) -> None:
     assert fresh.run_state() in ("failed", "rolled-back")
     assert fresh.stored_config()["kubernetesVersion"] == f"v{OLD}"
     assert fresh.addon_tags() == addons
+    assert "last upgrade of this node" in fresh.kubewinch("upgrade", "plan", NEW).succeeded().stderr
 
     fresh.kubewinch(*APPLY).succeeded()
     fresh.assert_runs(NEW)
+    assert fresh.path("cp1", path).read_text().startswith("# Ours\n")
 
 
 def test_new_etcd_minor_stays_under_the_old_api_server(lab: Lab) -> None:

@@ -16,7 +16,7 @@ pub struct Cluster {
     /// Do not ask first
     #[arg(short, long)]
     pub yes: bool,
-    /// Check every node and show each hop and wave; change nothing
+    /// Check every node and show the order of the roll; change nothing
     #[arg(long)]
     pub dry_run: bool,
     /// The form of the output: lines, or one JSON event a line

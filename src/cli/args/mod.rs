@@ -15,9 +15,9 @@ use crate::model::Version;
 #[derive(Parser)]
 #[command(name = "kubewinch", version, max_term_width = 100, args_override_self = true)]
 #[command(after_help = "Examples:
-  kubewinch upgrade plan                  what is available, and what is in the way
-  kubewinch upgrade apply v1.34.3         upgrade the first control plane
-  kubewinch upgrade cluster v1.34.3       upgrade every node, over SSH
+  kubewinch upgrade plan              versions, and what is in the way
+  kubewinch upgrade apply v1.34.3     upgrade the first control plane
+  kubewinch upgrade cluster v1.34.3   upgrade every node, over SSH
 
 Exit status: 0 done, 1 failed or bad usage, 2 refused by a check, 3 invalid configuration.")]
 pub struct Cli {

@@ -42,8 +42,14 @@ pub fn rows(upgrade: &Upgrade, target: &Release) -> Vec<Row> {
             node_name,
         }));
     };
-    let pods =
-        |component| facts.mirror_pods(component).map(|(node, pod)| (tag(pod.image()), node.to_owned())).collect();
+    // A mirror pod lags behind a manifest that has been put back.
+    let on_disk =
+        |component, name: &str| facts.node.as_ref().filter(|node| node.name == name)?.manifest(component).ok();
+    let pods = |component| {
+        let pods =
+            facts.mirror_pods(component).map(|(node, mirror)| (on_disk(component, node).unwrap_or(mirror), node));
+        pods.map(|(pod, node)| (tag(pod.image()), node.to_owned())).collect()
+    };
     let addon =
         |addon: Addon| facts.object(&addon.workload()).map(|workload| tag(addon.container(workload).text("/image")));
     if facts.nodes().iter().any(|node| node.kubelet != version) {

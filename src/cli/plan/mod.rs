@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::apply::Proposal;
 use super::args::shared::Form;
 use super::args::upgrade;
-use super::{preview, request};
+use super::{preview, recovery, request};
 use crate::assets::Source;
 use crate::checks;
 use crate::error::{Error, Result};
@@ -24,6 +24,7 @@ pub async fn run(args: upgrade::Plan) -> Result<()> {
     request::add_checks(&mut request, &args.checks);
     request::add_targets(&mut request, args.targets);
     request.capture = args.rehearsal.capture;
+    recovery::mention_unfinished(&request);
     let asks = request.version.is_none() && !args.offline && request.capture.is_none();
     let source = asks.then(|| args.source.open()).transpose()?;
 

@@ -39,7 +39,7 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
     let verdict =
         if blockers == 0 { style("No blocker".to_owned()).green() } else { style(count(blockers, "blocker")).red() };
     parts.push(format!("\n{verdict} for {}.", upgrade.destination.version));
-    parts.extend(next_commands(upgrade, offers));
+    parts.push(next_commands(upgrade, offers, blockers > 0));
     parts.join("\n")
 }
 
@@ -56,21 +56,29 @@ fn versions(upgrade: &Upgrade, target: &Release) -> String {
     table::render(["COMPONENT", "NODE", "CURRENT", "TARGET"], groups.map(line))
 }
 
-fn next_commands(upgrade: &Upgrade, offers: &[Release]) -> Option<String> {
+fn next_commands(upgrade: &Upgrade, offers: &[Release], is_blocked: bool) -> String {
     let (versions, running) = (upgrade.facts.api_server_versions(), &upgrade.running.version);
     let newest = versions.values().max().unwrap_or(running);
     let behind: Vec<_> = versions.iter().filter(|(_, version)| *version < newest).map(|(node, _)| node).collect();
-    if !behind.is_empty() {
-        return Some(format!(
-            "First finish the upgrade to {newest}: run `kubewinch upgrade node` on {}.",
-            some_of(behind)
-        ));
-    }
-    if offers.is_empty() {
-        return Some("No newer release is known.".to_owned());
-    }
     let (first, last) = (&upgrade.target.version, &upgrade.destination.version);
-    Some(format!(
-        "Next, on a control plane:   kubewinch upgrade apply {first}\nOr roll the whole cluster:  kubewinch upgrade cluster {last}"
-    ))
+    let differs = |row: &Row| row.current_version.trim_start_matches('v') != row.new_version.trim_start_matches('v');
+    let due: Vec<_> = rows(upgrade, &upgrade.destination).into_iter().filter(differs).collect();
+    if !behind.is_empty() {
+        let advice =
+            format!("First finish the upgrade to {newest}: run `kubewinch upgrade node` on {}.", some_of(behind));
+        fold(&advice, 0, 2)
+    } else if offers.is_empty() {
+        "No newer release is known.".to_owned()
+    } else if is_blocked {
+        "Next: apply the fixes under Blockers, and plan again.".to_owned()
+    } else if due.is_empty() && running == last {
+        "Every component runs it already.".to_owned()
+    } else if running == last && due.iter().all(|row| row.name == "kubelet") {
+        format!("Only kubelets are left:  kubewinch upgrade cluster {last}")
+    } else {
+        format!(
+            "Next, on a control plane:   kubewinch upgrade apply {first}\n\
+             Or roll the whole cluster:  kubewinch upgrade cluster {last}"
+        )
+    }
 }

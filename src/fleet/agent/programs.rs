@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::packages::{self, Package};
-use crate::assets::PROGRAMS;
+use crate::assets::{Asset, PROGRAMS};
 use crate::checks::{Finding, Severity};
 use crate::error::{Context, Error, Result};
 use crate::fleet::protocol::{FILES, FOLDER, Release};
@@ -65,6 +65,7 @@ fn packaged(programs: &[Program]) -> Vec<Package> {
 }
 
 pub async fn stage(programs: &[Program], release: &Release) -> Result<()> {
+    release.files.keys().try_for_each(|name| verified(release, name).map(drop))?;
     if let Some(sum) = release.files.get("kubelet") {
         let reported = system::installed_kubelet(&format!("{FILES}/{sum}"))
             .await
@@ -76,6 +77,17 @@ pub async fn stage(programs: &[Program], release: &Release) -> Result<()> {
         }
     }
     packages::download(&packaged(programs), &release.version).await
+}
+
+/// Asked again before the install: a staged file is not synced, and the node may have lost power since.
+fn verified(release: &Release, name: &str) -> Result<PathBuf> {
+    let sum = release.files.get(name).ok_or_else(|| Error::failed(format!("{name} was not staged")))?;
+    let staged = Asset::of(&Path::new(FILES).join(sum))?;
+    if staged.sha256 != *sum {
+        return Err(Error::failed(format!("the copy of {name} {} does not match its checksum", release.version))
+            .hint("run the same command, which copies it again"));
+    }
+    Ok(staged.path)
 }
 
 fn copy_of(program: &Program) -> PathBuf {
@@ -99,11 +111,7 @@ fn place(source: &Path, destination: &Path) -> Result<()> {
 
 pub async fn install(programs: &[Program], release: &Release) -> Result<()> {
     for program in programs.iter().filter(|program| program.package.is_none()) {
-        let sum = release
-            .files
-            .get(&program.name)
-            .ok_or_else(|| Error::failed(format!("{} was not staged", program.name)))?;
-        place(&Path::new(FILES).join(sum), &program.path)?;
+        place(&verified(release, &program.name)?, &program.path)?;
     }
     packages::install(&packaged(programs), &release.version).await
 }

@@ -1,0 +1,119 @@
+//! Carrying an operator's comments into a file that is written anew.
+
+use serde_json::Value;
+
+use crate::yaml;
+
+/// Each comment costs one parse of the file, so their number times its size has a bound.
+const MOST_WORK: usize = 64 << 20;
+
+struct Comment<'a> {
+    text: &'a str,
+    /// The line that it ends, or else the next line that is no comment.
+    line: usize,
+    is_trailing: bool,
+}
+
+/// The document as text, with the old text's comments beside their settings. One whose setting is gone goes to the top.
+pub fn rewrite(old: &str, document: &Value) -> String {
+    let plain = yaml::to_string(document);
+    let (code, comments) = separate(old.trim_start_matches('\u{feff}'));
+    if comments.is_empty() {
+        return plain;
+    }
+    let new: Vec<_> = plain.lines().collect();
+    let beside: Vec<_> = comments.iter().map(|comment| counterpart(&code, comment.line, &new)).collect();
+    // Inside a string of several lines a comment would become text.
+    [beside, vec![None; comments.len()]]
+        .iter()
+        .map(|places| weave(&new, &comments, places))
+        .find(|text| yaml::parse(text, "").as_ref() == Ok(document))
+        .unwrap_or(plain)
+}
+
+/// The lines without their comments, and the comments. A `#` starts one only if the rest of its line means nothing.
+fn separate(text: &str) -> (Vec<&str>, Vec<Comment<'_>>) {
+    let (mut code, mut found): (Vec<_>, _) = (text.lines().collect(), Vec::new());
+    let candidates = text.matches('#').count();
+    if candidates == 0 || candidates * text.len() > MOST_WORK {
+        return (code, found);
+    }
+    let meaning = |lines: &[&str]| yaml::parse(&(lines.join("\n") + "\n"), "").ok();
+    let original = meaning(&code);
+    for (index, line) in text.lines().enumerate() {
+        let starts = line.match_indices('#').map(|(at, _)| at);
+        for at in starts.filter(|at| *at == 0 || line[..*at].ends_with([' ', '\t'])) {
+            code[index] = line[..at].trim_end();
+            if meaning(&code) == original {
+                found.push(Comment { text: line[at..].trim_end(), line: index, is_trailing: !code[index].is_empty() });
+                break;
+            }
+            code[index] = line;
+        }
+    }
+    for comment in &mut found {
+        comment.line += code[comment.line..].iter().take_while(|line| line.trim().is_empty()).count();
+    }
+    (code, found)
+}
+
+/// The new line that says the same as an old one, or else the only one that sets the same flag or key.
+fn counterpart(old: &[&str], index: usize, new: &[&str]) -> Option<usize> {
+    let bare = |line: &str| line.trim().trim_start_matches("- ").replace(['"', '\''], "");
+    let name = |line: &str| bare(line).split(['=', ':']).next().unwrap_or_default().to_owned();
+    let line = old.get(index)?;
+    let rank = old[..index].iter().filter(|earlier| bare(earlier) == bare(line)).count();
+    let alike = |of: &dyn Fn(&str) -> String| (0..new.len()).filter(|at| of(new[*at]) == of(line)).collect::<Vec<_>>();
+    alike(&bare).get(rank).copied().or_else(|| <[usize; 1]>::try_from(alike(&name)).ok().map(|[only]| only))
+}
+
+fn weave(lines: &[&str], comments: &[Comment], places: &[Option<usize>]) -> String {
+    let at = |place| comments.iter().zip(places).filter(move |(_, known)| **known == place).map(|(comment, _)| comment);
+    let mut text: String = at(None).map(|comment| format!("{}\n", comment.text)).collect();
+    for (index, line) in lines.iter().enumerate() {
+        let indentation = &line[..line.len() - line.trim_start().len()];
+        let (trailing, above): (Vec<_>, Vec<_>) = at(Some(index)).partition(|comment| comment.is_trailing);
+        text.extend(above.iter().map(|comment| format!("{indentation}{}\n", comment.text)));
+        text += line;
+        text.extend(trailing.iter().map(|comment| format!(" {}", comment.text)));
+        text.push('\n');
+    }
+    text
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn comments_follow_their_settings() {
+        let old = "command:\r\n  # OPS-456\r\n\r\n  - \"--ttl=3h\"\r\n  - --gone # why\r\nimage: a:1 # pinned\r\nnote: 'a # b'\r\n";
+        let document = json!({"command": ["--new", "--ttl=3h"], "image": "a:2", "note": "c"});
+        let expected = "# why\ncommand:\n- --new\n# OPS-456\n- --ttl=3h\nimage: a:2 # pinned\nnote: c\n";
+        assert_eq!(rewrite(old, &document), expected);
+    }
+
+    #[test]
+    fn no_comment_is_lost_and_none_changes_the_meaning() {
+        let mut random = fastrand::Rng::with_seed(7);
+        let values = ["x", "a # b", "#!/bin/sh\n# inside\nk0: x\n", "k1: x", ""];
+        for _ in 0..300 {
+            let mut draw = || (0..4).map(|key| (format!("k{key}"), values[random.usize(..values.len())])).collect();
+            let (before, after): (Value, Value) = (draw(), draw());
+            let (mut old, mut notes) = (String::new(), Vec::new());
+            for line in yaml::to_string(&before).lines() {
+                if line.starts_with('k') && random.bool() {
+                    notes.push(format!("# note {}.", notes.len()));
+                    old += &format!("{}\n", notes[notes.len() - 1]);
+                }
+                old += &format!("{line}\n");
+            }
+            let new = rewrite(&old, &after);
+            assert_eq!(yaml::parse(&new, "").unwrap(), after, "{old}");
+            assert!(notes.iter().all(|note| new.matches(note).count() == 1), "{old}\n{new}");
+            assert_eq!(rewrite(&new, &after), new);
+        }
+    }
+}
