@@ -8,8 +8,9 @@ from pathlib import Path
 
 from . import kubeadm
 from .cluster import Cluster
-from .layout import SAVED
+from .layout import HOME, SAVED
 from .prepare import prepare
+from .process import locked
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ class Base:
         """Returns the saved copy. Building it, the first time, takes `cluster` down."""
         prepare([self.shape.version, *self.targets])
         saved = SAVED / self.saved_name()
-        if not saved.exists():
-            kubeadm.up(cluster, self.shape, self.before_init)
-            cluster.save(saved.name)
+        with locked(HOME / "locks" / saved.name):
+            if not saved.exists():
+                kubeadm.up(cluster, self.shape, self.before_init)
+                cluster.save(saved.name)
         return saved
 
     def start(self, cluster: Cluster) -> None:

@@ -1,6 +1,5 @@
 """Builds, once, what every cluster shares: the nodes' root file system, images and binaries."""
 
-import fcntl
 import hashlib
 import platform
 import shutil
@@ -10,7 +9,7 @@ from pathlib import Path
 from . import images
 from .layout import FILES, HOME, RELEASES, ROOTFS, SSH_KEY
 from .packages import HOST_PACKAGES, debian, install_on_host, kubernetes, trixie
-from .process import LabError, attempt, once, run
+from .process import LabError, attempt, locked, once, run
 
 NODE_PACKAGES = (
     "systemd,systemd-sysv,dbus,runc,iptables,conntrack,ethtool,iproute2,procps,mount,"
@@ -67,9 +66,15 @@ def publish_release(version: str) -> None:
 def publish_channels() -> None:
     """Writes stable.txt and stable-1.N.txt, each naming the newest release that is published."""
     versions = (tuple(map(int, path.name[1:].split("."))) for path in RELEASES.glob("v*"))
-    for major, minor, patch in sorted(versions):
-        for channel in ("stable", f"stable-{major}.{minor}"):
-            (RELEASES / f"{channel}.txt").write_text(f"v{major}.{minor}.{patch}")
+    newest = {
+        RELEASES / f"{channel}.txt": f"v{major}.{minor}.{patch}"
+        for major, minor, patch in sorted(versions)
+        for channel in ("stable", f"stable-{major}.{minor}")
+    }
+    for file, version in newest.items():
+        # Another cluster may be reading it.
+        if not file.exists() or file.read_text() != version:
+            file.write_text(version)
 
 
 def check_host() -> None:
@@ -78,25 +83,14 @@ def check_host() -> None:
     for name in ("lower", "upper", "work"):
         (trial / name).mkdir(parents=True, exist_ok=True)
     layers = f"lowerdir={trial}/lower,upperdir={trial}/upper,workdir={trial}/work"
-    overlay = (
-        "unshare",
-        "--mount",
-        "mount",
-        "-t",
-        "overlay",
-        "-o",
-        layers,
-        "overlay",
-        trial / "lower",
-    )
+    mount = ("mount", "-t", "overlay", "-o", layers, "overlay", trial / "lower")
+    overlay = attempt("unshare", "--mount", *mount)
+    namespaces = attempt("unshare", "--net", "--pid", "--fork", "true")
     needs = {
         "an x86-64 machine": platform.machine() == "x86_64",
         "apt, as on Debian or Ubuntu": shutil.which("apt-get"),
-        "the right to make namespaces": attempt(
-            "unshare", "--net", "--pid", "--fork", "true"
-        ).returncode
-        == 0,
-        f"overlay mounts in {HOME} (LAB_HOME)": attempt(*overlay).returncode == 0,
+        "the right to make namespaces": namespaces.returncode == 0,
+        f"overlay mounts in {HOME} (LAB_HOME)": overlay.returncode == 0,
         f"3 GiB free in {HOME} (LAB_HOME)": shutil.disk_usage(HOME).free > 3 << 30,
     }
     if lacking := [need for need, is_met in needs.items() if not is_met]:
@@ -104,9 +98,7 @@ def check_host() -> None:
 
 
 def prepare(versions: Iterable[str]) -> None:
-    HOME.mkdir(parents=True, exist_ok=True)
-    with (HOME / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(HOME / "lock"):
         check_host()
         install_on_host(HOST_PACKAGES)
         once(ROOTFS, build_rootfs)

@@ -1,8 +1,10 @@
 """Running programs, and waiting for them to give the right answer."""
 
+import fcntl
 import subprocess
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -41,6 +43,15 @@ def wait_for(what: str, holds: Callable[[], object], seconds: float = 240) -> No
 
 def remove(path: Path) -> None:
     run("rm", "-rf", "--one-file-system", path)
+
+
+@contextmanager
+def locked(file: Path) -> Iterator[None]:
+    """Keeps two runs from building the same thing at once."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def once(target: Path, build: Callable[[Path], object]) -> Path:

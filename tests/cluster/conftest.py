@@ -21,6 +21,8 @@ def lab(pytestconfig: pytest.Config) -> Iterator[Lab]:
     binary = Path(os.environ.get("KUBEWINCH", "dist/kubewinch")).resolve()
     if not binary.is_file():
         pytest.exit(f"{binary} is missing; run scripts/release, or set KUBEWINCH", 1)
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        os.environ["LAB"] = f"{os.environ.get('LAB', 'tests')}-{worker}"
     cluster = Lab(binary)
     yield cluster
     if not pytestconfig.getoption("--keep-cluster"):

@@ -9,8 +9,8 @@ from typing import Any
 import observe
 from bases import NEW, SINGLE
 from driver import APPLY, Lab
-from kubelab.layout import released
-from kubelab.process import once
+from kubelab.layout import HOME, released
+from kubelab.process import locked, once
 
 
 @dataclass(frozen=True)
@@ -33,5 +33,6 @@ def load(lab: Lab) -> Oracle:
     # Kept inside the saved base, whose keys and addresses it holds, so that both go together.
     base = SINGLE.build(lab)
     observer = hashlib.sha256(Path(observe.__file__).read_bytes()).hexdigest()[:8]
-    stored = once(base / f"kubeadm-{observer}.json", lambda out: record(lab, out))
+    with locked(HOME / "locks/oracle"):
+        stored = once(base / f"kubeadm-{observer}.json", lambda out: record(lab, out))
     return Oracle(**json.loads(stored.read_text()))

@@ -10,6 +10,7 @@ from kubelab.probe import Report, probe
 from kubelab.process import wait_for
 from observe import nothing_changes
 
+pytestmark = pytest.mark.alone
 NODE = ("upgrade", "node", LAB_ETCD)
 
 

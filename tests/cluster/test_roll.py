@@ -4,6 +4,8 @@ import json
 import signal
 from typing import Any
 
+import pytest
+
 from bases import CLIMB, HA_WITH_WORKERS, LAB_ETCD, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
 from driver import FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
 from kubelab.kubeadm import furnish, join
@@ -156,6 +158,7 @@ def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
     assert lab.kubelets() == dict.fromkeys(("cp1", "w1", "w2", "w4"), NEW)
 
 
+@pytest.mark.alone
 def test_three_control_planes_serve_throughout(lab: Lab) -> None:
     lab.fresh(HA_WITH_WORKERS)
     deploy(lab, "web", replicas=2, min_available=1)
