@@ -38,9 +38,14 @@ def start_s3(lab: Lab) -> None:
         "-H",
         "x-amz-content-sha256: UNSIGNED-PAYLOAD",
     )
-    wait_for("the S3 server", lambda: lab.net(*put, "-X", "PUT", f"{S3}/files") is not None, 90)
+
+    def upload(*words: object) -> None:
+        """The server answers for a while before it has a volume to write to."""
+        wait_for("the S3 server", lambda: lab.net(*put, *words) is not None, 90)
+
+    upload("-X", "PUT", f"{S3}/files")
     for file in (RELEASES / PROGRAMS).iterdir():
-        lab.net(*put, "-T", file, f"{S3}/files/k8s/{PROGRAMS}/{file.name}")
+        upload("-T", file, f"{S3}/files/k8s/{PROGRAMS}/{file.name}")
 
 
 def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> None:
