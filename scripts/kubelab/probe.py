@@ -8,6 +8,7 @@ import math
 import os
 import re
 import ssl
+import tempfile
 import time
 import uuid
 from collections.abc import Callable
@@ -47,11 +48,11 @@ class Report:
 def tls(cluster: Cluster) -> ssl.SSLContext:
     fields = re.findall(r"([\w-]+)-data: (\S+)", cluster.kubeconfig.read_text())
     pem = {name: base64.b64decode(data).decode() for name, data in fields}
-    identity = cluster.state / "probe.pem"
-    identity.touch(0o600)
-    identity.write_text(pem["client-certificate"] + pem["client-key"])
     context = ssl.create_default_context(cadata=pem["certificate-authority"])
-    context.load_cert_chain(identity)
+    with tempfile.NamedTemporaryFile("w") as identity:
+        identity.write(pem["client-certificate"] + pem["client-key"])
+        identity.flush()
+        context.load_cert_chain(identity.name)
     return context
 
 
