@@ -129,6 +129,6 @@ pub fn closing(upgrade: &Upgrade, took: Duration) -> String {
              By hand: on each worker, run `kubewinch upgrade node`; then drain each node and install its kubelet."
         ),
     };
-    let advice: Vec<_> = format!("Next: {next}").lines().map(|line| fold(line, 0, 2)).collect();
-    format!("\n{} ({seconds:.1} s).\n{}", style(done).green().bold(), advice.join("\n"))
+    let advice = report::fold_lines(&format!("Next: {next}"));
+    format!("\n{} ({seconds:.1} s).\n{advice}", style(done).green().bold())
 }

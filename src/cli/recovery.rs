@@ -64,9 +64,9 @@ pub fn status(form: Form) -> Result<()> {
             Progress::Done => "done",
         };
         lines.extend(steps.iter().map(|(progress, step)| format!("  {:8} {step}", word(progress))));
-        lines.extend(error.map(|error| format!("\n{error}")));
+        lines.extend(error.map(|error| format!("\n{}", report::fold_lines(&error))));
     }
-    lines.extend((!advice.is_empty()).then(|| format!("\n{advice}")));
+    lines.extend((!advice.is_empty()).then(|| format!("\n{}", report::fold(advice, 0, 2))));
     super::print(form, &document, || lines.join("\n"));
     Ok(())
 }

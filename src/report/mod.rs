@@ -52,12 +52,7 @@ pub fn error(error: &Error) {
 
 /// A labelled message on stderr, folded between words on a terminal.
 pub fn tell(label: StyledObject<&str>, text: impl Display) {
-    let (text, width) = (format!("{} {}", label.for_stderr(), printable(text)), width_of(&Term::stderr()));
-    let fold_line = |line: &str| {
-        let depth = line.len() - line.trim_start_matches(' ').len();
-        fold_to(width, &line[depth..], depth, depth + 2)
-    };
-    note(text.lines().map(fold_line).collect::<Vec<_>>().join("\n"));
+    note(fold_lines_to(width_of(&Term::stderr()), &format!("{} {}", label.for_stderr(), printable(text))));
 }
 
 /// Asks a question. Anything but a yes, the end of input included, is a no.
@@ -101,6 +96,19 @@ pub fn fold(text: &str, first: usize, rest: usize) -> String {
     fold_to(width_of(&Term::stdout()), text, first, rest)
 }
 
+/// Folds each line under its own indentation.
+pub fn fold_lines(text: &str) -> String {
+    fold_lines_to(width_of(&Term::stdout()), text)
+}
+
+fn fold_lines_to(width: usize, text: &str) -> String {
+    let fold_line = |line: &str| {
+        let depth = line.len() - line.trim_start_matches(' ').len();
+        fold_to(width, &line[depth..], depth, depth + 2)
+    };
+    text.lines().map(fold_line).collect::<Vec<_>>().join("\n")
+}
+
 fn width_of(terminal: &Term) -> usize {
     terminal.size_checked().map_or(usize::MAX, |(_, columns)| columns.into())
 }
@@ -120,4 +128,13 @@ fn fold_to(width: usize, text: &str, first: usize, rest: usize) -> String {
         column += length;
     }
     folded
+}
+
+#[cfg(test)]
+#[test]
+fn lines_fold_between_words_and_keep_their_indentation() {
+    assert_eq!(
+        fold_lines_to(14, "error: one two three\n  fix: four five six"),
+        "error: one two\n  three\n  fix: four\n    five six"
+    );
 }
