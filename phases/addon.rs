@@ -51,6 +51,11 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
+/// Whether this phase has work now, or may have once every API server is seen at the target.
+pub fn is_pending(upgrade: &Upgrade, plan: &Plan) -> bool {
+    plan.by_phase().any(|(phase, steps)| phase == "addon" && (!steps.is_empty() || !servers_behind(upgrade).is_empty()))
+}
+
 /// The control planes whose API server will not run the target when this phase comes.
 fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
     let (mut versions, target) = (upgrade.facts.api_server_versions(), &upgrade.target.version);

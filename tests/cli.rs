@@ -1,5 +1,6 @@
 //! The binary, driven as a user drives it, on a captured cluster.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::Command;
@@ -158,6 +159,9 @@ fn exit_statuses_are_kubeadms() {
 fn reference(command: &str) -> String {
     let help = kubewinch(&format!("{command} --help")).stdout;
     assert!(help.contains("\nExample"), "`{command} --help` has no example");
+    let flags = help.lines().filter_map(|line| line.strip_prefix("      --").or(line.strip_prefix("  -")));
+    let layouts: BTreeSet<_> = flags.map(|line| line.contains("  ")).collect();
+    assert_eq!(layouts.len(), 1, "`{command} --help` has text both beside and below its flags");
     let listed = help.split_once("Commands:\n").map_or("", |(_, rest)| rest.split("\n\n").next().unwrap());
     let names =
         listed.lines().filter(|line| !line.starts_with("   ")).filter_map(|line| line.split_whitespace().next());
@@ -190,4 +194,10 @@ fn a_flag_is_blamed_on_the_patch_that_adds_it() {
     let said = transcript(&format!("upgrade plan v1.34.3 --patches {}", patches.path().display()), Path::new(CAPTURE));
     assert!(said.contains("--no-such-flag, which is set in this run's patches for kube-scheduler"), "{said}");
     assert!(!said.contains("kubewinch upgrade apply"), "{said}");
+}
+
+#[test]
+fn a_run_that_keeps_the_version_says_so() {
+    let said = transcript("upgrade apply v1.33.4 --dry-run", Path::new(CAPTURE));
+    assert!(said.contains("(control plane): staying at v1.33.4\n"), "{said}");
 }

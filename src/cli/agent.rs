@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::apply::Proposal;
 use super::args::{Agent, Cli, Command as Line, upgrade};
-use super::request;
-use crate::checks::Severity;
+use super::{recovery, request};
+use crate::checks::{Finding, Severity};
 use crate::engine::journal::{Journal, State};
 use crate::error::{Context, Error, Result};
 use crate::fleet::agent::{self, programs, unit};
@@ -59,10 +59,13 @@ async fn describe(target: Version, hops: &[Version], arguments: Vec<String>) -> 
     let last = Journal::load(&Disk::system())?;
     let is_open = last.as_ref().is_some_and(|last| last.state == State::Open);
     // The coordinator rolls kubelets before they get too old. An interrupted run is finished before anything is judged.
-    let matters = |found: &&crate::checks::Finding| {
-        !is_open && found.check != "KubeletVersionSkew" && found.severity != Severity::Unchecked
-    };
+    let matters =
+        |found: &&Finding| !is_open && found.check != "KubeletVersionSkew" && found.severity != Severity::Unchecked;
     findings.extend(proposal.findings.iter().filter(matters).cloned());
+    findings.extend(last.as_ref().and_then(recovery::fate_if_unfinished).map(|fate| Finding {
+        severity: Severity::Warning,
+        ..Finding::blocker("LastRun", fate, "see `kubewinch upgrade status` there")
+    }));
     let unfinished =
         last.filter(|last| is_open || (last.state == State::Failed && last.is_committed())).map(|last| last.to);
     let kept = proposal.plan.merges.iter().flat_map(|merge| {
@@ -82,6 +85,7 @@ async fn describe(target: Version, hops: &[Version], arguments: Vec<String>) -> 
             .map(|program| program.name)
             .collect(),
         kept_edits: kept.collect(),
+        changes_addons: phases::addon::is_pending(&proposal.upgrade, &proposal.plan),
         control_plane: survey
             .facts
             .cluster

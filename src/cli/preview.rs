@@ -17,8 +17,8 @@ use crate::{redact, yaml};
 pub fn introduce(Proposal { upgrade, plan, findings }: &Proposal) {
     if let Some(node) = upgrade.node() {
         let role = if node.control_plane { "control plane" } else { "worker" };
-        let (from, to) = (&upgrade.running.version, &upgrade.target);
-        report::result(format!("{} ({role}): {from} → {to}", style(&node.name).bold()));
+        let (from, to) = (report::departure(&upgrade.running.version, &upgrade.target.version), &upgrade.target);
+        report::result(format!("{} ({role}): {from} {to}", style(&node.name).bold()));
     }
     if let Some(folder) = upgrade.request.patch_folder.as_ref().filter(|_| !upgrade.request.patches.is_empty()) {
         report::result(format!("With the patches in {}", folder.display()));
@@ -37,7 +37,7 @@ pub fn configuration(upgrade: &Upgrade) -> Option<String> {
 /// Local edits by what becomes of them, and what the run leaves alone.
 pub fn untouched(plan: &Plan) -> Option<String> {
     let mut lines = Vec::new();
-    for (title, outcome) in [("Kept local edits", Outcome::Kept), ("Dropped local edits", Outcome::Dropped)] {
+    for (title, outcome) in [(edits::KEPT, Outcome::Kept), ("Dropped local edits", Outcome::Dropped)] {
         let of_subject = |merge: &crate::pipeline::Merge| {
             let found: Vec<_> = merge
                 .edits

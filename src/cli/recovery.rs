@@ -16,6 +16,7 @@ use crate::engine::undo;
 use crate::error::{Error, Kind, Result};
 use crate::facts::cluster::ListedNode;
 use crate::host::{Disk, HostLock};
+use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, Version};
 use crate::phases::preflight;
 use crate::pipeline::Request;
@@ -56,7 +57,8 @@ pub fn status(form: Form) -> Result<()> {
             steps.iter().map(|(progress, step)| json!({"progress": progress, "description": step})).collect();
         let more = json!({"node": node.name, "from": from, "to": to, "started": started, "updated": updated, "error": error, "steps": listed});
         json_patch::merge(&mut document, &more);
-        lines.push(format!("Run:     {from} → {to} on {}, started {}\n", node.name, started.strftime("%F %T UTC")));
+        let from = report::departure(from, to);
+        lines.push(format!("Run:     {from} {to} on {}, started {}\n", node.name, started.strftime("%F %T UTC")));
         let word = |progress: &Progress| match progress {
             Progress::Started if journal.state == State::Failed => "failed",
             Progress::Started => "started",
@@ -73,14 +75,25 @@ pub fn status(form: Form) -> Result<()> {
 
 /// A preview of a node that is half way would otherwise puzzle its reader.
 pub fn mention_unfinished(request: &Request) {
-    let Ok(Some(last)) = Journal::load(&Disk::system()) else { return };
+    let last = Journal::load(&Disk::system()).ok().flatten().filter(|_| request.capture.is_none());
+    if let Some(fate) = last.as_ref().and_then(fate_if_unfinished) {
+        report::warn(format!("{fate}; see `kubewinch upgrade status`"));
+    }
+}
+
+/// A failure is no news once something else, such as kubeadm, has taken this node further.
+pub fn fate_if_unfinished(last: &Journal) -> Option<String> {
+    // A swap that was not undone leaves the new manifest, even if its pod never came up.
+    let is_undone = last.is_undoing() && last.next_entry().is_none() && !last.is_committed();
+    let left_at = if is_undone { &last.from } else { &last.to };
+    let text = Disk::system().read(Component::ApiServer.manifest()).ok().flatten();
+    let running = text.and_then(|text| Manifest::parse(Component::ApiServer, &text).ok()?.version());
     let fate = match last.state {
-        _ if request.capture.is_some() => return,
         State::Open => "has not ended, and a real run would finish it first",
-        State::Failed => "failed",
-        State::Done | State::RolledBack => return,
+        State::Failed if running.is_none_or(|running| running <= *left_at) => "failed",
+        State::Failed | State::Done | State::RolledBack => return None,
     };
-    report::warn(format!("the last upgrade of this node, to {}, {fate}; see `kubewinch upgrade status`", last.to));
+    Some(format!("the last upgrade of this node, to {}, {fate}", last.to))
 }
 
 /// Finishes the run that was interrupted, if there is one, and says whether there was.

@@ -15,7 +15,7 @@ const DURATION: SignedDuration = SignedDuration::from_secs(60);
 const RENEWAL: Duration = Duration::from_secs(10);
 
 pub fn object() -> ObjectRef {
-    ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch")
+    ObjectRef::lease("kubewinch")
 }
 
 /// Who asks for the Lease.

@@ -32,7 +32,7 @@ pub async fn await_leaders(api: &Api, status: &dyn Fn(&str)) -> Result<()> {
 }
 
 async fn await_leader(api: &Api, component: Component, status: &dyn Fn(&str)) -> Result<()> {
-    let lease = ObjectRef::system("coordination.k8s.io/v1", "Lease", component.name());
+    let lease = ObjectRef::lease(component.name());
     let times = async || {
         let time = |lease: &Value, pointer| lease.text(pointer).parse::<Timestamp>().unwrap_or_default();
         let found = api.get(&lease).await?;

@@ -32,14 +32,16 @@ impl Roll {
             self.health_check(Some(&member.name), version).await?;
             sleep(self.options.pause).await;
         }
-        let Some((last, _)) = control_planes.last() else { return Ok(()) };
+        let Some((last, _)) = control_planes.last().filter(|_| itinerary.has_addon_work) else { return Ok(()) };
         self.run_command(
             last,
             Stage::Addons,
             version,
             self.command(&["upgrade", "apply", "phase", "addon", &version.to_string()]),
         )
-        .await
+        .await?;
+        self.progress.has_changed_addons.set(true);
+        Ok(())
     }
 
     async fn run_command(

@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::kubeadm::release::Release;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
-use crate::report::{self, fold, some_of};
+use crate::report::{self, edits, fold, some_of};
 use crate::yaml;
 
 pub struct Itinerary {
@@ -23,11 +23,13 @@ pub struct Itinerary {
     pub legs: Vec<(Leg, Vec<Member>)>,
     pub must_await_dns: bool,
     has_control_plane_work: bool,
+    /// True even with no such work, if a roll was cut off after its last control plane.
+    pub has_addon_work: bool,
 }
 
 impl Itinerary {
     pub fn has_work(&self) -> bool {
-        self.has_control_plane_work || self.legs.iter().any(|(_, members)| !members.is_empty())
+        self.has_addon_work || self.legs.iter().any(|(_, members)| !members.is_empty())
     }
 }
 
@@ -78,10 +80,13 @@ impl Roll {
             || stored.as_ref() != Some(newest)
             || states.iter().any(|state| state.unfinished.is_some());
         let hops = self.hops(newest, is_half_done.then_some(newest)).await?;
+        let has_control_plane_work = is_half_done || running != *target;
+        let changes_addons = self.progress.prepared.borrow().values().any(|node| node.description.changes_addons);
         let itinerary = Itinerary {
             legs: route::legs(&running, &hops, members),
             must_await_dns: calm::must_await_dns(&self.api).await?,
-            has_control_plane_work: is_half_done || running != *target,
+            has_control_plane_work,
+            has_addon_work: has_control_plane_work || changes_addons,
             running,
             stored,
         };
@@ -203,6 +208,10 @@ impl Roll {
                     lines.push(style(format!("Control planes to {}", Release::nearest(version))).bold().to_string());
                     lines.push(fold(&format!("{}, one at a time; then the add-ons", some_of(&control_planes)), 2, 4));
                 }
+                Leg::ControlPlanes(version) if itinerary.has_addon_work => {
+                    legs.push(json!({"stage": "addons", "version": version, "nodes": []}));
+                    lines.push(style(format!("Add-ons to {version}")).bold().to_string());
+                }
                 Leg::Kubelets { version, .. } if !rolled.is_empty() => {
                     let oldest = rolled.iter().filter_map(|member| member.kubelet.as_ref()).min().unwrap_or(version);
                     lines.push(style(format!("Kubelets from {oldest} to {version}")).bold().to_string());
@@ -230,7 +239,7 @@ impl Roll {
                 .iter()
                 .for_each(|edit| kept.entry(edit.clone()).or_default().push(node.clone()));
         }
-        lines.extend((!kept.is_empty()).then(|| style("Kept local edits").bold().to_string()));
+        lines.extend((!kept.is_empty()).then(|| style(edits::KEPT).bold().to_string()));
         lines.extend(kept.iter().map(|(edit, nodes)| fold(&format!("{edit} (on {})", some_of(nodes)), 2, 4)));
         self.events.tell(
             "plan",

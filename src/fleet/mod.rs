@@ -84,6 +84,7 @@ pub struct Progress {
     control_planes: RefCell<BTreeSet<String>>,
     kubelets: RefCell<BTreeSet<String>>,
     skipped: RefCell<BTreeMap<String, String>>,
+    has_changed_addons: Cell<bool>,
     has_seen_leaders: Cell<bool>,
 }
 
@@ -142,7 +143,7 @@ impl Roll {
             match leg {
                 Leg::ControlPlanes(version) => self.climb(members, version, &itinerary).await?,
                 Leg::Kubelets { version, .. } => {
-                    if !rolled.is_empty() || !self.progress.control_planes.borrow().is_empty() {
+                    if !rolled.is_empty() || self.progress.has_changed_addons.get() {
                         self.await_addons(version, &itinerary).await?;
                     }
                     self.roll_kubelets(leg, version).await?;
@@ -216,6 +217,9 @@ impl Roll {
         let did = format!("{} in {} s", parts.join(" and "), took.as_secs());
         self.events.tell("summary", fields, || {
             match (outcome.is_ok(), control_planes.is_empty() && kubelets.is_empty()) {
+                (true, true) if self.progress.has_changed_addons.get() => {
+                    report::result(format!("\nUpgraded the add-ons to {}.", self.options.target))
+                }
                 (true, true) => report::result("\nNothing to change."),
                 (true, false) => report::result(
                     console::style(format!("\nUpgraded {did}, to {}.", self.options.target)).green().bold(),

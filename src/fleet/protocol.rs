@@ -60,6 +60,7 @@ pub struct Description {
     /// The programs that are plain files, and so must be sent.
     pub unpackaged: Vec<String>,
     pub kept_edits: Vec<String>,
+    pub changes_addons: bool,
     pub control_plane: Option<ControlPlane>,
 }
 

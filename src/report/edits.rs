@@ -6,6 +6,9 @@ use crate::kubeadm::meaning;
 use crate::kubeadm::merge::Edit;
 use crate::redact;
 
+/// A file does not say how an edit got there.
+pub const KEPT: &str = "Kept local edits, made by hand or by earlier patches";
+
 /// A value on one line, masked if the place's name says that it is a secret.
 pub fn value(edit: &Edit, value: &Value) -> String {
     let name =

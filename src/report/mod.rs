@@ -4,6 +4,7 @@
 
 pub mod diff;
 pub mod edits;
+mod footer;
 mod progress;
 pub mod table;
 
@@ -15,6 +16,7 @@ use console::{StyledObject, Term, style};
 
 pub use self::progress::{Gauge, Task};
 use crate::error::Error;
+use crate::model::Version;
 
 static VERBOSITY: AtomicU8 = AtomicU8::new(0);
 
@@ -74,6 +76,11 @@ fn printable(text: impl Display) -> String {
 /// "1 node", "2 nodes".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The words before a target's name.
+pub fn departure(from: &Version, to: &Version) -> String {
+    if from == to { "staying at".to_owned() } else { format!("{from} →") }
 }
 
 /// A list of names that stays short in a large cluster.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
+static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(super::footer::target()));
 /// In a pipe, a long wait says this often what it is waiting for.
 const REMINDER: Duration = Duration::from_secs(10);
 
@@ -35,13 +35,13 @@ impl Task {
     pub fn start(label: impl Into<String>) -> Self {
         let (label, started) = (label.into(), Instant::now());
         super::detail(format!("start: {label}"));
-        let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{wide_msg:.dim}", &label);
+        let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{msg:.dim}", &label);
         Self { label, bar, started, reminded: RefCell::new(started) }
     }
 
     /// Says what the task is waiting for.
     pub fn status(&self, status: &str) {
-        let message = format!(": {}", super::printable(status).replace('\n', " "));
+        let message = format!(": {}", super::printable(status).replace(['\n', '\t'], " "));
         if self.bar.message() != message {
             super::detail(status);
             self.bar.set_message(message);
@@ -76,11 +76,7 @@ pub struct Gauge(ProgressBar);
 
 impl Gauge {
     pub fn start(label: &str, total: usize) -> Self {
-        Self(live(
-            ProgressBar::new(total as u64),
-            "  {elapsed:>6} {prefix} [{bar:20.cyan}] {pos}/{len} {wide_msg}",
-            label,
-        ))
+        Self(live(ProgressBar::new(total as u64), "  {elapsed:>6} {prefix} [{bar:20.cyan}] {pos}/{len} {msg}", label))
     }
 
     pub fn label(&self, text: &str) {

@@ -7,7 +7,7 @@ from typing import Any
 import pytest
 
 from bases import CLIMB, HA_WITH_WORKERS, LAB_ETCD, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
-from driver import FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
+from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
 from kubelab.kubeadm import furnish, join
 from kubelab.layout import address
 from kubelab.probe import probe
@@ -47,7 +47,9 @@ def test_roll_ends_where_kubeadm_ends(kubeadm: Oracle, fresh: Lab) -> None:
     assert fresh.marks() == {}
     assert not fresh.path("w1", "/var/lib/kubewinch/roll").exists()
     with nothing_changes(fresh):
-        assert "Nothing to change" in fresh.start_roll().wait().succeeded().stdout
+        again = fresh.start_roll().wait().succeeded()
+    assert "Nothing to change" in again.stdout
+    assert "add-ons" not in again.stderr
 
 
 def test_three_minors_with_one_drain_a_node(lab: Lab) -> None:
@@ -194,3 +196,17 @@ def test_drain_with_nowhere_to_go_is_foreseen_and_explained(fresh: Lab) -> None:
     error = fresh.start_roll("--drain-timeout=30s").wait().failed(FAILED, within=420)
     assert "has no node: 0/2 nodes are available" in error
     assert fresh.marks() == {}
+
+
+def test_preview_tells_of_a_failed_run_and_of_lagging_addons(fresh: Lab) -> None:
+    fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=180)
+    fresh.settle()
+    warnings = fresh.start_roll("--dry-run").wait().succeeded().stderr
+    assert f"[LastRun] cp1{SUFFIX}: the last upgrade of this node" in warnings
+
+    fresh.kubewinch(*APPLY, "--skip-phases=addon").succeeded()
+    result = fresh.start_roll("--node-selector=no-such-label").wait().succeeded()
+    assert f"Add-ons to v{NEW}" in result.stdout
+    assert "Upgraded the add-ons" in result.stdout
+    assert "LastRun" not in result.stderr
+    assert fresh.addon_tags()["kube-proxy"] == f"v{NEW}"

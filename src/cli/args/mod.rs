@@ -57,6 +57,7 @@ pub enum Command {
     Capture(Capture),
     /// Pack release files into one archive for an air gap, and list the images to mirror
     #[command(after_help = "Example:\n  kubewinch bundle v1.33.4 v1.34.3 --file kubernetes.tar.gz")]
+    #[command(next_line_help = true)]
     Bundle(Bundle),
     /// Print kubewinch's version and the releases that it knows
     #[command(after_help = "Example:\n  kubewinch version -o short")]

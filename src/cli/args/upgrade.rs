@@ -13,22 +13,27 @@ use crate::model::{Version, paths};
 pub enum Command {
     /// Show the versions, the path to a target and what is in the way; writes nothing
     #[command(after_help = "Examples:\n  kubewinch upgrade plan\n  kubewinch upgrade plan v1.34.3 --strict -o json")]
+    #[command(next_line_help = true)]
     Plan(Plan),
     /// Show every file and object that an upgrade would change on this node
     #[command(after_help = "Example:\n  kubewinch upgrade diff v1.34.3 --export-patches ./patches")]
+    #[command(next_line_help = true)]
     Diff(Diff),
     /// Upgrade the first control plane
     #[command(
         after_help = "Examples:\n  kubewinch upgrade apply v1.34.3 --dry-run\n  kubewinch upgrade apply v1.34.3 -y"
     )]
+    #[command(next_line_help = true)]
     Apply(Apply),
     /// Upgrade a further control plane, or a worker's kubelet configuration
     #[command(after_help = "Example:\n  kubewinch upgrade node --dry-run")]
+    #[command(next_line_help = true)]
     Node(Node),
     /// Upgrade every node from a workstation, over SSH
     #[command(after_help = "Examples:
   kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --dry-run
   kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --max-unavailable 3 -y")]
+    #[command(next_line_help = true)]
     Cluster(super::cluster::Cluster),
     /// Show how the last run on this node went; works while the API is down
     #[command(after_help = "Example:\n  kubewinch upgrade status -o json")]

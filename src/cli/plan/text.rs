@@ -9,7 +9,7 @@ use crate::cli::preview::{self, section};
 use crate::kubeadm::release::Release;
 use crate::kubeadm::skew;
 use crate::pipeline::Upgrade;
-use crate::report::{count, fold, some_of, table};
+use crate::report::{count, departure, fold, some_of, table};
 
 pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]) -> String {
     let running = &upgrade.running.version;
@@ -17,7 +17,8 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
     for target in offers {
         let hops: Vec<_> =
             skew::path(running, &target.version).iter().map(|hop| Release::nearest(hop).to_string()).collect();
-        parts.extend(section(&format!("{running} → {}", hops.join(" → ")), [versions(upgrade, target)]));
+        let title = format!("{} {}", departure(running, &target.version), hops.join(" → "));
+        parts.extend(section(&title, [versions(upgrade, target)]));
     }
     parts.extend(preview::untouched(plan));
     let titles = [

@@ -65,9 +65,12 @@ fn packaged(programs: &[Program]) -> Vec<Package> {
 }
 
 pub async fn stage(programs: &[Program], release: &Release) -> Result<()> {
-    release.files.keys().try_for_each(|name| verified(release, name).map(drop))?;
-    if let Some(sum) = release.files.get("kubelet") {
-        let reported = system::installed_kubelet(&format!("{FILES}/{sum}"))
+    for name in release.files.keys() {
+        let path = verified(release, name)?;
+        if name != "kubelet" {
+            continue;
+        }
+        let reported = system::installed_kubelet(&path.to_string_lossy())
             .await
             .and_then(|version| version.parse::<Version>().ok());
         if reported.as_ref().map(Version::numbers) != Some(release.version.numbers()) {
