@@ -162,7 +162,7 @@ pub fn mention(finding: &Finding) {
     match finding.severity {
         Severity::Blocker => {}
         Severity::Warning => report::warn(format!("{finding}\n  fix: {}", finding.fix)),
-        Severity::Advice => report::tell(style("note:"), finding),
+        Severity::Advice => report::tell(style("note:"), format!("{finding}\n  fix: {}", finding.fix)),
         Severity::Unchecked => report::tell(style("not checked:"), finding),
     }
 }

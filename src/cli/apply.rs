@@ -6,11 +6,13 @@ use super::request::Order;
 use super::{preview, recovery};
 use crate::api::{Api, WriteMode};
 use crate::checks::{self, Finding};
-use crate::engine::journal::{Journal, NodeAccess};
+use crate::engine::journal::{Journal, NodeAccess, State};
 use crate::engine::machine::ThisMachine;
 use crate::engine::{DEFAULT_PATIENCE, Engine, lease, objects, signals};
 use crate::error::{Error, Result};
+use crate::fleet::protocol;
 use crate::host::Disk;
+use crate::model::Version;
 use crate::phases::{self, config_fetch, preflight, readiness};
 use crate::pipeline::{Command, Plan, Request, Survey, Upgrade};
 use crate::report;
@@ -23,7 +25,7 @@ pub struct Proposal<'a> {
 }
 
 impl<'a> Proposal<'a> {
-    pub fn new(survey: &'a Survey, version: Option<&crate::model::Version>) -> Result<Self> {
+    pub fn new(survey: &'a Survey, version: Option<&Version>) -> Result<Self> {
         let settings = config_fetch::settings(&survey.facts, survey.request)?;
         let upgrade = Upgrade::new(survey.request, &survey.facts, settings, version)?;
         let plan = Plan::make(&phases::ORDER, &upgrade)?;
@@ -36,6 +38,9 @@ pub async fn run(order: Order) -> Result<()> {
     let (request, began) = (&order.request, Instant::now());
     if request.dry_run {
         return dry_run(request).await;
+    }
+    if order.claim.inherited {
+        report::copy_status_to(protocol::STATUS);
     }
     let _lock =
         preflight::claim_host(if request.command == Command::Apply { "upgrade apply" } else { "upgrade node" }).await?;
@@ -102,7 +107,16 @@ async fn carry_out(order: &Order, survey: &Survey<'_>, Proposal { upgrade, plan,
     let access = NodeAccess::of(node, kubeconfig);
     let journal =
         Journal::new(access, upgrade.running.version.clone(), upgrade.target.version.clone(), plan.steps.clone());
-    execute(&mut journal.after(Journal::load(&Disk::system())?), &order.request).await
+    // A roll comes to a control plane several times for one upgrade. By hand, each finished run stands alone.
+    let earlier = Journal::load(&Disk::system())?.filter(|last| last.state != State::Done || order.claim.inherited);
+    let mut journal = journal.after(earlier);
+    let outcome = execute(&mut journal, &order.request).await;
+    let undone = journal.undo.iter().flat_map(|entry| entry.step.swaps()).map(|pod| pod.component.name());
+    let suspects = report::some_of(undone.filter(|name| order.request.patches.touch(name)));
+    outcome.map_err(|error| match error.hint.clone().filter(|_| !suspects.is_empty()) {
+        Some(hint) => error.hint(format!("{hint}. This run's patches change {suspects}, so look there first")),
+        None => error,
+    })
 }
 
 pub async fn execute(journal: &mut Journal, request: &Request) -> Result<()> {

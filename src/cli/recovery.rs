@@ -177,8 +177,13 @@ pub async fn rollback(args: Rollback) -> Result<()> {
         }
     }
     let steps = undo::of_run(&ThisMachine::new(&journal.node)?, &journal).await?;
-    report::result(format!("Rolling {} back from {to} to {from}:", journal.node.name));
+    let way = if from == to { format!("within {to}") } else { format!("from {to} to {from}") };
+    report::result(format!("Rolling {} back {way}:", journal.node.name));
     steps.iter().filter(|step| step.is_change()).for_each(|step| report::result(format!("  {}", step.describe())));
+    if args.dry_run {
+        report::result("\nDry run: nothing was changed. Leave out --dry-run to go back.");
+        return Ok(());
+    }
     if !args.yes && !report::confirm("Go on?") {
         return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
     }

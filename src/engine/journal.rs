@@ -89,13 +89,27 @@ impl Journal {
         }
     }
 
-    /// Takes over what a failed attempt at the same upgrade achieved, so that a rollback undoes both.
+    /// Takes over what an earlier attempt at the same upgrade, or an earlier part of it, achieved, so that a
+    /// rollback undoes both.
     pub fn after(mut self, earlier: Option<Self>) -> Self {
-        let was_rollback = |earlier: &Self| earlier.undo.len() > 1;
-        if let Some(earlier) = earlier.filter(|e| e.state == State::Failed && e.to == self.to && !was_rollback(e)) {
+        let is_continued = |earlier: &Self| match earlier.state {
+            // With more than one step to undo, it was a rollback that failed.
+            State::Failed => earlier.undo.len() <= 1,
+            State::Done => self.from == self.to,
+            State::Open | State::RolledBack => false,
+        };
+        if let Some(earlier) = earlier.filter(|earlier| earlier.to == self.to && is_continued(earlier)) {
+            let is_overtaken = |file: &PathBuf, left: &Option<String>| {
+                let first = self.steps.iter().find_map(|entry| match &entry.step {
+                    Step::WriteFile { path, before, .. } if path == file => Some(before),
+                    _ => None,
+                });
+                first.is_some_and(|found| found != left)
+            };
             let undone: Vec<_> =
                 earlier.undo.iter().flat_map(|entry| entry.step.swaps()).map(|pod| pod.component).collect();
             let lasting = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
+                (_, Step::WriteFile { path, after, .. }) if is_overtaken(path, after) => None,
                 (Progress::Done, _) => Some(entry),
                 (Progress::Started, Step::SwapPods { pods, .. }) if !undone.is_empty() => {
                     pods.retain(|pod| !undone.contains(&pod.component));
@@ -103,8 +117,9 @@ impl Journal {
                 }
                 _ => None,
             });
+            let lasting: Vec<_> = lasting.collect();
             self.steps.splice(0..0, lasting);
-            self.from = earlier.from;
+            (self.from, self.started) = (earlier.from, earlier.started);
         }
         self
     }

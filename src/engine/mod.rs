@@ -95,9 +95,13 @@ impl Engine<'_> {
         match (journal.error.take(), journal.undo.first()) {
             (Some(cause), Some(undone)) => {
                 let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
-                let stays = if journal.is_committed() { ", and the other new components stay" } else { "" };
+                let besides = if journal.is_committed() {
+                    ", and the other new components stay"
+                } else {
+                    ", and its controllers may restart once after the outage"
+                };
                 let hint = format!(
-                    "this node is back on its old {}{stays}; mend the cause and run the same command",
+                    "this node is back on its old {}{besides}; mend the cause and run the same command",
                     names.join(" and ")
                 );
                 journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))

@@ -18,9 +18,8 @@ pub fn defer() -> Result<()> {
     tokio::spawn(async move {
         loop {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
-            if !STOP.swap(true, Ordering::Relaxed) {
-                report::note("Stopping at the next safe point.");
-            }
+            STOP.store(true, Ordering::Relaxed);
+            report::note("Stopping at the next safe point.");
         }
     });
     Ok(())

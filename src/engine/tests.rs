@@ -181,6 +181,28 @@ async fn past_the_commit_point_only_the_failing_component_goes_back() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_parts_of_one_upgrade_share_a_journal_but_for_a_file_that_was_changed_between_them() {
+    let (machine, mut first) = start();
+    let write = |before: &str, after: &str| Step::WriteFile {
+        path: "/file".into(),
+        before: Some(before.into()),
+        after: Some(after.into()),
+    };
+    run(&machine, &mut first).await.unwrap();
+    let next = |earlier: &Journal, step| {
+        let mut next = Journal::new(earlier.node.clone(), earlier.to.clone(), earlier.to.clone(), vec![step])
+            .after(Some(earlier.clone()));
+        next.mark(Progress::Done);
+        next.state = State::Done;
+        next
+    };
+    let second = next(&first, write("a", "b"));
+    assert!(second.has_served_a_new_minor());
+    assert_eq!(next(&second, write("b", "c")).steps.len(), first.steps.len() + 2);
+    assert_eq!(next(&second, write("edited", "c")).steps.len(), first.steps.len() + 1);
+}
+
+#[tokio::test(start_paused = true)]
 async fn etcd_restarts_only_beside_healthy_members_and_without_the_lead() {
     let (machine, journal) = start();
     machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.6.5")]);

@@ -1,10 +1,8 @@
 //! One hop of the control planes, one at a time, and then the add-ons.
 
-use tokio::time::sleep;
-
 use super::events::Stage;
 use super::itinerary::Itinerary;
-use super::protocol::Job;
+use super::protocol::{Job, Outcome};
 use super::route::Member;
 use super::{Roll, WHOLE_CLUSTER, calm};
 use crate::error::{Error, Result};
@@ -30,7 +28,7 @@ impl Roll {
             self.progress.has_seen_leaders.set(false);
             self.progress.control_planes.borrow_mut().insert(member.name.clone());
             self.health_check(Some(&member.name), version).await?;
-            sleep(self.options.pause).await;
+            self.rest().await;
         }
         let Some((last, _)) = control_planes.last().filter(|_| itinerary.has_addon_work) else { return Ok(()) };
         self.run_command(
@@ -51,12 +49,10 @@ impl Roll {
         version: &Version,
         arguments: Vec<String>,
     ) -> Result<()> {
-        let work = async |_: &dyn Fn(&str)| {
-            self.remote(member)?
-                .job(Job::Command { arguments })
-                .await?
-                .error
-                .map_or(Ok(()), |cause| Err(Error::failed(cause)))
+        let work = async |status: &dyn Fn(&str)| {
+            let Outcome { error, hint, .. } = self.remote(member)?.job(Job::Command { arguments }, status).await?;
+            let hint = hint.map(|hint| format!("on {}: {hint}", member.name));
+            error.map_or(Ok(()), |cause| Err(Error { hint, ..Error::failed(cause) }))
         };
         let outcome = self.events.stage(&member.name, stage, version, work).await;
         outcome.map_err(|error| {

@@ -139,9 +139,9 @@ impl Drain<'_> {
         let (began, workloads) = (Instant::now(), self.workloads(&pods).await?);
         while !pods.is_empty() {
             let evict = async |pod: &Pod| match pod.metadata.deletion_timestamp {
-                Some(_) => format!("pod {} is still ending", pod.name()),
+                Some(_) => format!("still ending: pod {}", pod.name()),
                 None => match self.api.evict(&pod.metadata.namespace, &pod.metadata.name, &pod.metadata.uid).await {
-                    Ok(()) => format!("pod {} is still ending", pod.name()),
+                    Ok(()) => format!("still ending: pod {}", pod.name()),
                     Err(refusal) => format!("{refusal}, so pod {} stays", pod.name()),
                 },
             };

@@ -2,9 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use console::style;
-use serde_json::json;
-
 use super::route::{self, Leg, Member};
 use super::{Roll, calm, drain};
 use crate::checks::{self, Finding, Severity};
@@ -12,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::kubeadm::release::Release;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
-use crate::report::{self, edits, fold, some_of};
+use crate::report::some_of;
 use crate::yaml;
 
 pub struct Itinerary {
@@ -22,7 +19,7 @@ pub struct Itinerary {
     pub stored: Option<Version>,
     pub legs: Vec<(Leg, Vec<Member>)>,
     pub must_await_dns: bool,
-    has_control_plane_work: bool,
+    pub has_control_plane_work: bool,
     /// True even with no such work, if a roll was cut off after its last control plane.
     pub has_addon_work: bool,
 }
@@ -54,7 +51,7 @@ impl Roll {
                     .hint("give each its own in --node-addresses"));
             }
         }
-        let mut findings = self.check_all(members.iter().filter(is_involved), &expected).await;
+        let mut findings = self.check_all(members.iter().filter(is_involved).collect(), members.len(), &expected).await;
 
         let states: Vec<_> = self
             .progress
@@ -92,6 +89,9 @@ impl Roll {
         };
         findings.extend(self.cluster_findings(members, &itinerary).await?);
         self.show(members, &itinerary, &findings);
+        for member in members.iter().filter(|member| self.final_leg().rolls(member)) {
+            member.obstacle().into_iter().for_each(|reason| self.skip(&member.name, reason));
+        }
         checks::enforce(&findings).map(|()| itinerary)
     }
 
@@ -194,63 +194,5 @@ impl Roll {
             );
         }
         Ok(found)
-    }
-
-    fn show(&self, members: &[Member], itinerary: &Itinerary, findings: &[Finding]) {
-        let room = self.options.max_unavailable.room(members);
-        let control_planes: Vec<_> =
-            members.iter().filter(|member| member.control_plane).map(|member| &member.name).collect();
-        let (mut legs, mut lines) = (Vec::new(), Vec::new());
-        for (leg, rolled) in &itinerary.legs {
-            match leg {
-                Leg::ControlPlanes(version) if itinerary.has_control_plane_work => {
-                    legs.push(json!({"stage": "control-plane", "version": version, "nodes": control_planes}));
-                    lines.push(style(format!("Control planes to {}", Release::nearest(version))).bold().to_string());
-                    lines.push(fold(&format!("{}, one at a time; then the add-ons", some_of(&control_planes)), 2, 4));
-                }
-                Leg::ControlPlanes(version) if itinerary.has_addon_work => {
-                    legs.push(json!({"stage": "addons", "version": version, "nodes": []}));
-                    lines.push(style(format!("Add-ons to {version}")).bold().to_string());
-                }
-                Leg::Kubelets { version, .. } if !rolled.is_empty() => {
-                    let oldest = rolled.iter().filter_map(|member| member.kubelet.as_ref()).min().unwrap_or(version);
-                    lines.push(style(format!("Kubelets from {oldest} to {version}")).bold().to_string());
-                    lines.push(fold("each node is drained, and gets kubeadm and kubectl too if it has them", 2, 4));
-                    for wave in route::waves(rolled.clone()) {
-                        let names: Vec<_> = wave.members.iter().map(|member| &member.name).collect();
-                        let width = if wave.is_serial { 1 } else { room };
-                        legs.push(json!({"stage": "kubelet", "version": version, "wave": wave.title, "atOnce": width, "nodes": names}));
-                        let pace = match names.len() {
-                            1 if wave.title == route::CANARY => " (alone, before the others)".to_owned(),
-                            1 => String::new(),
-                            _ => format!(" ({width} at a time)"),
-                        };
-                        lines.push(fold(&format!("{}: {}{pace}", wave.title, some_of(names)), 2, 4));
-                    }
-                }
-                _ => {}
-            }
-        }
-        let mut kept: BTreeMap<String, Vec<String>> = BTreeMap::new();
-        for (node, prepared) in self.progress.prepared.borrow().iter() {
-            prepared
-                .description
-                .kept_edits
-                .iter()
-                .for_each(|edit| kept.entry(edit.clone()).or_default().push(node.clone()));
-        }
-        lines.extend((!kept.is_empty()).then(|| style(edits::KEPT).bold().to_string()));
-        lines.extend(kept.iter().map(|(edit, nodes)| fold(&format!("{edit} (on {})", some_of(nodes)), 2, 4)));
-        self.events.tell(
-            "plan",
-            json!({"from": itinerary.running, "version": self.options.target, "legs": legs, "findings": findings}),
-            || {
-                report::result(format!("The cluster runs {}.\n\n{}", itinerary.running, lines.join("\n")).trim_end());
-                findings.iter().for_each(checks::mention);
-            },
-        );
-        for member in members.iter().filter(|member| self.final_leg().rolls(member)) {
-            member.obstacle().into_iter().for_each(|reason| self.skip(&member.name, reason));
-        }
     }
 }

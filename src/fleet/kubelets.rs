@@ -124,21 +124,31 @@ impl Roll {
             };
             names.remove(&name);
             waiting_since = Instant::now();
-            match outcome {
-                Ok(Turn::Done) => gauge.advance(),
+            let error = match outcome {
+                Ok(Turn::Done) => {
+                    gauge.advance();
+                    continue;
+                }
                 Ok(Turn::Blocked(error)) if self.options.defers_blocked => {
                     self.events.warn(&format!("deferring {name}: {error}"));
                     deferred.insert(name, error.cause);
+                    continue;
                 }
                 Ok(Turn::Blocked(error)) => {
                     let fix = error.hint.clone().unwrap_or_default();
-                    let hint = format!(
+                    error.hint(format!(
                         "{fix}, and run the same command; the node keeps its kubelet and our cordon is lifted. \
                          See also --drain-timeout and --on-blocked-drain=defer"
-                    );
-                    failure = failure.or(Some(error.within(name).of_kind(Kind::Failed).hint(hint)));
+                    ))
                 }
-                Err(error) => failure = failure.or(Some(error.within(name).of_kind(Kind::Failed))),
+                Err(error) if failure.is_some() && error == super::interrupted() => continue,
+                Err(error) => error,
+            };
+            let error = error.within(name).of_kind(Kind::Failed);
+            match failure {
+                None => failure = Some(error),
+                // The first failure ends the run, but this node may have been left in another state.
+                Some(_) => self.events.warn(&format!("{error}\n  {}", error.hint.as_deref().unwrap_or_default())),
             }
         }
         failure.map_or(Ok(deferred), Err)
@@ -194,7 +204,7 @@ impl Roll {
                 .await?;
         }
         self.health_check(Some(name), version).await?;
-        sleep(self.options.pause).await;
+        self.rest().await;
         Ok(Turn::Done)
     }
 
@@ -245,12 +255,13 @@ impl Roll {
         } else {
             "--skip-phases="
         };
-        let mut outcome =
-            remote.job(Job::Kubelet { arguments: self.command(&["upgrade", "node", skipped]), release }).await?;
+        let mut outcome = remote
+            .job(Job::Kubelet { arguments: self.command(&["upgrade", "node", skipped]), release }, status)
+            .await?;
         if outcome.error.is_none() {
             status("waiting for the Node to be Ready");
             let Some(state) = self.await_node(&member.name, &version).await? else { return Ok(()) };
-            outcome = remote.job(Job::RestoreKubelet).await?;
+            outcome = remote.job(Job::RestoreKubelet, status).await?;
             outcome.error =
                 Some(format!("after {} s {state}\n{}", COMEBACK.as_secs(), outcome.error.unwrap_or_default()));
         }

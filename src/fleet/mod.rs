@@ -10,6 +10,7 @@ mod itinerary;
 mod kubelets;
 mod marks;
 mod prepare;
+mod preview;
 pub mod protocol;
 mod remote;
 pub mod route;
@@ -194,6 +195,14 @@ impl Roll {
             async |_: &dyn Fn(&str)| system::output_of(command, "the health check", self.options.drain_timeout).await;
         let outcome = self.events.stage(after.unwrap_or(WHOLE_CLUSTER), Stage::HealthCheck, version, check).await;
         outcome.map(drop).map_err(|error| error.hint("run the same command once the check passes"))
+    }
+
+    /// `--pause`, which a Ctrl-C cuts short.
+    async fn rest(&self) {
+        let end = Instant::now() + self.options.pause;
+        while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| !signals::stop_requested()) {
+            tokio::time::sleep(left.min(Duration::from_millis(200))).await;
+        }
     }
 
     fn skip(&self, node: &str, reason: &str) {

@@ -31,22 +31,22 @@ pub struct Prepared {
 }
 
 impl Roll {
-    pub(super) async fn check_all<'a>(
-        &self,
-        members: impl Iterator<Item = &'a Member>,
-        hops: &[Version],
-    ) -> Vec<Finding> {
-        self.everywhere("check", members.collect(), async |member| self.check(member, hops).await).await
+    pub(super) async fn check_all(&self, involved: Vec<&Member>, of: usize, hops: &[Version]) -> Vec<Finding> {
+        let label = match of - involved.len() {
+            0 => format!("check {}", count(of, "node")),
+            _ => format!("check {} of {of} nodes; the rest are done or left out", involved.len()),
+        };
+        self.everywhere(label, involved, async |member| self.check(member, hops).await).await
     }
 
     /// Findings that several nodes share are told once.
     async fn everywhere(
         &self,
-        verb: &str,
+        label: String,
         members: Vec<&Member>,
         work: impl AsyncFn(&Member) -> Result<Vec<Finding>>,
     ) -> Vec<Finding> {
-        let task = Task::start(format!("{verb} {}", count(members.len(), "node")));
+        let task = Task::start(label);
         let (gauge, mut nodes) = (Gauge::start("", members.len()), BTreeMap::<_, Vec<_>>::new());
         let mut outcomes =
             stream::iter(&members).map(async |member| (&member.name, work(member).await)).buffer_unordered(AT_ONCE);
@@ -73,7 +73,7 @@ impl Roll {
 
     pub(super) async fn check(&self, member: &Member, hops: &[Version]) -> Result<Vec<Finding>> {
         let options = &self.options;
-        let work = async |_: &dyn Fn(&str)| {
+        let work = async |status: &dyn Fn(&str)| {
             let remote = self.remote(member)?;
             let probe = remote.probe().await?;
             if !probe.missing.is_empty() {
@@ -106,7 +106,7 @@ impl Roll {
                 inputs: options.inputs.clone(),
                 arguments,
             };
-            let mut description: Description = remote.call(&call).await?;
+            let mut description: Description = remote.call(&call, status).await?;
             let findings = std::mem::take(&mut description.findings);
             self.progress
                 .prepared
@@ -135,9 +135,8 @@ impl Roll {
         {
             self.files(member, version).await?;
         }
-        let findings = self
-            .everywhere("stage files and images on", involved, async |member| self.stage(member, of(member)).await)
-            .await;
+        let label = format!("stage files and images on {}", count(involved.len(), "node"));
+        let findings = self.everywhere(label, involved, async |member| self.stage(member, of(member)).await).await;
         findings.iter().for_each(checks::mention);
         checks::enforce(&findings)
     }
@@ -165,7 +164,7 @@ impl Roll {
     }
 
     pub(super) async fn stage(&self, member: &Member, versions: &[Version]) -> Result<Vec<Finding>> {
-        let work = async |_: &dyn Fn(&str)| {
+        let work = async |status: &dyn Fn(&str)| {
             let (remote, mut releases) = (self.remote(member)?, Vec::new());
             let known = |prepared: &Prepared| (prepared.present.clone(), prepared.description.control_plane.clone());
             let (present, control_plane) =
@@ -181,7 +180,8 @@ impl Roll {
                 });
             }
             let images = control_plane.map(|state| state.images).unwrap_or_default();
-            let mut findings: Vec<Finding> = remote.call(&Call::Stage { images, releases: releases.clone() }).await?;
+            let mut findings: Vec<Finding> =
+                remote.call(&Call::Stage { images, releases: releases.clone() }, status).await?;
             findings.retain(|found| {
                 found.check != checks::IMAGE_PULL || !checks::is_ignored(&found.check, &self.options.ignored_checks)
             });

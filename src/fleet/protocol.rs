@@ -19,6 +19,11 @@ pub const FILES: &str = "/var/lib/kubewinch/roll/files";
 /// The operator's `--config` and `--patches`.
 pub const INPUTS: &str = "/var/lib/kubewinch/roll/inputs";
 
+/// What the running job is waiting for.
+pub const STATUS: &str = "/var/lib/kubewinch/roll/status";
+/// It opens a line that passes that status on, ahead of the reply.
+pub const STATUS_MARK: &str = "kubewinch-status:";
+
 /// Sent on stdin, so that none of it passes through a shell.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "call", rename_all = "kebab-case")]
@@ -76,6 +81,7 @@ pub struct ControlPlane {
 pub struct Outcome {
     pub id: String,
     pub error: Option<String>,
+    pub hint: Option<String>,
     /// After a failure: the node runs what it ran before.
     pub intact: bool,
 }

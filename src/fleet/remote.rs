@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
-use super::protocol::{AGENT, Call, FILES, FOLDER, Job, MARK, Outcome};
+use super::protocol::{AGENT, Call, FILES, FOLDER, Job, MARK, Outcome, STATUS_MARK};
 use super::ssh::{Fault, Input, Ssh};
 use crate::assets::Asset;
 use crate::error::{Context, Error, Result};
@@ -35,9 +35,16 @@ pub struct Probe {
 
 impl Remote<'_> {
     /// Every script can be run twice, so a dropped connection is simply made again.
-    async fn run(&self, script: &str, input: Input<'_>, limit: Duration, reconnections: usize) -> Result<String> {
+    async fn run(
+        &self,
+        script: &str,
+        input: Input<'_>,
+        limit: Duration,
+        reconnections: usize,
+        hear: &dyn Fn(&str),
+    ) -> Result<String> {
         for _ in 0..reconnections {
-            match self.ssh.run(&self.destination, script, input, limit).await {
+            match self.ssh.run(&self.destination, script, input, limit, hear).await {
                 Ok(output) => return Ok(output),
                 Err(Fault::Script(error)) => return Err(error),
                 Err(Fault::Connection(error)) => report::detail(error),
@@ -45,7 +52,7 @@ impl Remote<'_> {
             sleep(Duration::from_secs(1)).await;
         }
         self.ssh
-            .run(&self.destination, script, input, limit)
+            .run(&self.destination, script, input, limit, hear)
             .await
             .map_err(|(Fault::Connection(error) | Fault::Script(error))| error)
     }
@@ -56,7 +63,7 @@ impl Remote<'_> {
              echo machine $(uname -m); sha256sum {AGENT} {FILES}/* 2>/dev/null; true"
         );
         let mut probe = Probe::default();
-        for line in self.run(&script, Input::Text(""), SHORT, 0).await?.lines() {
+        for line in self.run(&script, Input::Text(""), SHORT, 0, &|_| {}).await?.lines() {
             match line.split_whitespace().collect::<Vec<_>>()[..] {
                 ["missing", tool] => probe.missing.push(tool.to_owned()),
                 ["machine", machine] => probe.machine = machine.to_owned(),
@@ -87,12 +94,14 @@ impl Remote<'_> {
         let script = format!(
             "set -e; umask 077; mkdir -p {FILES}; cat >{path}.part; {check}; chmod 700 {path}.part; mv {path}.part {path}"
         );
-        self.run(&script, Input::File(&asset.path), LONG, RECONNECTIONS).await.map(drop)
+        self.run(&script, Input::File(&asset.path), LONG, RECONNECTIONS, &|_| {}).await.map(drop)
     }
 
-    pub async fn call<T: DeserializeOwned>(&self, call: &Call) -> Result<T> {
+    pub async fn call<T: DeserializeOwned>(&self, call: &Call, status: &dyn Fn(&str)) -> Result<T> {
+        let hear = |line: &str| line.strip_prefix(STATUS_MARK).into_iter().for_each(status);
         let request = serde_json::to_string(call).context("a call")?;
-        let output = self.run(&format!("exec {AGENT} agent serve"), Input::Text(&request), LONG, RECONNECTIONS).await?;
+        let output =
+            self.run(&format!("exec {AGENT} agent serve"), Input::Text(&request), LONG, RECONNECTIONS, &hear).await?;
         // A login script may have printed something first.
         let reply = output.lines().find_map(|line| Some(line.split_once(MARK)?.1)).unwrap_or_default();
         let reply: Result<T, (String, Option<String>)> = serde_json::from_str(reply).context("the node's reply")?;
@@ -100,12 +109,12 @@ impl Remote<'_> {
     }
 
     /// The job runs in a unit of its own, so it outlives the connection and the coordinator.
-    pub async fn job(&self, job: Job) -> Result<Outcome> {
-        self.call(&Call::Run { id: jiff::Timestamp::now().to_string(), job }).await
+    pub async fn job(&self, job: Job, status: &dyn Fn(&str)) -> Result<Outcome> {
+        self.call(&Call::Run { id: jiff::Timestamp::now().to_string(), job }, status).await
     }
 
     pub async fn clean(&self) -> Result<()> {
         let script = format!("rm -rf {FOLDER}; rmdir {} 2>/dev/null; true", paths::STATE);
-        self.run(&script, Input::Text(""), SHORT, 1).await.map(drop)
+        self.run(&script, Input::Text(""), SHORT, 1, &|_| {}).await.map(drop)
     }
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
 use crate::error::{Context, Error, Kind, Result};
@@ -46,13 +46,15 @@ pub enum Fault {
 }
 
 impl Ssh {
-    /// Runs a script as root. Scripts hold only constants and checksums; all else goes through stdin.
+    /// Runs a script as root, and gives `hear` each line of its output as it comes.
+    /// Scripts hold only constants and checksums; all else goes through stdin.
     pub async fn run(
         &self,
         destination: &str,
         script: &str,
         input: Input<'_>,
         limit: Duration,
+        hear: &dyn Fn(&str),
     ) -> Result<String, Fault> {
         let mut command = Command::new("ssh");
         command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
@@ -81,7 +83,17 @@ impl Ssh {
                 let _ = stdin.write_all(text.as_bytes()).await;
             }
         };
-        let finished = tokio::time::timeout(limit, async { tokio::join!(feed, child.wait_with_output()).1 }).await;
+        let (stdout, mut printed) = (child.stdout.take(), String::new());
+        let listen = async {
+            let Some(mut lines) = stdout.map(|stdout| BufReader::new(stdout).split(b'\n')) else { return };
+            while let Ok(Some(line)) = lines.next_segment().await {
+                let line = String::from_utf8_lossy(&line);
+                hear(&line);
+                printed.extend([&line, "\n"]);
+            }
+        };
+        let finished =
+            tokio::time::timeout(limit, async { tokio::join!(feed, listen, child.wait_with_output()).2 }).await;
         let late = |_| Fault::Script(Error::failed(format!("no end after {} s", limit.as_secs())));
         let output = finished.map_err(late)?.context("ssh").map_err(Fault::Script)?;
         let stderr = String::from_utf8_lossy(&output.stderr);
@@ -89,7 +101,7 @@ impl Ssh {
             stderr.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added")).collect();
         let said = said[said.len().saturating_sub(4)..].join(" ");
         match output.status.code() {
-            Some(0) => Ok(String::from_utf8_lossy(&output.stdout).into_owned()),
+            Some(0) => Ok(printed),
             Some(CONNECTION_FAILED) | None => {
                 Err(Fault::Connection(Error::failed(format!("the connection to {destination} failed: {said}")).hint(
                     "check that `ssh` reaches it with no prompt; see --ssh-config, --ssh-user and --node-addresses",

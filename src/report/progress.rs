@@ -1,7 +1,7 @@
 //! Work in progress: live lines on a terminal, plain ones in a pipe.
 
 use std::cell::RefCell;
-use std::sync::LazyLock;
+use std::sync::{LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use console::style;
@@ -10,6 +10,13 @@ use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(super::footer::target()));
 /// In a pipe, a long wait says this often what it is waiting for.
 const REMINDER: Duration = Duration::from_secs(10);
+
+static STATUS_FILE: OnceLock<&str> = OnceLock::new();
+
+/// Keeps the newest live line in a file too, for someone who watches from elsewhere.
+pub fn copy_status_to(file: &'static str) {
+    let _ = STATUS_FILE.set(file);
+}
 
 pub(super) fn suspend(write: impl FnOnce()) {
     BARS.suspend(write);
@@ -36,7 +43,15 @@ impl Task {
         let (label, started) = (label.into(), Instant::now());
         super::detail(format!("start: {label}"));
         let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{msg:.dim}", &label);
-        Self { label, bar, started, reminded: RefCell::new(started) }
+        let task = Self { label, bar, started, reminded: RefCell::new(started) };
+        task.copy_status();
+        task
+    }
+
+    fn copy_status(&self) {
+        if let Some(file) = STATUS_FILE.get() {
+            let _ = std::fs::write(file, format!("{}{}", self.label, self.bar.message()));
+        }
     }
 
     /// Says what the task is waiting for.
@@ -45,6 +60,7 @@ impl Task {
         if self.bar.message() != message {
             super::detail(status);
             self.bar.set_message(message);
+            self.copy_status();
         }
         if BARS.is_hidden() && self.reminded.borrow().elapsed() > REMINDER {
             self.reminded.replace(Instant::now());

@@ -34,6 +34,7 @@ def test_roll_ends_where_kubeadm_ends(kubeadm: Oracle, fresh: Lab) -> None:
     with nothing_changes(fresh, own_state=True):
         preview = fresh.start_roll("--dry-run").wait().succeeded().stdout
     assert f"canary: w1{SUFFIX}" in preview
+    assert "/etcd:3.6.5-0" in preview
     fresh.start_roll().wait().succeeded()
     fresh.assert_runs(NEW)
     assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
@@ -45,6 +46,8 @@ def test_roll_ends_where_kubeadm_ends(kubeadm: Oracle, fresh: Lab) -> None:
     for section in ("manifests", "kubelet", "configmaps", "addons", "rbac"):
         assert_same(state[section], kubeadm.state[section])
     assert fresh.marks() == {}
+    assert f"v{OLD} → v{NEW}" in fresh.kubewinch("upgrade", "status").succeeded().stdout
+    assert "KubeletVersionSkew" in fresh.kubewinch("upgrade", "rollback", "-y").failed(REFUSED)
     assert not fresh.path("w1", "/var/lib/kubewinch/roll").exists()
     with nothing_changes(fresh):
         again = fresh.start_roll().wait().succeeded()
@@ -198,8 +201,17 @@ def test_drain_with_nowhere_to_go_is_foreseen_and_explained(fresh: Lab) -> None:
     assert fresh.marks() == {}
 
 
-def test_preview_tells_of_a_failed_run_and_of_lagging_addons(fresh: Lab) -> None:
-    fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=180)
+def test_failed_control_plane_and_lagging_addons_are_told(fresh: Lab) -> None:
+    patches = fresh.state / "patches"
+    patches.mkdir()
+    flag = {"op": "add", "path": "/spec/containers/0/command/-", "value": "--audit-log-mode=odd"}
+    (patches / "kube-apiserver+json.json").write_text(json.dumps([flag]))
+    failed = fresh.start_roll(f"--patches={patches}", "--v=1").wait()
+    assert "patches/kube-apiserver+json.json" in failed.stdout
+    assert "undo: " in failed.stderr
+    hint = failed.failed(FAILED, within=420).splitlines()[-1]
+    assert "back on its old etcd and kube-apiserver" in hint
+    assert "patches change kube-apiserver" in hint
     fresh.settle()
     warnings = fresh.start_roll("--dry-run").wait().succeeded().stderr
     assert f"[LastRun] cp1{SUFFIX}: the last upgrade of this node" in warnings
@@ -210,3 +222,18 @@ def test_preview_tells_of_a_failed_run_and_of_lagging_addons(fresh: Lab) -> None
     assert "Upgraded the add-ons" in result.stdout
     assert "LastRun" not in result.stderr
     assert fresh.addon_tags()["kube-proxy"] == f"v{NEW}"
+
+
+def test_ctrl_c_ends_a_pause_and_every_failed_node_is_told(lab: Lab) -> None:
+    lab.fresh(WORKERS)
+    run = lab.start_roll("--pause=1h", "-o", "json")
+    run.run_until(lambda: run.printed(f'"stage":"control-plane","version":"v{NEW}","seconds"'))
+    run.send(signal.SIGINT)
+    assert "interrupted" in run.wait().failed(FAILED, within=420)
+
+    for node in ("w2", "w3"):
+        lab.refuse_new_kubelet(node)
+    said = lab.start_roll("--max-unavailable=2").wait().failed(FAILED, within=420)
+    assert said.count("the node runs its old kubelet") == 2
+    assert lab.kubelets() == {"cp1": NEW, "w1": NEW, "w2": OLD, "w3": OLD}
+    assert lab.marks() == {}

@@ -7,7 +7,7 @@ import pytest
 from bases import EARLIER_PATCH, ETCD_3_4, NEW, OLD
 from driver import APPLY, FAILED, MANIFESTS, Lab
 from kubelab.probe import probe
-from observe import assert_same, cluster_state
+from observe import assert_same, cluster_state, nothing_changes
 
 
 @pytest.mark.quick
@@ -62,6 +62,10 @@ def test_rollback_after_a_finished_patch_upgrade(lab: Lab) -> None:
     lab.assert_runs(NEW)
     lab.kubectl("create", "configmap", "after-the-upgrade")
 
+    with nothing_changes(lab):
+        assert (
+            "kube-apiserver" in lab.kubewinch("upgrade", "rollback", "--dry-run").succeeded().stdout
+        )
     lab.kubewinch("upgrade", "rollback", "--yes").succeeded()
     lab.assert_is_back_at("1.34.0")
     assert lab.run_state() == "rolled-back"
@@ -90,3 +94,14 @@ def test_only_the_newest_snapshots_are_kept(lab: Lab) -> None:
     assert third.isdisjoint(second)
     assert bystander.exists()
     assert lab.snapshots() == []
+
+
+def test_rollback_after_a_roll_undoes_all_of_its_runs_on_the_node(lab: Lab) -> None:
+    lab.fresh(EARLIER_PATCH)
+    addons = lab.addon_tags()
+    lab.start_roll("--skip-patch-drains").wait().succeeded()
+    lab.kubewinch("upgrade", "rollback", "--yes").succeeded()
+    lab.assert_is_back_at("1.34.0")
+    assert lab.addon_tags() == addons
+    assert lab.stored_config()["kubernetesVersion"] == "v1.34.0"
+    assert lab.kubelets() == {"cp1": NEW}

@@ -39,7 +39,7 @@ pub enum Command {
     #[command(after_help = "Example:\n  kubewinch upgrade status -o json")]
     Status(Output),
     /// Undo the last run on this node; works while the API is down
-    #[command(after_help = "Example:\n  kubewinch upgrade rollback -y")]
+    #[command(after_help = "Examples:\n  kubewinch upgrade rollback --dry-run\n  kubewinch upgrade rollback -y")]
     Rollback(Rollback),
 }
 
@@ -175,6 +175,9 @@ pub struct Rollback {
     /// Do not ask first
     #[arg(short, long)]
     pub yes: bool,
+    /// Show the steps; change nothing
+    #[arg(long)]
+    pub dry_run: bool,
     /// Go back a minor although the newer API server has served
     #[arg(short, long)]
     pub force: bool,

@@ -81,7 +81,8 @@ pub async fn replace(release: &Release, update_files: impl Future<Output = Resul
     }
 }
 
-pub async fn give_up(cause: Error) -> (Option<Error>, bool) {
+pub async fn give_up(Error { cause, hint, .. }: Error) -> (Option<Error>, bool) {
+    let cause = cause + &hint.map(|hint| format!("\n  On the node: {hint}")).unwrap_or_default();
     match restore().await {
         Ok(remark) => {
             (Some(Error::failed(format!("{cause}\nThe old kubelet is back, with its configuration.{remark}"))), true)

@@ -7,8 +7,9 @@ use tokio::time::{Instant, sleep};
 
 use super::kubelet;
 use crate::error::{Context, Error, Result};
-use crate::fleet::protocol::{AGENT, FOLDER, Job, Outcome};
+use crate::fleet::protocol::{AGENT, FOLDER, Job, Outcome, STATUS, STATUS_MARK};
 use crate::host::{Disk, system};
+use crate::report;
 
 const UNIT: &str = "kubewinch-roll.service";
 /// Every wait within a job has its own, shorter deadline.
@@ -24,8 +25,15 @@ fn read<T: serde::de::DeserializeOwned>(name: &str) -> Option<T> {
 
 /// Attaches to a job that an earlier connection or coordinator started.
 pub async fn await_idle() -> Result<()> {
-    let began = Instant::now();
+    let (began, mut told) = (Instant::now(), String::new());
     while system::is_busy(UNIT).await {
+        if let Ok(status) = std::fs::read_to_string(STATUS)
+            && !status.is_empty()
+            && status != told
+        {
+            report::result(format!("{STATUS_MARK}{status}"));
+            told = status;
+        }
         if began.elapsed() > LONGEST_JOB {
             return Err(Error::failed(format!("{UNIT} does not end")).hint(format!("see `journalctl -u {UNIT}`")));
         }
@@ -39,6 +47,7 @@ pub async fn run(id: String, job: Job) -> Result<Outcome> {
     await_idle().await?;
     if outcome().is_none() {
         Disk::system().write(file("job"), &serde_json::to_string(&(&id, job)).context("the job")?, 0o600)?;
+        Disk::system().remove(STATUS)?;
         // `--wait` would need D-Bus, which a node may lack.
         let arguments =
             ["--quiet", "--collect", "--description=kubewinch upgrade cluster", "--unit", UNIT, AGENT, "agent", "work"];
@@ -53,6 +62,7 @@ pub async fn run(id: String, job: Job) -> Result<Outcome> {
 /// The unit's own process.
 pub async fn work() -> Result<()> {
     let (id, job): (String, Job) = read("job").ok_or_else(|| Error::failed("there is no job"))?;
+    report::copy_status_to(STATUS);
     let (error, intact) = match job {
         Job::Command { arguments } => (kubewinch(&arguments).await.err(), false),
         Job::Kubelet { arguments, release } => kubelet::replace(&release, kubewinch(&arguments)).await,
@@ -64,7 +74,8 @@ pub async fn work() -> Result<()> {
             .await
         }
     };
-    let outcome = Outcome { id, error: error.map(|error| error.cause), intact };
+    let (error, hint) = error.map(|error| (error.cause, error.hint)).unzip();
+    let outcome = Outcome { id, error, hint: hint.flatten(), intact };
     Disk::system().write(file("outcome"), &serde_json::to_string(&outcome).context("the outcome")?, 0o600)
 }
 
@@ -77,13 +88,12 @@ async fn kubewinch(arguments: &[String]) -> Result<()> {
         .spawn();
     let output = output.context(AGENT)?.wait_with_output().await.context(AGENT)?;
     let said = String::from_utf8_lossy(&output.stderr);
-    crate::report::note(said.trim_end());
+    report::note(said.trim_end());
     if output.status.success() {
         return Ok(());
     }
     let error = said.split_once("\nerror: ").map(|(_, error)| error).or(said.strip_prefix("error: "));
-    Err(Error::failed(error.map_or_else(
-        || format!("kubewinch ended with {}", output.status),
-        |error| error.trim().replace("\nhint: ", "\n  On the node: "),
-    )))
+    let error =
+        error.map_or_else(|| format!("kubewinch ended with {}", output.status), |error| error.trim().to_owned());
+    Err(error.rsplit_once("\nhint: ").map_or(Error::failed(&error), |(cause, hint)| Error::failed(cause).hint(hint)))
 }
