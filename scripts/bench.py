@@ -18,7 +18,7 @@ from floor import Floor, measure_floor
 from kubelab import kubeadm, workstation
 from kubelab.base import Base
 from kubelab.cluster import Cluster
-from kubelab.kubeadm import Shape
+from kubelab.kubeadm import LAB_ETCD, Shape
 from kubelab.layout import HOME, released
 from kubelab.probe import Report, probe
 from kubelab.process import LabError, run
@@ -30,8 +30,6 @@ SCENARIOS = {
     "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
 }
 AT_SCALE = ("plan", "simulated")
-# The lab's etcd reports an older patch than its tag says.
-LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch"}
 LOGS = HOME / "bench"
 

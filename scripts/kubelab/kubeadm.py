@@ -24,6 +24,8 @@ from .prepare import NODE_PROGRAMS, prepare
 from .process import wait_for
 
 INIT_CONFIG = "/root/kubeadm.yaml"
+# The lab's etcd reports an older patch than its tag says.
+LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 
 
 @dataclass(frozen=True)

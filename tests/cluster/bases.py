@@ -13,8 +13,6 @@ CLIMB = ("1.30.3", "1.31.4", "1.32.3", OLD, NEW)
 SUFFIX = ".corp.example"
 AUDIT_LOG = "/var/log/audit/api.log"
 ETCD_CLIENT_PORTS = "/etc/etcd/ports.env"
-# The lab's etcd reports an older patch than its tag says.
-LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
 
 
 def write_audit_policy(cluster: Cluster) -> None:

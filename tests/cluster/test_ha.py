@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from bases import HA, LAB_ETCD, NEW, OLD
+from bases import HA, NEW, OLD
 from driver import APPLY, MANIFESTS, REFUSED, Lab
+from kubelab.kubeadm import LAB_ETCD
 from kubelab.probe import Report, probe
 from kubelab.process import wait_for
 from observe import nothing_changes

@@ -6,9 +6,9 @@ from typing import Any
 
 import pytest
 
-from bases import CLIMB, HA_WITH_WORKERS, LAB_ETCD, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
+from bases import CLIMB, HA_WITH_WORKERS, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
 from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
-from kubelab.kubeadm import furnish, join
+from kubelab.kubeadm import LAB_ETCD, furnish, join
 from kubelab.layout import address
 from kubelab.probe import probe
 from kubelab.process import attempt, wait_for
@@ -233,7 +233,8 @@ def test_ctrl_c_ends_a_pause_and_every_failed_node_is_told(lab: Lab) -> None:
 
     for node in ("w2", "w3"):
         lab.refuse_new_kubelet(node)
-    said = lab.start_roll("--max-unavailable=2").wait().failed(FAILED, within=420)
-    assert said.count("the node runs its old kubelet") == 2
+    result = lab.start_roll("--max-unavailable=2").wait()
+    result.failed(FAILED, within=420)
+    assert result.stderr.count("the node runs its old kubelet") == 2
     assert lab.kubelets() == {"cp1": NEW, "w1": NEW, "w2": OLD, "w3": OLD}
     assert lab.marks() == {}
