@@ -236,11 +236,15 @@ impl Roll {
         }
     }
 
+    pub(super) fn skips_drain(&self, member: &Member, version: &Version) -> bool {
+        let is_patch = member.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor() == version.minor());
+        is_patch && self.options.skips_patch_drains
+    }
+
     async fn drain(&self, member: &Member, version: &Version) -> Result<Vec<Workload>> {
         Mark::Cordoned.set(&self.api, &member.name).await?;
-        let is_patch = member.kubelet.as_ref().is_some_and(|kubelet| kubelet.minor() == version.minor());
         // Pods on a node whose kubelet is down can never finish ending, and ours was drained before that.
-        if (is_patch && self.options.skips_patch_drains) || !member.ready {
+        if self.skips_drain(member, version) || !member.ready {
             return Ok(Vec::new());
         }
         let empty =

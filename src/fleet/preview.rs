@@ -59,8 +59,13 @@ impl Roll {
                     sections.push(style(format!("Add-ons to {version}")).bold().to_string());
                 }
                 Leg::Kubelets { version, .. } if !rolled.is_empty() => {
+                    let drained = match rolled.iter().filter(|member| self.skips_drain(member, version)).count() {
+                        0 => "drained",
+                        spared if spared == rolled.len() => "cordoned but not drained",
+                        _ => "drained only if its minor changes",
+                    };
                     let mut lines =
-                        vec!["each node is drained, and gets kubeadm and kubectl too if it has them".into()];
+                        vec![format!("each node is {drained}, and gets kubeadm and kubectl too if it has them")];
                     for wave in route::waves(rolled.clone()) {
                         let names: Vec<_> = wave.members.iter().map(|member| &member.name).collect();
                         let width = if wave.is_serial { 1 } else { room };

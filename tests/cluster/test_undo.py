@@ -99,7 +99,9 @@ def test_only_the_newest_snapshots_are_kept(lab: Lab) -> None:
 def test_rollback_after_a_roll_undoes_all_of_its_runs_on_the_node(lab: Lab) -> None:
     lab.fresh(EARLIER_PATCH)
     addons = lab.addon_tags()
-    lab.start_roll("--skip-patch-drains").wait().succeeded()
+    roll = lab.start_roll("--skip-patch-drains").wait().succeeded()
+    assert "cordoned but not drained" in roll.stdout
+    assert ": drain" not in roll.stderr
     lab.kubewinch("upgrade", "rollback", "--yes").succeeded()
     lab.assert_is_back_at("1.34.0")
     assert lab.addon_tags() == addons
