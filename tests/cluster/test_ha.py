@@ -1,5 +1,6 @@
 """Three control planes with stacked etcd, behind a load balancer."""
 
+import re
 from dataclasses import dataclass, field
 
 import pytest
@@ -26,6 +27,11 @@ class Roll:
 def initial_cluster_flags(lab: Lab) -> dict[str, list[str]]:
     commands = {node: lab.container("etcd", node)["command"] for node in ("cp2", "cp3")}
     return {n: [w for w in words if "--initial-cluster" in w] for n, words in commands.items()}
+
+
+def is_balanced_to(lab: Lab, node: str) -> bool:
+    log = (lab.state / "haproxy.log").read_text()
+    return re.findall(rf"Server api/{node} is (UP|DOWN)", log)[-1:] != ["DOWN"]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +81,8 @@ def test_degraded_etcd_is_refused_naming_the_node(lab: Lab) -> None:
     lab.fresh(HA)
     lab.path("cp3", f"{MANIFESTS}/etcd.yaml").unlink()
     wait_for("cp3's etcd to stop", lambda: not lab.containers("cp3", "etcd"))
+    # Until then a request of the test's own can reach cp3's API server, and hang there.
+    wait_for("the load balancer to drop cp3", lambda: not is_balanced_to(lab, "cp3"))
     # cp3 is left out because its own components now fail and restart.
     with nothing_changes(lab, nodes=["cp1", "cp2"]):
         result = lab.kubewinch(*APPLY, LAB_ETCD)
