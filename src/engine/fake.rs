@@ -32,6 +32,8 @@ pub struct FakeMachine {
     pub calls_left: Cell<usize>,
     /// The other etcd members' states.
     pub peers: RefCell<Vec<EtcdMember>>,
+    /// No etcd member answers the request for the member list.
+    pub member_list_fails: Cell<bool>,
     /// This kubelet ignores changed manifests until it is restarted.
     pub is_deaf: Cell<bool>,
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
@@ -59,6 +61,7 @@ impl FakeMachine {
             leader,
             pods: <_>::default(),
             peers: <_>::default(),
+            member_list_fails: <_>::default(),
             is_deaf: <_>::default(),
             is_slow: <_>::default(),
             controllers_return: <_>::default(),
@@ -214,6 +217,9 @@ impl Machine for FakeMachine {
 
     async fn etcd_members(&self, _: &EtcdAccess) -> Result<Vec<EtcdMember>> {
         self.call().await;
+        if self.member_list_fails.get() {
+            return Err(Error::failed("certificate has expired"));
+        }
         let local = match self.running_image(Component::Etcd) {
             Some(image) => member(1, image.rsplit(':').next().unwrap()),
             None => EtcdMember { status: Err("down".into()), ..member(1, "0.0.0") },

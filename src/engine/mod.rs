@@ -27,7 +27,7 @@ use self::journal::{Entry, Journal, Progress, State};
 use self::machine::Machine;
 use crate::api::WriteMode;
 use crate::error::{Error, Result};
-use crate::model::{Component, Step};
+use crate::model::{Component, EtcdAccess, Step};
 use crate::report::{self, Task, count};
 
 /// kubeadm's `upgradeManifests`.
@@ -72,7 +72,7 @@ impl Engine<'_> {
             journal.mark(Progress::Started);
             // A full disk must not keep a broken component from being put back.
             journal.save(disk).or_else(|error| if journal.is_undoing() { Ok(()) } else { Err(error) })?;
-            match self.attempt(&step, label(&step, journal)).await {
+            match self.attempt(&step, label(&step, journal), journal.is_undoing()).await {
                 Ok(()) => journal.mark(Progress::Done),
                 Err(Failure { error, .. }) if journal.is_undoing() => {
                     let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
@@ -113,7 +113,7 @@ impl Engine<'_> {
 
     /// Carries out one step with no journal and no undoing.
     pub async fn perform(&self, step: &Step) -> Result<()> {
-        self.attempt(step, Some(step.describe())).await.map_err(|failure| failure.error)
+        self.attempt(step, Some(step.describe()), false).await.map_err(|failure| failure.error)
     }
 
     /// The controller manager and the scheduler exit when a long outage of the API costs them their leases.
@@ -130,22 +130,25 @@ impl Engine<'_> {
     }
 
     /// A step with no label is mentioned only if it fails or takes long.
-    async fn attempt(&self, step: &Step, label: Option<String>) -> Result<(), Failure> {
+    async fn attempt(&self, step: &Step, label: Option<String>, is_undo: bool) -> Result<(), Failure> {
         let is_told = label.is_some() && step.is_change();
         let task = Task::start(label.unwrap_or_else(|| step.describe()));
-        let outcome = self.carry_out(step, &task).await;
+        let outcome = self.carry_out(step, &task, is_undo).await;
         if outcome.is_err() || is_told || task.seconds() > NOTICEABLE {
             task.finish(outcome.is_ok());
         }
         outcome
     }
 
-    async fn carry_out(&self, step: &Step, task: &Task) -> Result<(), Failure> {
+    async fn carry_out(&self, step: &Step, task: &Task, is_undo: bool) -> Result<(), Failure> {
         let (machine, disk) = (self.machine, self.machine.disk());
         let watcher = watch::Watcher { machine, task, patience: self.patience };
+        // A single member has no quorum to protect, and one that the run has broken must still be put back.
+        let needs_quorum = |etcd: &&EtcdAccess| !(is_undo && etcd.is_only_member());
         match step {
             Step::SwapPods { pods, etcd, drain_millis } => {
-                return swap::run(&watcher, pods, etcd.as_ref(), Duration::from_millis(*drain_millis)).await;
+                let etcd = etcd.as_ref().filter(needs_quorum);
+                return swap::run(&watcher, pods, etcd, Duration::from_millis(*drain_millis)).await;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
             Step::RenewCertificate { leaf, serial, valid_for_seconds } => {

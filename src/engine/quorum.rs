@@ -1,4 +1,4 @@
-//! What must hold before the local etcd member restarts.
+//! The check that must pass before the local etcd member restarts.
 
 use std::time::Duration;
 
@@ -6,44 +6,59 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
 use crate::error::{Error, Result};
-use crate::model::{EtcdAccess, EtcdMember};
+use crate::model::{Component, EtcdAccess, EtcdMember};
 use crate::report;
 
-/// Another member may be finishing an election.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a fault is given to clear, since another member may be finishing an election.
+const TIMEOUT: Duration = Duration::from_secs(5);
 
-/// Proves that the other members can carry on alone, and hands them the lead. No flag skips this.
-pub async fn prepare(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
+/// Proves that the other members keep the quorum without this one, and moves the leader to one of them.
+/// No flag skips this.
+pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
     let began = Instant::now();
     loop {
-        let members = machine.etcd_members(etcd).await.unwrap_or_default();
-        let local = members.iter().find(|member| etcd.is_local(member)).map(|member| &member.status);
-        // A member that is down already costs the quorum nothing more.
-        if local.is_some_and(Result::is_err) {
-            return Ok(());
-        }
-        let faults = faults_of_others(&members, etcd);
-        if faults.is_empty() {
-            let others = members.iter().filter(|member| !member.learner && !etcd.is_local(member));
-            // A member that has been upgraded will not restart again, so the lead need move only once more.
-            let heir = others
-                .filter_map(|member| member.status.as_ref().ok())
-                .max_by_key(|one| (&one.version, one.applied_index));
-            if let Some(heir) = heir.filter(|_| matches!(local, Some(Ok(local)) if local.leader == local.id))
-                && let Err(error) = machine.move_leader(etcd, heir.id).await
-            {
-                report::warn(format!("etcd's leader could not be moved ({error}); it hands over as it stops"));
+        let (fault, hint) = match machine.etcd_members(etcd).await {
+            // Restarting a member that is already down cannot cost the quorum.
+            Ok(members) if members.iter().any(|member| etcd.is_local(member) && member.status.is_err()) => {
+                return Ok(());
             }
-            return Ok(());
-        }
-        if began.elapsed() > PATIENCE {
-            return Err(Error::refused(format!(
-                "restarting this etcd member could cost the quorum: {}",
-                faults.join("; ")
-            ))
-            .hint("bring that member back, or remove it from etcd, and run the same command"));
+            Ok(members) if !members.is_empty() => match faults_of_others(&members, etcd).join("; ") {
+                faults if faults.is_empty() => {
+                    move_leader_away(machine, etcd, &members).await;
+                    return Ok(());
+                }
+                faults => (faults, "bring that member back, or remove it from etcd"),
+            },
+            _ if local_container_is_stopped(machine).await => return Ok(()),
+            unread => {
+                let reason = unread.err().map_or_else(|| "it is empty".to_owned(), |error| error.cause);
+                (format!("the member list cannot be read ({reason})"), "check etcd's health and client certificate")
+            }
+        };
+        if began.elapsed() > TIMEOUT {
+            let cause = format!("[EtcdQuorum] restarting this etcd member could cost the quorum: {fault}");
+            return Err(Error::refused(cause).hint(format!("{hint}, and run the same command")));
         }
         sleep(Duration::from_millis(500)).await;
+    }
+}
+
+/// False if the container runtime does not answer, because the member may then still be running.
+async fn local_container_is_stopped(machine: &dyn Machine) -> bool {
+    let sandboxes = machine.sandboxes(Component::Etcd).await;
+    sandboxes.is_ok_and(|sandboxes| sandboxes.iter().all(|sandbox| sandbox.running().is_none()))
+}
+
+/// Prefers a member that is already upgraded. It will not restart again, so the leader moves only once.
+async fn move_leader_away(machine: &dyn Machine, etcd: &EtcdAccess, members: &[EtcdMember]) {
+    let (local, others): (Vec<_>, Vec<_>) = members.iter().partition(|member| etcd.is_local(member));
+    let is_leader = local.iter().flat_map(|member| &member.status).any(|status| status.leader == status.id);
+    let voters = others.iter().filter(|member| !member.learner).flat_map(|member| &member.status);
+    let next_leader = voters.max_by_key(|status| (&status.version, status.applied_index));
+    if let Some(next_leader) = next_leader.filter(|_| is_leader)
+        && let Err(error) = machine.move_leader(etcd, next_leader.id).await
+    {
+        report::warn(format!("etcd's leader could not be moved ({error}); etcd will move it as the member stops"));
     }
 }
 

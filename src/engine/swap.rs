@@ -60,7 +60,7 @@ pub async fn run(
         }
     }
     if let Some(etcd) = etcd.filter(|_| due.iter().any(|pod| pod.component == Component::Etcd)) {
-        quorum::prepare(watcher.machine, etcd).await?;
+        quorum::ensure_etcd_quorum(watcher.machine, etcd).await?;
     }
     let mut forgiven = Vec::new();
     for pod in pods {

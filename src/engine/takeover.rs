@@ -24,7 +24,7 @@ const DRAIN: Duration = Duration::from_millis(200);
 impl Engine<'_> {
     /// Makes sure that the cluster can do without this node's etcd member for a moment.
     pub async fn excuse_etcd(&self, etcd: &EtcdAccess) -> Result<()> {
-        quorum::prepare(self.machine, etcd).await
+        quorum::ensure_etcd_quorum(self.machine, etcd).await
     }
 
     /// Returns once each component is healthy under the new kubelet.

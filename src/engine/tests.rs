@@ -217,6 +217,27 @@ async fn etcd_restarts_only_beside_healthy_members_and_without_the_lead() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_unreadable_member_list_refuses_a_restart_of_a_running_etcd() {
+    let (machine, mut journal) = start();
+    machine.member_list_fails.set(true);
+    let error = run(&machine, &mut journal).await.unwrap_err();
+    assert!(error.kind == Kind::Refused && error.cause.contains("certificate has expired"), "{error}");
+    assert_eq!(machine.starts(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreadable_member_list_allows_a_restart_of_a_stopped_etcd() {
+    let (machine, journal) = start();
+    let swap = steps_of(&journal).find(|step| !step.swaps().is_empty()).unwrap();
+    let Step::SwapPods { pods, etcd: Some(etcd), .. } = swap else { panic!("the first swap has etcd") };
+    let crashing = pods[0].before.replacen("- --", &format!("- {POISON}\n    - --"), 1);
+    machine.disk().write(Component::Etcd.manifest(), &crashing, 0o600).unwrap();
+    machine.idle();
+    machine.member_list_fails.set(true);
+    assert_eq!(super::quorum::ensure_etcd_quorum(&machine, &etcd).await, Ok(()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_kubelet_that_ignores_a_manifest_is_restarted() {
     let (machine, mut journal) = start();
     machine.is_deaf.set(true);

@@ -174,6 +174,11 @@ impl EtcdAccess {
         std::iter::once(&self.url).chain(&self.peers)
     }
 
+    /// Whether the member list was read before the run, and held no other member.
+    pub fn is_only_member(&self) -> bool {
+        self.version.is_some() && self.peers.is_empty()
+    }
+
     pub fn is_local(&self, member: &EtcdMember) -> bool {
         member.name == self.name
     }
