@@ -42,6 +42,7 @@ struct Owner {
     api_version: String,
     kind: String,
     name: String,
+    controller: bool,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,7 +64,7 @@ impl Pod {
 
     /// Nothing would create it again. A mirror pod is owned by its Node.
     pub fn is_unmanaged(&self) -> bool {
-        self.metadata.owner_references.is_empty() && self.metadata.deletion_timestamp.is_none()
+        !self.metadata.owner_references.iter().any(|owner| owner.controller) && self.metadata.deletion_timestamp.is_none()
     }
 
     fn stays(&self) -> bool {
@@ -155,7 +156,10 @@ impl Drain<'_> {
                     None => Error::refused(cause).hint("add a replica, or loosen the budget"),
                 });
             }
-            pods = live_pods(self.api, Some(node)).await?;
+            // A pod that tolerates the cordon is replaced on this node, and its replacement must be left alone.
+            let listed = live_pods(self.api, Some(node)).await?;
+            let was_here = |pod: &Pod| pods.iter().any(|old| old.metadata.uid == pod.metadata.uid);
+            pods = listed.into_iter().filter(was_here).collect();
         }
         Ok(workloads)
     }
