@@ -64,7 +64,8 @@ impl Pod {
 
     /// Nothing would create it again. A mirror pod is owned by its Node.
     pub fn is_unmanaged(&self) -> bool {
-        !self.metadata.owner_references.iter().any(|owner| owner.controller) && self.metadata.deletion_timestamp.is_none()
+        !self.metadata.owner_references.iter().any(|owner| owner.controller)
+            && self.metadata.deletion_timestamp.is_none()
     }
 
     fn stays(&self) -> bool {

@@ -39,6 +39,14 @@ impl Roll {
             return Err(Error::refused(format!("the cluster runs {served}, which is newer than {target}"))
                 .hint("a roll only goes forward"));
         }
+        if members
+            .iter()
+            .any(|member| member.kubelet.as_ref().is_some_and(|kubelet| kubelet.numbers() > target.numbers()))
+            && served.numbers() > target.numbers()
+        {
+            return Err(Error::refused(format!("{target} is a downgrade from {served}, and kubelets are newer"))
+                .hint("take the kubelets back first"));
+        }
         let expected = self.hops(&served, None).await?;
         let is_involved =
             |member: &&Member| member.control_plane || (member.obstacle().is_none() && self.final_leg().rolls(member));

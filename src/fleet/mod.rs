@@ -96,9 +96,11 @@ fn interrupted() -> Error {
 impl Roll {
     pub async fn run(&self) -> Result<()> {
         let began = Instant::now();
-        let _lock = (!self.options.dry_run).then(|| self.lock_workstation()).transpose()?;
+        let _lock = self.lock_workstation()?;
         let members = self.members().await?;
         if self.options.dry_run {
+            // A dry run stores its inputs where a running roll reads its own.
+            self.claim.check(self.api.get(&lease::object()).await?.as_ref(), jiff::Timestamp::now(), true)?;
             let outcome = self.survey(&members).await;
             self.clean_up(|prepared| prepared.was_clean).await;
             return outcome.map(|_| {
