@@ -7,7 +7,7 @@ use crate::kubeadm::decode::Source;
 use crate::kubeadm::{kubelet_config, meaning};
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
-use crate::pipeline::{Request, Settings, Survey};
+use crate::pipeline::{Discovery, Request, Settings};
 use crate::report::diff::Change;
 use crate::{report, yaml};
 
@@ -15,14 +15,14 @@ use crate::{report, yaml};
 pub const KUBEADM: (&str, &str) = ("kubeadm-config", "ClusterConfiguration");
 pub const KUBELET: (&str, &str) = ("kubelet-config", "kubelet");
 
-pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
+pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     // One after the other, on the connection that is open, is quicker than opening a second.
     for name in [KUBEADM.0, KUBELET.0] {
-        let found = cluster::objects(survey.api()?, [ObjectRef::config_map(name)]).await?;
-        survey.facts.objects.extend(found);
+        let found = cluster::objects(discovery.api()?, [ObjectRef::config_map(name)]).await?;
+        discovery.facts.objects.extend(found);
     }
-    let settings = settings(&survey.facts, survey.request)?;
-    if let Some(node) = survey.facts.node.as_mut().filter(|_| settings.cluster.etcd.external.is_some()) {
+    let settings = settings(&discovery.facts, discovery.request)?;
+    if let Some(node) = discovery.facts.node.as_mut().filter(|_| settings.cluster.etcd.external.is_some()) {
         node.disown_etcd();
     }
     Ok(())

@@ -16,10 +16,10 @@ pub mod upload_config;
 use crate::pipeline::{Phase, Role::*};
 
 pub const ORDER: [Phase; 11] = [
-    Phase::gathers("preflight", |survey| Box::pin(preflight::gather(survey))),
-    Phase::gathers("config-fetch", |survey| Box::pin(config_fetch::gather(survey))),
-    Phase::gathers("node-identity", |survey| Box::pin(node_identity::gather(survey))),
-    Phase::gathers("readiness", |survey| Box::pin(readiness::gather(survey))),
+    Phase::gathers("preflight", |discovery| Box::pin(preflight::gather(discovery))),
+    Phase::gathers("config-fetch", |discovery| Box::pin(config_fetch::gather(discovery))),
+    Phase::gathers("node-identity", |discovery| Box::pin(node_identity::gather(discovery))),
+    Phase::gathers("readiness", |discovery| Box::pin(readiness::gather(discovery))),
     Phase::plans("control-plane", &[], ControlPlane, control_plane::plan),
     Phase::plans("upload-config", &["kubeadm", "kubelet"], FirstControlPlane, upload_config::plan),
     Phase::plans("kubeconfig", &[], ControlPlane, kubeconfig::plan),

@@ -3,18 +3,21 @@
 use serde_json::json;
 
 use crate::error::Result;
-use crate::facts::identity::{self, Clue};
+use crate::facts::identity::{self, NameSource};
 use crate::kubeadm::kubelet_config::CRI_SOCKET_ANNOTATION;
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
-use crate::pipeline::Survey;
+use crate::pipeline::Discovery;
 
-pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
-    let (api, request) = (survey.api()?.clone(), survey.request);
-    let Some(node) = &mut survey.facts.node else { return Ok(()) };
+pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
+    let (api, request) = (discovery.api()?.clone(), discovery.request);
+    let Some(node) = &mut discovery.facts.node else { return Ok(()) };
     let stated = vec![
-        Clue::new("--node-name", request.node_name.as_deref().unwrap_or_default()),
-        Clue::new(format!("nodeRegistration.name in {}", request.file.name), &request.file.init.node_registration.name),
+        NameSource::new("--node-name", request.node_name.as_deref().unwrap_or_default()),
+        NameSource::new(
+            format!("nodeRegistration.name in {}", request.file.name),
+            &request.file.init.node_registration.name,
+        ),
     ];
     let found = identity::resolve(&api, node, stated).await?;
     node.name = found.text("/metadata/name").to_owned();
@@ -25,6 +28,6 @@ pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
     let annotations = socket.map_or(json!({}), |socket| json!({CRI_SOCKET_ANNOTATION: socket}));
     let object =
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": node.name, "annotations": annotations}});
-    survey.facts.objects.insert(ObjectRef::node(&node.name).path(), object);
+    discovery.facts.objects.insert(ObjectRef::node(&node.name).path(), object);
     Ok(())
 }

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::facts::{self, Node};
 use crate::host::{Disk, HostLock, system};
 use crate::model::paths;
-use crate::pipeline::{Command, Survey};
+use crate::pipeline::{Command, Discovery};
 use crate::report::some_of;
 
 pub fn require_root() -> Result<()> {
@@ -22,7 +22,7 @@ pub fn require_root() -> Result<()> {
 }
 
 /// A command that changes the node holds this from before it reads anything.
-pub async fn claim_host(command: &str) -> Result<HostLock> {
+pub async fn lock_host(command: &str) -> Result<HostLock> {
     require_root()?;
     HostLock::take(&Disk::system(), command).await
 }
@@ -36,30 +36,30 @@ pub async fn read_node() -> Result<Node> {
     facts::node::read(&disk).await
 }
 
-pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
-    let request = survey.request;
-    survey.facts.now = Timestamp::now();
+pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
+    let request = discovery.request;
+    discovery.facts.now = Timestamp::now();
     let (node, (api, server_time));
     if request.command == Command::Plan {
-        survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(kubeconfig::of_the_user);
-        let is_here = system::is_root() && is_for_this_node(&survey.kubeconfig);
+        discovery.kubeconfig = request.kubeconfig.clone().unwrap_or_else(kubeconfig::of_the_user);
+        let is_here = system::is_root() && is_for_this_node(&discovery.kubeconfig);
         let read = async { if is_here { read_node().await.map(Some) } else { Ok(None) } };
-        ((api, server_time), node) = tokio::try_join!(greet(&survey.kubeconfig), read)?;
-        survey.facts.node = node.filter(|node| node.control_plane);
+        ((api, server_time), node) = tokio::try_join!(greet(&discovery.kubeconfig), read)?;
+        discovery.facts.node = node.filter(|node| node.control_plane);
     } else {
         if !is_ignored(PRIVILEGED_USER, &request.ignored_checks) {
             require_root()?;
         }
-        let node = survey.facts.node.insert(read_node().await?);
+        let node = discovery.facts.node.insert(read_node().await?);
         let default = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
-        survey.kubeconfig = request.kubeconfig.clone().unwrap_or_else(|| PathBuf::from(default));
-        (api, server_time) = greet(&survey.kubeconfig).await?;
+        discovery.kubeconfig = request.kubeconfig.clone().unwrap_or_else(|| PathBuf::from(default));
+        (api, server_time) = greet(&discovery.kubeconfig).await?;
     }
-    let server_time = server_time.map_err(|error| diagnose(survey, error))?;
-    if let Some((node, time)) = survey.facts.node.as_mut().zip(server_time) {
+    let server_time = server_time.map_err(|error| diagnose(discovery, error))?;
+    if let Some((node, time)) = discovery.facts.node.as_mut().zip(server_time) {
         node.system.clock_offset_seconds = Timestamp::now().duration_since(time).as_secs();
     }
-    survey.api = Some(if request.is_preview() { api.dry_run() } else { api });
+    discovery.api = Some(if request.is_preview() { api.dry_run() } else { api });
     Ok(())
 }
 
@@ -81,11 +81,11 @@ fn is_for_this_node(kubeconfig: &Path) -> bool {
 }
 
 /// Expired certificates show only as a refused connection, so they are looked for in the files.
-fn diagnose(survey: &Survey, error: Error) -> Error {
-    let Some(node) = &survey.facts.node else { return error };
+fn diagnose(discovery: &Discovery, error: Error) -> Error {
+    let Some(node) = &discovery.facts.node else { return error };
     let leaves = node.certificates.leaves.iter().chain(&node.kubelet.credential);
     let expired: Vec<_> =
-        leaves.filter(|state| state.summary.not_after <= survey.facts.now).map(|state| &state.leaf.name).collect();
+        leaves.filter(|state| state.summary.not_after <= discovery.facts.now).map(|state| &state.leaf.name).collect();
     if expired.is_empty() {
         return error;
     }

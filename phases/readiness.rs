@@ -6,10 +6,10 @@ use futures::{StreamExt, stream};
 
 use super::config_fetch;
 use crate::api::{Api, WriteMode};
-use crate::checks::{self, Finding, Severity, Subject};
+use crate::checks::{self, CheckContext, Finding, Severity};
 use crate::engine::{lease, objects};
 use crate::error::Result;
-use crate::facts::node::Interest;
+use crate::facts::node::ExamineOptions;
 use crate::facts::{self, cluster};
 use crate::host::Disk;
 use crate::host::cri::Runtime;
@@ -19,14 +19,14 @@ use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::{kubelet_config, patches, rbac};
 use crate::model::{ObjectRef, paths};
-use crate::pipeline::{Command, Plan, Survey, Upgrade};
+use crate::pipeline::{Command, Discovery, Plan, Upgrade};
 use crate::report::{self, Task, edits};
 use crate::yaml;
 
-pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
-    let (api, request) = (survey.api()?.clone(), survey.request);
-    let settings = config_fetch::settings(&survey.facts, request)?;
-    let sees_cluster = survey.facts.node.as_ref().is_none_or(|node| node.control_plane);
+pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
+    let (api, request) = (discovery.api()?.clone(), discovery.request);
+    let settings = config_fetch::settings(&discovery.facts, request)?;
+    let sees_cluster = discovery.facts.node.as_ref().is_none_or(|node| node.control_plane);
     let horizon = match (&request.version, request.command) {
         (Some(version), _) => version.minor(),
         (None, Command::Plan | Command::Capture) => Release::newest().version.minor(),
@@ -40,13 +40,13 @@ pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
         let grants = if request.plans_grants() { rbac::all() } else { Vec::new() };
         let wanted = addons.chain(others).chain(grants.iter().map(ObjectRef::of));
         if sees_cluster {
-            tokio::try_join!(cluster::objects(&api, wanted), cluster::survey(&api, horizon)).map(Some)
+            tokio::try_join!(cluster::objects(&api, wanted), cluster::read(&api, horizon)).map(Some)
         } else {
             Ok(None)
         }
     };
     let of_node = async {
-        let Some(node) = &mut survey.facts.node else { return Ok(()) };
+        let Some(node) = &mut discovery.facts.node else { return Ok(()) };
         let local = yaml::parse(node.file(paths::KUBELET_CONFIG).unwrap_or_default(), "").unwrap_or_default();
         let patched = request.patches.apply(patches::KUBELET, &settings.kubelet).unwrap_or_default();
         let named = [&local, &patched, &settings.kubelet]
@@ -54,12 +54,13 @@ pub async fn gather(survey: &mut Survey<'_>) -> Result<()> {
             .flat_map(kubelet_config::named_paths)
             .map(|(_, path)| path);
         let paths = named.chain([Path::new(&settings.cluster.certificates_dir).join("ca.key")]).collect();
-        let interest = Interest { kubeconfig: &survey.kubeconfig, backup_folder: &request.backup_folder, paths };
-        facts::node::examine(node, &Disk::system(), interest).await
+        let options =
+            ExamineOptions { kubeconfig: &discovery.kubeconfig, backup_folder: &request.backup_folder, paths };
+        facts::node::examine(node, &Disk::system(), options).await
     };
     if let (Some((objects, cluster)), ()) = tokio::try_join!(of_cluster, of_node)? {
-        survey.facts.objects.extend(objects);
-        survey.facts.cluster = Some(cluster);
+        discovery.facts.objects.extend(objects);
+        discovery.facts.cluster = Some(cluster);
     }
     Ok(())
 }
@@ -74,7 +75,7 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
             found.push(Finding::blocker(checks::LOCAL_EDITS, edits::conflict(&merge.subject, edit), fix));
         }
     }
-    let subject = Subject {
+    let subject = CheckContext {
         facts,
         config: &settings.cluster,
         kubelet_config: &settings.kubelet,
@@ -133,6 +134,6 @@ async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
     let trials = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
     let refusals = futures::future::join_all(trials).await.into_iter().filter_map(Result::err);
     refusals
-        .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "mend or lift what refuses this write"))
+        .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))
         .collect()
 }

@@ -29,7 +29,7 @@ use crate::model::{ObjectRef, Version};
 
 const SELF_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
 /// Before any change, a fault is reported rather than waited out.
-const BRIEF_PATIENCE: Duration = Duration::from_secs(2);
+const SHORT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Api {
@@ -37,7 +37,7 @@ pub struct Api {
     /// Absent when no real server stands behind the transport.
     config: Option<kube::Config>,
     transport: Transport,
-    patience: Duration,
+    retry_timeout: Duration,
     dry_run: Option<DryRunLayer>,
 }
 
@@ -66,7 +66,7 @@ impl Api {
     }
 
     pub fn over(transport: Transport, server: &str) -> Self {
-        Self { server: server.to_owned(), config: None, transport, patience: BRIEF_PATIENCE, dry_run: None }
+        Self { server: server.to_owned(), config: None, transport, retry_timeout: SHORT_RETRY_TIMEOUT, dry_run: None }
     }
 
     /// From here on no write reaches the server.
@@ -75,8 +75,8 @@ impl Api {
     }
 
     /// How long a fault that can pass is retried.
-    pub fn with_patience(&self, patience: Duration) -> Self {
-        Self { patience, ..self.clone() }
+    pub fn with_retry_timeout(&self, retry_timeout: Duration) -> Self {
+        Self { retry_timeout, ..self.clone() }
     }
 
     /// One API server, without the load balancer or a proxy, and with no retries.
@@ -87,7 +87,7 @@ impl Api {
         config.proxy_url = None;
         // Every API server's certificate has this name; not all have every address.
         config.tls_server_name = Some("kubernetes".into());
-        Ok(Self { server, transport: transport::connect(config)?, patience: Duration::ZERO, ..self.clone() })
+        Ok(Self { server, transport: transport::connect(config)?, retry_timeout: Duration::ZERO, ..self.clone() })
     }
 
     /// Tries this node's own server first: a load balancer takes a while to see that it is back.
@@ -106,7 +106,7 @@ impl Api {
     }
 
     async fn call(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.patience)).service(self.transport.clone());
+        let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.retry_timeout)).service(self.transport.clone());
         let answer = match &self.dry_run {
             Some(overlay) => ServiceBuilder::new().layer(overlay).service(retrying).oneshot(request).await,
             None => retrying.oneshot(request).await,
@@ -220,7 +220,7 @@ impl Api {
         let options = json!({"preconditions": {"uid": uid}});
         let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
         let path = format!("{}/eviction", ObjectRef::new("v1", "Pod", namespace, name).path());
-        let response = self.with_patience(Duration::ZERO).send(Method::POST, &path, Some(&eviction)).await?;
+        let response = self.with_retry_timeout(Duration::ZERO).send(Method::POST, &path, Some(&eviction)).await?;
         if response.status().is_success() || [StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&response.status())
         {
             return Ok(());

@@ -17,13 +17,13 @@ const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 pub struct RetryLayer {
-    patience: Duration,
+    retry_timeout: Duration,
 }
 
 impl RetryLayer {
-    /// No attempt starts once `patience` has run out.
-    pub fn new(patience: Duration) -> Self {
-        Self { patience }
+    /// No attempt starts once `retry_timeout` has run out.
+    pub fn new(retry_timeout: Duration) -> Self {
+        Self { retry_timeout }
     }
 }
 
@@ -31,14 +31,14 @@ impl Layer<Transport> for RetryLayer {
     type Service = Retry;
 
     fn layer(&self, inner: Transport) -> Retry {
-        Retry { inner, patience: self.patience }
+        Retry { inner, retry_timeout: self.retry_timeout }
     }
 }
 
 #[derive(Clone)]
 pub struct Retry {
     inner: Transport,
-    patience: Duration,
+    retry_timeout: Duration,
 }
 
 impl Service<Request<Bytes>> for Retry {
@@ -51,7 +51,7 @@ impl Service<Request<Bytes>> for Retry {
     }
 
     fn call(&mut self, request: Request<Bytes>) -> Self::Future {
-        let (inner, deadline) = (self.inner.clone(), Instant::now() + self.patience);
+        let (inner, deadline) = (self.inner.clone(), Instant::now() + self.retry_timeout);
         Box::pin(async move {
             let (mut pause, mut server_is_ready) = (FIRST_PAUSE, false);
             loop {

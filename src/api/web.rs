@@ -99,27 +99,27 @@ async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
 
 /// The certificate that a server presents. The handshake is then broken off.
 pub async fn served_certificate(address: SocketAddr) -> Option<Vec<u8>> {
-    let witness = Arc::new(Witness::default());
+    let recorder = Arc::new(CertificateRecorder::default());
     let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
     let config = builder
         .with_safe_default_protocol_versions()
         .ok()?
         .dangerous()
-        .with_custom_certificate_verifier(witness.clone());
+        .with_custom_certificate_verifier(recorder.clone());
     let connector = tokio_rustls::TlsConnector::from(Arc::new(config.with_no_client_auth()));
     let handshake =
         async { connector.connect(address.ip().into(), tokio::net::TcpStream::connect(address).await?).await };
     let _ = tokio::time::timeout(TIMEOUT, handshake).await;
-    witness.0.get().cloned()
+    recorder.0.get().cloned()
 }
 
 /// Notes the server's certificate and trusts nothing.
 #[derive(Debug, Default)]
-struct Witness(std::sync::OnceLock<Vec<u8>>);
+struct CertificateRecorder(std::sync::OnceLock<Vec<u8>>);
 
 type Verdict<T> = std::result::Result<T, rustls::Error>;
 
-impl ServerCertVerifier for Witness {
+impl ServerCertVerifier for CertificateRecorder {
     fn verify_server_cert(
         &self,
         certificate: &CertificateDer,

@@ -1,11 +1,11 @@
 //! The API server exits at once on an admission plugin that it does not know.
 
-use super::{Findings, Subject, settings};
+use super::{CheckContext, Findings, settings};
 use crate::kubeadm::removals::Setting;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let version = &subject.destination.version;
-    for source in settings::sources(subject) {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let version = &context.destination.version;
+    for source in settings::sources(context) {
         let named = source.entries("enable-admission-plugins").chain(source.entries("disable-admission-plugins"));
         for name in named.filter(|name| Setting::AdmissionPlugin.is_rejected(name, version)) {
             let message =

@@ -2,16 +2,18 @@
 
 use serde_json::Value;
 
-use super::{Findings, Severity, Subject};
-use crate::facts::Gatekeeper;
+use super::{CheckContext, Findings, Severity};
+use crate::facts::AdmissionHook;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Step, selector};
 use crate::report::some_of;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(gatekeepers) = subject.cluster().and_then(|cluster| findings.given(&cluster.admission)) else { return };
-    for gatekeeper in gatekeepers {
-        let objects: Vec<_> = subject.steps.iter().filter_map(|step| judged(subject, gatekeeper, step)).collect();
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(admission_hooks) = context.cluster().and_then(|cluster| findings.given(&cluster.admission)) else {
+        return;
+    };
+    for gatekeeper in admission_hooks {
+        let objects: Vec<_> = context.steps.iter().filter_map(|step| judged(context, gatekeeper, step)).collect();
         let (name, is_certain) = (&gatekeeper.name, gatekeeper.scope.items("/matchConditions").is_empty());
         match &gatekeeper.dead_service {
             _ if objects.is_empty() => {}
@@ -19,7 +21,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
                 format!("{name} would refuse {}: its Service {service} has no ready pod", some_of(objects)),
                 "bring the webhook back, or exempt kube-system from it",
             ),
-            _ if subject.is_preview => findings.add(
+            _ if context.is_preview => findings.add(
                 Severity::Unchecked,
                 format!("{name} will judge {}", some_of(objects)),
                 "none: a real run tries each write before its first change",
@@ -29,7 +31,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     }
 }
 
-fn judged<'a>(subject: &Subject, gatekeeper: &Gatekeeper, step: &'a Step) -> Option<&'a ObjectRef> {
+fn judged<'a>(context: &CheckContext, gatekeeper: &AdmissionHook, step: &'a Step) -> Option<&'a ObjectRef> {
     let Step::PutObject { object, before, after } = step else { return None };
     let group = object.api_version.split_once('/').map_or("", |(group, _)| group);
     let (resource, operation) =
@@ -40,7 +42,7 @@ fn judged<'a>(subject: &Subject, gatekeeper: &Gatekeeper, step: &'a Step) -> Opt
         };
         lists("apiGroups", group) && lists("resources", &resource) && lists("operations", operation)
     };
-    let namespace = subject.facts.object(&ObjectRef::namespace(&object.namespace));
+    let namespace = context.facts.object(&ObjectRef::namespace(&object.namespace));
     let scope = &gatekeeper.scope;
     let is_judged = scope.items("/rules").iter().any(covers)
         && selector::matches(&scope["objectSelector"], &after["metadata"]["labels"])

@@ -1,16 +1,16 @@
 //! The addresses in the manifests must be this host's, and must agree with each other.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::model::Component;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    if let Some(address) = subject.node().and_then(|node| node.system.missing_address) {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    if let Some(address) = context.node().and_then(|node| node.system.missing_address) {
         findings.warn(
             format!("the API server advertises {address}, which no interface of this host has"),
             "nothing, if that address is translated to this host; it stays as it is",
         );
     }
-    let Some((api_server, etcd)) = subject.manifest(Component::ApiServer).zip(subject.manifest(Component::Etcd)) else {
+    let Some((api_server, etcd)) = context.manifest(Component::ApiServer).zip(context.manifest(Component::Etcd)) else {
         return;
     };
     let (dialled, listeners) =

@@ -1,11 +1,11 @@
 //! Certificates and authorities that have run out, or soon will and are not renewed by this run.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::pki::{Renewal, Summary};
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node() else { return };
-    let now = subject.facts.now;
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node() else { return };
+    let now = context.facts.now;
     let mut judge = |name: String, summary: &Summary, is_renewed: bool, fix: &str| {
         let day = summary.not_after.strftime("%F %R UTC");
         if summary.not_after <= now {
@@ -23,7 +23,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         );
     }
     for state in &node.certificates.leaves {
-        let is_renewed = subject.steps.iter().any(|step| step.renews() == Some(&state.leaf));
+        let is_renewed = context.steps.iter().any(|step| step.renews() == Some(&state.leaf));
         let fix = if state.renewal == Renewal::Possible {
             "run `kubewinch certs renew`"
         } else {

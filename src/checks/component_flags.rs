@@ -1,12 +1,12 @@
 //! A component exits at once on a flag that it does not know.
 
-use super::{Findings, Severity, Subject, settings};
+use super::{CheckContext, Findings, Severity, settings};
 use crate::kubeadm::removals::{self, Setting};
 use crate::model::Component;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let version = &subject.destination.version;
-    for source in settings::sources(subject) {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let version = &context.destination.version;
+    for source in settings::sources(context) {
         let setting = Setting::Flag { component: source.component };
         for (name, _) in source.flags.iter().filter(|(name, _)| setting.is_rejected(name, version)) {
             let message =
@@ -14,7 +14,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             findings.add(source.severity, message, source.fix(setting, name, version));
         }
     }
-    if let Some(etcd) = subject.manifest(Component::Etcd).filter(|_| subject.swaps(Component::Etcd))
+    if let Some(etcd) = context.manifest(Component::Etcd).filter(|_| context.swaps(Component::Etcd))
         && let Some(version) = etcd.version()
     {
         for (name, _) in etcd.flags().iter().filter(|(name, _)| removals::etcd_rejects(name, version.series())) {

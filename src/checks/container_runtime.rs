@@ -1,13 +1,13 @@
 //! The runtime must answer, and must be one that coming kubelets work with.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::kubeadm::release::Change;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(system) = subject.node().map(|node| &node.system) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(system) = context.node().map(|node| &node.system) else { return };
     if let Some(fault) = &system.runtime_fault {
         findings.block(fault, "start the container runtime");
-    } else if !system.has_runtime_config && subject.destination.has(Change::RuntimeConfigCall) {
+    } else if !system.has_runtime_config && context.destination.has(Change::RuntimeConfigCall) {
         findings.warn(
             format!(
                 "{} lacks the CRI's RuntimeConfig call, which the kubelet is due to need from 1.38",

@@ -11,7 +11,7 @@ use crate::kubeadm::release::Release;
 use crate::model::{Component, Step, Version, paths};
 use crate::yaml;
 
-pub struct Subject<'a> {
+pub struct CheckContext<'a> {
     pub facts: &'a Facts,
     pub config: &'a crate::kubeadm::cluster_config::ClusterConfig,
     /// The cluster's KubeletConfiguration.
@@ -36,7 +36,7 @@ pub struct Allowances {
     pub pulling: bool,
 }
 
-impl Subject<'_> {
+impl CheckContext<'_> {
     pub fn node(&self) -> Option<&Node> {
         self.facts.node.as_ref()
     }

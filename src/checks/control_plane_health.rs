@@ -1,18 +1,18 @@
 //! A component that is broken beforehand would hide whether its successor works.
 
-use super::{Findings, Severity, Subject};
-use crate::facts::Ailment;
+use super::{CheckContext, Findings, Severity};
+use crate::facts::HealthProblem;
 use crate::model::Component;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node() else { return };
-    for (component, ailment) in &node.ailing {
-        match ailment {
-            Ailment::OtherImage => findings.block(
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node() else { return };
+    for (component, problem) in &node.health_problems {
+        match problem {
+            HealthProblem::OtherImage => findings.block(
                 format!("{component} runs another image than {} names", component.manifest().display()),
                 "look for a second manifest of that pod, and restart the kubelet",
             ),
-            Ailment::Unhealthy(reason) => {
+            HealthProblem::Unhealthy(reason) => {
                 // The other two restart whenever the API has been away, and need a while to return.
                 let severity = if *component <= Component::ApiServer { Severity::Blocker } else { Severity::Warning };
                 findings.add(
@@ -26,7 +26,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     if node.kubelet.running.is_empty() && node.control_plane {
         findings.block("the kubelet is not running, so no manifest would take effect", "see `journalctl -u kubelet`");
     }
-    let others = subject
+    let others = context
         .cluster()
         .into_iter()
         .flat_map(|cluster| &cluster.api_servers)

@@ -1,10 +1,10 @@
 //! Every control plane's Node must be Ready.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::report::some_of;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(nodes) = subject.cluster().and_then(|cluster| findings.given(&cluster.nodes)) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(nodes) = context.cluster().and_then(|cluster| findings.given(&cluster.nodes)) else { return };
     let down: Vec<_> = nodes.iter().filter(|node| node.control_plane && !node.ready).map(|node| &node.name).collect();
     if !down.is_empty() {
         findings.block(

@@ -2,19 +2,19 @@
 
 use indicatif::HumanBytes;
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::model::Step;
 
 const FOR_FILES: u64 = 4 << 20;
 /// The snapshot must not take the last of a disk that etcd may share.
 const MARGIN: u64 = 64 << 20;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node().filter(|_| !subject.steps.is_empty()) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node().filter(|_| !context.steps.is_empty()) else { return };
     let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
     let database = members.filter_map(|member| Some(member.status.as_ref().ok()?.database_bytes)).max().unwrap_or(0);
     for (folder, free) in &node.system.free_bytes {
-        let gets_snapshot = subject
+        let gets_snapshot = context
             .steps
             .iter()
             .any(|step| matches!(step, Step::SnapshotEtcd { directory, .. } if directory == folder));

@@ -1,10 +1,10 @@
 //! A budget that allows no eviction will block the drain that comes before a kubelet's upgrade.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::report::some_of;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(budgets) = subject.cluster().and_then(|cluster| findings.given(&cluster.blocked_budgets)) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(budgets) = context.cluster().and_then(|cluster| findings.given(&cluster.blocked_budgets)) else { return };
     for budget in budgets {
         let pods = some_of(
             budget.pods.iter().filter(|(_, node)| !node.is_empty()).map(|(pod, node)| format!("{pod} on {node}")),
@@ -12,7 +12,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         let pods = if pods.is_empty() { pods } else { format!(" of {pods}") };
         findings.warn(
             format!("PodDisruptionBudget {} allows no eviction{pods}, so a drain would be blocked", budget.name),
-            "add a replica, mend the pods that are not ready, or loosen the budget",
+            "add a replica, fix the pods that are not ready, or loosen the budget",
         );
     }
 }

@@ -1,12 +1,12 @@
 //! Every member of a stacked etcd must be well. Of an external one, a single endpoint must.
 
-use super::{Findings, Severity, Subject};
+use super::{CheckContext, Findings, Severity};
 use crate::model::EtcdMember;
 
 const SLOW_MILLIS: u64 = 1000;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(etcd) = subject.node().and_then(|node| node.etcd.as_ref()) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(etcd) = context.node().and_then(|node| node.etcd.as_ref()) else { return };
     let members = match &etcd.members {
         Ok(members) => members,
         Err(reason) => {
@@ -19,7 +19,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for (member, fault) in faults {
         let has_alarm = member.status.as_ref().is_ok_and(|status| !status.alarms.is_empty());
         let fix = if has_alarm {
-            "mend the cause, then `etcdctl alarm disarm`"
+            "fix the cause, then `etcdctl alarm disarm`"
         } else {
             "bring that member back, or remove it from etcd"
         };

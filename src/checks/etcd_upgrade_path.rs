@@ -1,6 +1,6 @@
 //! etcd's own rules for crossing a minor, judged by the versions that the members report.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::model::{Component, Version};
 use crate::report::some_of;
 
@@ -9,9 +9,9 @@ const FIRST_SAFE_FOR_3_6: (u64, u64, u64) = (3, 5, 20);
 /// The patch that etcd's guide asks for before the next minor. No stock cluster has it.
 const ADVISED: [(u64, u64, u64); 2] = [(3, 5, 32), (3, 6, 11)];
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node().filter(|_| subject.swaps(Component::Etcd)) else { return };
-    let Some(next) = subject.manifest(Component::Etcd).and_then(|etcd| etcd.version()) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node().filter(|_| context.swaps(Component::Etcd)) else { return };
+    let Some(next) = context.manifest(Component::Etcd).and_then(|etcd| etcd.version()) else { return };
     let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
     let reported: Vec<(&str, &Version)> =
         members.filter_map(|one| Some((one.name.as_str(), &one.status.as_ref().ok()?.version))).collect();

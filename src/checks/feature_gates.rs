@@ -1,11 +1,11 @@
 //! A component exits at once on a gate that is gone, or that is locked to the other value.
 
-use super::{Findings, Subject, settings};
+use super::{CheckContext, Findings, settings};
 use crate::kubeadm::removals::{self, Setting};
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let version = &subject.destination.version;
-    for source in settings::sources(subject) {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let version = &context.destination.version;
+    for source in settings::sources(context) {
         for entry in source.entries("feature-gates") {
             let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
             let name = name.trim().trim_start_matches("kube:");

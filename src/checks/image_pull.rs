@@ -1,13 +1,13 @@
 //! A preview lists the images that are not on the node. A real run pulls them before its first change.
 
-use super::{Finding, Findings, IMAGE_PULL, Subject};
+use super::{CheckContext, Finding, Findings, IMAGE_PULL};
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node().filter(|node| subject.is_preview && node.system.runtime_fault.is_none()) else {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node().filter(|node| context.is_preview && node.system.runtime_fault.is_none()) else {
         return;
     };
-    let absent: Vec<_> = subject.images.difference(&node.system.images).map(String::as_str).collect();
-    if !absent.is_empty() && !subject.allow.pulling {
+    let absent: Vec<_> = context.images.difference(&node.system.images).map(String::as_str).collect();
+    if !absent.is_empty() && !context.allow.pulling {
         findings.block(
             format!("pulling is off, and these images are not on the node: {}", absent.join(", ")),
             "import them into the runtime",

@@ -1,12 +1,12 @@
 //! The kubelet's configuration as the run would leave it, which it reads only at its next start.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::kubeadm::kubelet_config;
 use crate::kubeadm::removals::Setting;
 use crate::model::paths;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some((node, config)) = subject.node().zip(subject.node_kubelet_config()) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some((node, config)) = context.node().zip(context.node_kubelet_config()) else { return };
     for (field, path) in kubelet_config::named_paths(&config) {
         if node.missing.contains(&path) {
             findings.block(
@@ -15,7 +15,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             );
         }
     }
-    let version = &subject.destination.version;
+    let version = &context.destination.version;
     let fields = config.as_object().into_iter().flatten().map(|(field, _)| field);
     for field in fields.filter(|field| Setting::KubeletField.is_rejected(field, version)) {
         let nearest = Setting::KubeletField.nearest(field, version);

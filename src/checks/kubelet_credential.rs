@@ -1,11 +1,11 @@
 //! A kubelet whose certificate has run out cannot register again after a restart.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::model::LeafFormat;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(credential) = subject.node().and_then(|node| node.kubelet.credential.as_ref()) else { return };
-    let (summary, now) = (&credential.summary, subject.facts.now);
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(credential) = context.node().and_then(|node| node.kubelet.credential.as_ref()) else { return };
+    let (summary, now) = (&credential.summary, context.facts.now);
     let day = summary.not_after.strftime("%F %R UTC");
     let fix = "on a control plane run `kubewinch certs renew kubelet.conf`; on a worker, join it again";
     if summary.not_after <= now {

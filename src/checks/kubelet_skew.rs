@@ -2,16 +2,16 @@
 
 use std::collections::BTreeMap;
 
-use super::{Findings, Severity, Subject};
+use super::{CheckContext, Findings, Severity};
 use crate::kubeadm::skew::KUBELET_LAG;
 use crate::model::Version;
 use crate::report::some_of;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let target = &subject.target.version;
-    let severity = if subject.allow.force { Severity::Warning } else { Severity::Blocker };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let target = &context.target.version;
+    let severity = if context.allow.force { Severity::Warning } else { Severity::Blocker };
     let mut by_version: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for node in subject.facts.nodes() {
+    for node in context.facts.nodes() {
         by_version.entry(&node.kubelet).or_default().push(&node.name);
     }
     for (reported, nodes) in by_version {
@@ -31,14 +31,14 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
                     "install an older kubelet there",
                 );
             }
-            Ok(kubelet) if kubelet.minor() > subject.running.minor() && subject.running < target => findings.warn(
-                format!("kubelet {kubelet} is ahead of the control plane's {}, on {nodes}", subject.running),
+            Ok(kubelet) if kubelet.minor() > context.running.minor() && context.running < target => findings.warn(
+                format!("kubelet {kubelet} is ahead of the control plane's {}, on {nodes}", context.running),
                 "go on with this upgrade, which catches up; kubelets should follow the control plane",
             ),
             Ok(_) => {}
         }
     }
-    if let Some(installed) = subject.node().and_then(|node| node.kubelet.installed.as_ref())
+    if let Some(installed) = context.node().and_then(|node| node.kubelet.installed.as_ref())
         && installed.minor() > target.minor()
     {
         let message = format!(

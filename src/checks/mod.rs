@@ -7,6 +7,7 @@ mod certificate_expiry;
 mod clock;
 mod component_flags;
 mod container_runtime;
+mod context;
 mod control_plane_health;
 mod control_plane_nodes;
 mod disk_space;
@@ -22,14 +23,13 @@ mod mirror_pods;
 mod removed_apis;
 mod settings;
 mod static_pod_manifest;
-mod subject;
 mod system_verification;
 mod version_skew;
 
 use console::style;
 use serde::{Deserialize, Serialize};
 
-pub use self::subject::{Allowances, Subject};
+pub use self::context::{Allowances, CheckContext};
 use crate::error::{Error, Result};
 use crate::report;
 
@@ -38,7 +38,7 @@ pub const IMAGE_PULL: &str = "ImagePull";
 pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
 pub const LOCAL_EDITS: &str = "LocalEdits";
 
-type Check = fn(&Subject, &mut Findings);
+type Check = fn(&CheckContext, &mut Findings);
 
 const CHECKS: [(&str, Check); 23] = [
     ("VersionSkew", version_skew::check),
@@ -141,11 +141,11 @@ pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
 }
 
 /// Every finding, blockers first. An ignored check's blockers become warnings.
-pub fn run(subject: &Subject, ignored: &[String]) -> Vec<Finding> {
+pub fn run(context: &CheckContext, ignored: &[String]) -> Vec<Finding> {
     let mut all = Vec::new();
     for (name, check) in CHECKS {
         let mut findings = Findings { check: name, found: Vec::new() };
-        check(subject, &mut findings);
+        check(context, &mut findings);
         for mut finding in findings.found {
             if is_ignored(name, ignored) {
                 finding.severity = finding.severity.max(Severity::Warning);

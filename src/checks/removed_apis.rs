@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::{Findings, Severity, Subject};
+use super::{CheckContext, Findings, Severity};
 use crate::facts::usage::Trace;
 use crate::report::some_of;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(cluster) = subject.cluster() else { return };
-    let crossed = subject.running.minor() + 1..=subject.destination.version.minor();
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(cluster) = context.cluster() else { return };
+    let crossed = context.running.minor() + 1..=context.destination.version.minor();
     let mut places: BTreeMap<_, Vec<&str>> = BTreeMap::new();
     for found in cluster.api_uses.iter().filter(|found| crossed.contains(&found.removed_in)) {
         places.entry((found.trace, &found.api, found.removed_in)).or_default().push(&found.place);

@@ -1,6 +1,6 @@
 //! Finds the flags of every component, wherever they are set. Three checks share this.
 
-use super::{Severity, Subject};
+use super::{CheckContext, Severity};
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::kubelet_flags;
 use crate::kubeadm::manifest::container_flags;
@@ -34,18 +34,18 @@ impl Source {
     }
 }
 
-pub fn sources(subject: &Subject) -> Vec<Source> {
+pub fn sources(context: &CheckContext) -> Vec<Source> {
     let mut sources = Vec::new();
     let mut add =
         |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
-    for component in Component::KUBERNETES.into_iter().filter(|_| subject.cluster().is_some()) {
-        let configured: Vec<_> = subject
+    for component in Component::KUBERNETES.into_iter().filter(|_| context.cluster().is_some()) {
+        let configured: Vec<_> = context
             .config
             .extra_args(component)
             .iter()
             .map(|arg| (arg.name.replace('_', "-"), arg.value.clone()))
             .collect();
-        let local = subject.manifest(component).map(|manifest| manifest.flags());
+        let local = context.manifest(component).map(|manifest| manifest.flags());
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
         // A patch or a local edit may have taken a configured flag out again.
         let in_effect = configured.iter().filter(|flag| local.as_ref().is_none_or(|local| local.contains(flag)));
@@ -55,18 +55,18 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
             in_effect.cloned().collect(),
             Severity::Blocker,
         );
-        let present = subject.node().and_then(|node| node.manifest(component).ok()).map(|manifest| manifest.flags());
+        let present = context.node().and_then(|node| node.manifest(component).ok()).map(|manifest| manifest.flags());
         let (in_file, added) =
             own(local.unwrap_or_default()).into_iter().partition(|flag| present.iter().any(|all| all.contains(flag)));
         add(component.name(), component.manifest().display().to_string(), in_file, Severity::Blocker);
         add(component.name(), format!("this run's patches for {component}"), added, Severity::Blocker);
-        for (node, pod) in subject.facts.mirror_pods(component).filter(|(node, _)| !subject.is_here(node)) {
-            if let Some(severity) = subject.other_nodes {
+        for (node, pod) in context.facts.mirror_pods(component).filter(|(node, _)| !context.is_here(node)) {
+            if let Some(severity) = context.other_nodes {
                 add(component.name(), format!("its manifest on {node}"), own(pod.flags()), severity);
             }
         }
     }
-    if let Some(node) = subject.node() {
+    if let Some(node) = context.node() {
         add(
             "kubelet",
             "the kubelet's systemd unit".into(),
@@ -76,20 +76,20 @@ pub fn sources(subject: &Subject) -> Vec<Source> {
         let mut files: Vec<_> = node.kubelet.environment_files.iter().map(|path| path.as_path()).collect();
         files.push(paths::KUBELET_FLAGS.as_ref());
         for path in files {
-            let mut flags = kubelet_flags::parse(subject.file(path).unwrap_or_default());
+            let mut flags = kubelet_flags::parse(context.file(path).unwrap_or_default());
             // The run that reaches that release removes this one.
-            let is_migrated = path.ends_with(paths::KUBELET_FLAGS) && !subject.target.has(Change::NoPauseFlag);
+            let is_migrated = path.ends_with(paths::KUBELET_FLAGS) && !context.target.has(Change::NoPauseFlag);
             flags.retain(|(name, _)| !is_migrated || name != kubelet_flags::PAUSE_IMAGE);
             add("kubelet", path.display().to_string(), flags, Severity::Blocker);
         }
     }
-    match subject.node_kubelet_config() {
+    match context.node_kubelet_config() {
         Some(config) => add("kubelet", paths::KUBELET_CONFIG.into(), gates_of(&config), Severity::Blocker),
-        None => add("kubelet", "ConfigMap kubelet-config".into(), gates_of(subject.kubelet_config), Severity::Blocker),
+        None => add("kubelet", "ConfigMap kubelet-config".into(), gates_of(context.kubelet_config), Severity::Blocker),
     }
     let proxy = Addon::KubeProxy;
     if let Some((workload, config_map)) =
-        subject.facts.object(&proxy.workload()).zip(subject.facts.object(&proxy.config_map()))
+        context.facts.object(&proxy.workload()).zip(context.facts.object(&proxy.config_map()))
     {
         add(proxy.name(), "DaemonSet kube-proxy".into(), container_flags(proxy.container(workload)), Severity::Blocker);
         let config = yaml::parse(config_map["data"]["config.conf"].text(""), "").unwrap_or_default();

@@ -1,12 +1,12 @@
 //! The kubelet runs every file in its manifests folder, so a backup there competes with the original.
 
-use super::{Findings, Subject};
+use super::{CheckContext, Findings};
 use crate::model::json::JsonExt;
 use crate::model::{Component, paths};
 use crate::yaml;
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    let Some(node) = subject.node().filter(|node| node.control_plane) else { return };
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    let Some(node) = context.node().filter(|node| node.control_plane) else { return };
     let is_stray = |path: &std::path::Path| {
         path.starts_with(paths::MANIFESTS) && Component::ALL.iter().all(|one| one.manifest() != path)
     };
@@ -29,7 +29,7 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
             findings.block(message, "give the pod that name again: it is how the pod is found");
         }
     }
-    let config = subject.node_kubelet_config().unwrap_or_default();
+    let config = context.node_kubelet_config().unwrap_or_default();
     let watched = config.text("/staticPodPath");
     if !watched.is_empty() && std::path::Path::new(watched) != std::path::Path::new(paths::MANIFESTS) {
         findings.block(

@@ -1,12 +1,12 @@
 //! The step from what runs to the target, and the distance between control planes.
 
-use super::{Findings, Severity, Subject};
+use super::{CheckContext, Findings, Severity};
 
-pub fn check(subject: &Subject, findings: &mut Findings) {
-    if subject.cluster().is_none() {
+pub fn check(context: &CheckContext, findings: &mut Findings) {
+    if context.cluster().is_none() {
         return;
     }
-    let (running, target, allow) = (subject.running, &subject.target.version, subject.allow);
+    let (running, target, allow) = (context.running, &context.target.version, context.allow);
     let forceable = if allow.force { Severity::Warning } else { Severity::Blocker };
     if target.minor() < running.minor() {
         let fix =
@@ -24,8 +24,8 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         ),
         _ => findings.add(forceable, format!("{target} is a pre-release"), "pass --allow-experimental-upgrades"),
     }
-    for (node, version) in subject.facts.api_server_versions() {
-        if !subject.is_here(node) && version.minor().abs_diff(target.minor()) > 1 {
+    for (node, version) in context.facts.api_server_versions() {
+        if !context.is_here(node) && version.minor().abs_diff(target.minor()) > 1 {
             findings.block(
                 format!("the API server on {node} is at {version}, more than a minor from {target}"),
                 "bring every control plane to one version first, with `kubewinch upgrade node`",

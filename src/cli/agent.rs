@@ -16,7 +16,7 @@ use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::model::{Component, Image, Version};
 use crate::phases::{self, preflight};
-use crate::pipeline::{Command, Survey};
+use crate::pipeline::{Command, Discovery};
 use crate::report::{self, edits};
 
 pub async fn run(role: Agent) -> Result<()> {
@@ -53,8 +53,8 @@ async fn describe(target: Version, hops: &[Version], arguments: Vec<String>) -> 
     (request.command, request.version) = (Command::Check, Some(target));
     request.via = hops.first().cloned();
 
-    let survey = Survey::take(&phases::ORDER, &request).await?;
-    let proposal = Proposal::new(&survey, request.version.as_ref())?;
+    let discovery = Discovery::run(&phases::ORDER, &request).await?;
+    let proposal = Proposal::new(&discovery, request.version.as_ref())?;
     let (installed, mut findings) = programs::find().await;
     let last = Journal::load(&Disk::system())?;
     let is_open = last.as_ref().is_some_and(|last| last.state == State::Open);
@@ -86,7 +86,7 @@ async fn describe(target: Version, hops: &[Version], arguments: Vec<String>) -> 
             .collect(),
         kept_edits: kept.collect(),
         changes_addons: phases::addon::is_pending(&proposal.upgrade, &proposal.plan),
-        control_plane: survey
+        control_plane: discovery
             .facts
             .cluster
             .is_some()

@@ -8,16 +8,16 @@ use crate::api::{Api, WriteMode};
 use crate::checks::{self, Finding};
 use crate::engine::journal::{Journal, NodeAccess, State};
 use crate::engine::machine::ThisMachine;
-use crate::engine::{DEFAULT_PATIENCE, Engine, lease, objects, signals};
+use crate::engine::{DEFAULT_TIMEOUT, Engine, lease, objects, signals};
 use crate::error::{Error, Result};
 use crate::fleet::protocol;
 use crate::host::Disk;
 use crate::model::Version;
 use crate::phases::{self, config_fetch, preflight, readiness};
-use crate::pipeline::{Command, Plan, Request, Survey, Upgrade};
+use crate::pipeline::{Command, Discovery, Plan, Request, Upgrade};
 use crate::report;
 
-/// What a survey leads to.
+/// What a discovery leads to.
 pub struct Proposal<'a> {
     pub upgrade: Upgrade<'a>,
     pub plan: Plan,
@@ -25,9 +25,9 @@ pub struct Proposal<'a> {
 }
 
 impl<'a> Proposal<'a> {
-    pub fn new(survey: &'a Survey, version: Option<&Version>) -> Result<Self> {
-        let settings = config_fetch::settings(&survey.facts, survey.request)?;
-        let upgrade = Upgrade::new(survey.request, &survey.facts, settings, version)?;
+    pub fn new(discovery: &'a Discovery, version: Option<&Version>) -> Result<Self> {
+        let settings = config_fetch::settings(&discovery.facts, discovery.request)?;
+        let upgrade = Upgrade::new(discovery.request, &discovery.facts, settings, version)?;
         let plan = Plan::make(&phases::ORDER, &upgrade)?;
         let findings = readiness::findings(&upgrade, &plan);
         Ok(Self { upgrade, plan, findings })
@@ -43,11 +43,11 @@ pub async fn run(order: Order) -> Result<()> {
         report::copy_status_to(protocol::STATUS);
     }
     let _lock =
-        preflight::claim_host(if request.command == Command::Apply { "upgrade apply" } else { "upgrade node" }).await?;
+        preflight::lock_host(if request.command == Command::Apply { "upgrade apply" } else { "upgrade node" }).await?;
     let has_resumed = recovery::resume(&order).await?;
 
-    let survey = Survey::take(&phases::ORDER, request).await?;
-    let proposal = Proposal::new(&survey, request.version.as_ref())?;
+    let discovery = Discovery::run(&phases::ORDER, request).await?;
+    let proposal = Proposal::new(&discovery, request.version.as_ref())?;
     let Proposal { upgrade, plan, findings } = &proposal;
     // Components are still finding their feet just after a resumed run, which has checked them itself.
     if has_resumed && plan.steps.is_empty() {
@@ -55,7 +55,7 @@ pub async fn run(order: Order) -> Result<()> {
         return Ok(());
     }
     preview::introduce(&proposal);
-    let (facts, api) = (&survey.facts, survey.api()?);
+    let (facts, api) = (&discovery.facts, discovery.api()?);
     if !plan.steps.is_empty() {
         order.claim.check(facts.object(&lease::object()), facts.now, facts.control_plane_is_healthy())?;
     }
@@ -77,33 +77,37 @@ pub async fn run(order: Order) -> Result<()> {
     }
     if facts.cluster.is_some() {
         order.claim.take(api, facts.control_plane_is_healthy()).await?;
-        order.claim.hold(api, carry_out_under_lease(&order, &survey, &proposal)).await?;
+        order.claim.hold(api, carry_out_under_lease(&order, &discovery, &proposal)).await?;
     } else {
-        carry_out(&order, &survey, &proposal).await?;
+        carry_out(&order, &discovery, &proposal).await?;
     }
     report::result(preview::closing(upgrade, began.elapsed()));
     Ok(())
 }
 
-/// Another run may have ended between the survey and the Lease, and a prompt can stand open for hours.
-async fn carry_out_under_lease(order: &Order, survey: &Survey<'_>, shown: &Proposal<'_>) -> Result<()> {
-    if !order.asks_first && (order.claim.inherited || survey.facts.api_server_versions().len() <= 1) {
-        return carry_out(order, survey, shown).await;
+/// Another run may have ended between the discovery and the Lease, and a prompt can stand open for hours.
+async fn carry_out_under_lease(order: &Order, discovery: &Discovery<'_>, shown: &Proposal<'_>) -> Result<()> {
+    if !order.asks_first && (order.claim.inherited || discovery.facts.api_server_versions().len() <= 1) {
+        return carry_out(order, discovery, shown).await;
     }
-    let survey = Survey::take(&phases::ORDER, &order.request).await?;
-    let fresh = Proposal::new(&survey, order.request.version.as_ref())?;
+    let discovery = Discovery::run(&phases::ORDER, &order.request).await?;
+    let fresh = Proposal::new(&discovery, order.request.version.as_ref())?;
     checks::enforce(&fresh.findings)?;
     if order.asks_first && preview::steps(&fresh.plan, true) != preview::steps(&shown.plan, true) {
         return Err(Error::refused("the cluster changed while the question stood open; nothing was changed")
             .hint("run the command again to see the new steps"));
     }
-    carry_out(order, &survey, &fresh).await
+    carry_out(order, &discovery, &fresh).await
 }
 
-async fn carry_out(order: &Order, survey: &Survey<'_>, Proposal { upgrade, plan, .. }: &Proposal<'_>) -> Result<()> {
-    readiness::prepare(upgrade, plan, survey.api()?, order.pull_policy, order.pulls_at_once).await?;
+async fn carry_out(
+    order: &Order,
+    discovery: &Discovery<'_>,
+    Proposal { upgrade, plan, .. }: &Proposal<'_>,
+) -> Result<()> {
+    readiness::prepare(upgrade, plan, discovery.api()?, order.pull_policy, order.pulls_at_once).await?;
     let Some(node) = upgrade.node() else { return Ok(()) };
-    let kubeconfig = std::path::absolute(&survey.kubeconfig).unwrap_or_else(|_| survey.kubeconfig.clone());
+    let kubeconfig = std::path::absolute(&discovery.kubeconfig).unwrap_or_else(|_| discovery.kubeconfig.clone());
     let access = NodeAccess::of(node, kubeconfig);
     let journal =
         Journal::new(access, upgrade.running.version.clone(), upgrade.target.version.clone(), plan.steps.clone());
@@ -122,17 +126,17 @@ async fn carry_out(order: &Order, survey: &Survey<'_>, Proposal { upgrade, plan,
 pub async fn execute(journal: &mut Journal, request: &Request) -> Result<()> {
     signals::defer()?;
     let machine = ThisMachine::new(&journal.node)?;
-    let patience = request.file.upgrade.timeouts.upgrade_manifests.0.unwrap_or(DEFAULT_PATIENCE);
-    Engine { machine: &machine, patience }.run(journal, &signals::stop_requested).await
+    let timeout = request.file.upgrade.timeouts.upgrade_manifests.0.unwrap_or(DEFAULT_TIMEOUT);
+    Engine { machine: &machine, timeout }.run(journal, &signals::stop_requested).await
 }
 
 async fn dry_run(request: &Request) -> Result<()> {
     recovery::mention_unfinished(request);
-    let survey = Survey::take(&phases::ORDER, request).await?;
-    let proposal = Proposal::new(&survey, request.version.as_ref())?;
+    let discovery = Discovery::run(&phases::ORDER, request).await?;
+    let proposal = Proposal::new(&discovery, request.version.as_ref())?;
     preview::introduce(&proposal);
     checks::enforce(&proposal.findings)?;
-    if let Some(api) = &survey.api {
+    if let Some(api) = &discovery.api {
         rehearse_writes(&proposal.plan, api).await?;
     }
     report::result(preview::dry_run(&proposal));

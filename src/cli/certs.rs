@@ -8,7 +8,7 @@ use super::args::shared::Form;
 use crate::api::Api;
 use crate::engine::journal::NodeAccess;
 use crate::engine::machine::ThisMachine;
-use crate::engine::{DEFAULT_PATIENCE, Engine, signals};
+use crate::engine::{DEFAULT_TIMEOUT, Engine, signals};
 use crate::error::{Error, Result};
 use crate::facts::{Facts, Node, cluster};
 use crate::model::{Component, ObjectRef, Step, paths};
@@ -54,7 +54,7 @@ pub async fn check_expiration(form: Form) -> Result<()> {
 }
 
 pub async fn renew(names: &[String]) -> Result<()> {
-    let _lock = preflight::claim_host("certs renew").await?;
+    let _lock = preflight::lock_host("certs renew").await?;
     let (node, now) = (preflight::read_node().await?, Timestamp::now());
     let chosen = choose(&node, names, now)?;
     let valid_for = configured_validity().await.unwrap_or(DEFAULT_VALIDITY);
@@ -69,7 +69,7 @@ pub async fn renew(names: &[String]) -> Result<()> {
 
     signals::defer()?;
     let access = NodeAccess::of(&node, paths::ADMIN_CONF.into());
-    let engine = Engine { machine: &ThisMachine::new(&access)?, patience: DEFAULT_PATIENCE };
+    let engine = Engine { machine: &ThisMachine::new(&access)?, timeout: DEFAULT_TIMEOUT };
     for step in &steps {
         engine.perform(step).await?;
     }
@@ -112,7 +112,7 @@ fn choose<'a>(node: &'a Node, names: &[String], now: Timestamp) -> Result<Vec<&'
 }
 
 async fn configured_validity() -> Option<SignedDuration> {
-    let api = Api::connect(paths::ADMIN_CONF.as_ref()).await.ok()?.with_patience(std::time::Duration::ZERO);
+    let api = Api::connect(paths::ADMIN_CONF.as_ref()).await.ok()?.with_retry_timeout(std::time::Duration::ZERO);
     let wanted = [config_fetch::KUBEADM.0, config_fetch::KUBELET.0].map(ObjectRef::config_map);
     let facts = Facts { objects: cluster::objects(&api, wanted).await.ok()?, ..Facts::default() };
     Some(config_fetch::settings(&facts, &Default::default()).ok()?.cluster.certificate_validity())

@@ -39,7 +39,7 @@ pub async fn run(args: Cluster) -> Result<()> {
         api = api.dry_run();
     } else {
         let is_away = api.time().await.is_err();
-        api = api.with_patience(API_PATIENCE);
+        api = api.with_retry_timeout(API_PATIENCE);
         if is_away {
             crate::report::note(format!(
                 "{} does not answer; waiting up to two minutes, in case it is restarting.",

@@ -13,7 +13,7 @@ use crate::host::Disk;
 use crate::kubeadm::export;
 use crate::kubeadm::merge::Outcome;
 use crate::phases::{self, config_fetch};
-use crate::pipeline::{Command, Plan, Survey};
+use crate::pipeline::{Command, Discovery, Plan};
 use crate::report::diff::Change;
 use crate::{report, yaml};
 
@@ -21,8 +21,8 @@ pub async fn run(args: upgrade::Diff) -> Result<()> {
     let mut request = request::base(Command::Diff, args.version, args.connection, args.generation)?;
     request.capture = args.rehearsal.capture;
     recovery::mention_unfinished(&request);
-    let survey = Survey::take(&phases::ORDER, &request).await?;
-    let Proposal { plan, mut findings, .. } = Proposal::new(&survey, request.version.as_ref())?;
+    let discovery = Discovery::run(&phases::ORDER, &request).await?;
+    let Proposal { plan, mut findings, .. } = Proposal::new(&discovery, request.version.as_ref())?;
     let context =
         args.context_lines.map(usize::from).or(request.file.upgrade.diff.context_lines).unwrap_or(3).min(1 << 16);
     let changes: Vec<_> = plan.steps.iter().flat_map(Change::all_in).collect();
@@ -59,8 +59,8 @@ fn export_patches(plan: &Plan, folder: &Path) -> Result<()> {
 
 pub async fn capture(args: Capture) -> Result<()> {
     let request = request::base(Command::Capture, None, args.connection, Generation::default())?;
-    let survey = Survey::take(&phases::ORDER, &request).await?;
-    capture::save(&survey.facts, &config_fetch::settings(&survey.facts, &request)?.cluster, &args.folder)?;
+    let discovery = Discovery::run(&phases::ORDER, &request).await?;
+    capture::save(&discovery.facts, &config_fetch::settings(&discovery.facts, &request)?.cluster, &args.folder)?;
     report::result(format!(
         "Captured; only root can read it. Rehearse on any copy with:\n  kubewinch upgrade plan --from {}",
         args.folder.display()

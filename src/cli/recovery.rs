@@ -34,10 +34,10 @@ pub fn status(form: Form) -> Result<()> {
         }
         Some(State::Done) => ("done", ""),
         Some(State::Failed) if journal.as_ref().is_some_and(Journal::has_served_a_new_minor) => {
-            ("failed", "The new API server is up. Mend the cause, and run the same upgrade command to finish.")
+            ("failed", "The new API server is up. Fix the cause, and run the same upgrade command to finish.")
         }
         Some(State::Failed) => {
-            ("failed", "Mend the cause and run the same upgrade command, or `kubewinch upgrade rollback`.")
+            ("failed", "Fix the cause and run the same upgrade command, or `kubewinch upgrade rollback`.")
         }
         Some(State::RolledBack) => ("rolled-back", ""),
     };
@@ -102,7 +102,7 @@ pub async fn resume(order: &Order) -> Result<bool> {
     let Some(mut journal) = Journal::load(&disk)?.filter(|journal| journal.state == State::Open) else {
         return Ok(false);
     };
-    if let Some(path) = journal.overtaken_at(&disk) {
+    if let Some(path) = journal.file_changed_by_others(&disk) {
         let cause = Error::failed(format!("given up, because {} has been changed since", path.display()));
         report::warn(format!("the interrupted upgrade to {} is {cause}", journal.to));
         let _ = journal.close(&disk, State::Failed, Some(cause));
@@ -147,12 +147,12 @@ async fn guarded(claim: &Claim, journal: &mut Journal, request: &Request) -> Res
 }
 
 async fn reachable_api(journal: &Journal) -> Option<Api> {
-    let api = ThisMachine::new(&journal.node).ok()?.api().await.ok()?.with_patience(Duration::ZERO);
+    let api = ThisMachine::new(&journal.node).ok()?.api().await.ok()?.with_retry_timeout(Duration::ZERO);
     tokio::time::timeout(Duration::from_secs(2), api.text("/readyz")).await.ok()?.ok().map(|_| api)
 }
 
 pub async fn rollback(args: Rollback) -> Result<()> {
-    let _lock = preflight::claim_host("upgrade rollback").await?;
+    let _lock = preflight::lock_host("upgrade rollback").await?;
     let Some(mut journal) = Journal::load(&Disk::system())?.filter(|journal| journal.state != State::RolledBack) else {
         report::result("Nothing to roll back.");
         return Ok(());
@@ -190,7 +190,7 @@ pub async fn rollback(args: Rollback) -> Result<()> {
     if steps.is_empty() {
         journal.close(&Disk::system(), State::RolledBack, None)?;
     } else {
-        journal.turn_back(steps, None);
+        journal.start_undo(steps, None);
         guarded(&Claim::of_this_host("node"), &mut journal, &Request::default()).await?;
     }
     let kept = journal.steps.iter().any(|entry| entry.progress == Progress::Done && entry.step.renews().is_some());

@@ -13,13 +13,13 @@ use super::machine::Machine;
 use crate::api::Api;
 use crate::api::fake::FakeServer;
 use crate::error::{Error, Result};
-use crate::host::cri::Ending;
+use crate::host::cri::ContainerExit;
 use crate::host::{Disk, Draft};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, Container, ContainerState, EtcdAccess, EtcdMember, EtcdStatus, Sandbox, Version};
 
 /// A container with this flag exits as it starts.
-pub const POISON: &str = "--poison";
+pub const BAD_FLAG: &str = "--poison";
 
 pub struct FakeMachine {
     _root: tempfile::TempDir,
@@ -35,7 +35,7 @@ pub struct FakeMachine {
     /// No etcd member answers the request for the member list.
     pub member_list_fails: Cell<bool>,
     /// This kubelet ignores changed manifests until it is restarted.
-    pub is_deaf: Cell<bool>,
+    pub ignores_manifests: Cell<bool>,
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
     pub is_slow: Cell<bool>,
     pub leader: Cell<u64>,
@@ -62,7 +62,7 @@ impl FakeMachine {
             pods: <_>::default(),
             peers: <_>::default(),
             member_list_fails: <_>::default(),
-            is_deaf: <_>::default(),
+            ignores_manifests: <_>::default(),
             is_slow: <_>::default(),
             controllers_return: <_>::default(),
             parsed: <_>::default(),
@@ -81,8 +81,9 @@ impl FakeMachine {
             let is_held_back = self.controllers_return.get().is_some_and(|time| Instant::now() < time);
             match history.last_mut().filter(|(_, sandbox)| sandbox.ready) {
                 Some((_, sandbox)) if is_held_back && component > Component::ApiServer => end_containers(sandbox),
-                Some((source, sandbox)) if *source == text || self.is_deaf.get() => {
-                    let state = if source.contains(POISON) { ContainerState::Exited } else { ContainerState::Running };
+                Some((source, sandbox)) if *source == text || self.ignores_manifests.get() => {
+                    let state =
+                        if source.contains(BAD_FLAG) { ContainerState::Exited } else { ContainerState::Running };
                     if sandbox.running().is_none() {
                         sandbox
                             .containers
@@ -162,10 +163,10 @@ impl Machine for FakeMachine {
         Ok(container.ends_with(image))
     }
 
-    async fn ending(&self, _: &str) -> Result<Ending> {
+    async fn container_exit(&self, _: &str) -> Result<ContainerExit> {
         let usage = (0..40).map(|line| format!("  --usage-{line}"));
-        let log = std::iter::once(format!("Error: unknown flag: {POISON}")).chain(usage).collect();
-        Ok(Ending { exit_code: 1, reason: "Error".into(), log })
+        let log = std::iter::once(format!("Error: unknown flag: {BAD_FLAG}")).chain(usage).collect();
+        Ok(ContainerExit { exit_code: 1, reason: "Error".into(), log })
     }
 
     async fn stop_container(&self, id: &str, _: Duration) -> Result<()> {
@@ -207,7 +208,7 @@ impl Machine for FakeMachine {
 
     async fn restart_kubelet(&self) -> Result<()> {
         self.call().await;
-        self.is_deaf.set(false);
+        self.ignores_manifests.set(false);
         Ok(())
     }
 

@@ -34,7 +34,7 @@ pub fn same_manifest(component: Component, a: &str, b: &str) -> bool {
 }
 
 /// The first file that is neither as one of these steps expects it nor as one would leave it.
-pub fn first_foreign<'a>(disk: &Disk, steps: impl Iterator<Item = &'a Step> + 'a) -> Option<PathBuf> {
+pub fn first_changed_by_others<'a>(disk: &Disk, steps: impl Iterator<Item = &'a Step> + 'a) -> Option<PathBuf> {
     let mut verdicts: Vec<(PathBuf, bool)> = Vec::new();
     for step in steps.filter(|step| step.is_change()) {
         if let Step::WriteFile { path, before, after } = step {

@@ -150,7 +150,7 @@ impl Journal {
         error.map_or(saved, Err)
     }
 
-    pub fn turn_back(&mut self, steps: Vec<Step>, cause: Option<String>) {
+    pub fn start_undo(&mut self, steps: Vec<Step>, cause: Option<String>) {
         (self.state, self.undo, self.error) = (State::Open, pending(steps), cause);
     }
 
@@ -190,7 +190,7 @@ impl Journal {
     }
 
     /// A file that the rest of the run would replace, and that someone else has changed meanwhile.
-    pub fn overtaken_at(&self, disk: &Disk) -> Option<PathBuf> {
-        super::files::first_foreign(disk, self.unfinished().map(|entry| &entry.step))
+    pub fn file_changed_by_others(&self, disk: &Disk) -> Option<PathBuf> {
+        super::files::first_changed_by_others(disk, self.unfinished().map(|entry| &entry.step))
     }
 }

@@ -85,7 +85,7 @@ impl Claim {
         if self.inherited {
             return work.await;
         }
-        let api = api.with_patience(Duration::from_secs(1));
+        let api = api.with_retry_timeout(Duration::from_secs(1));
         let renew = async {
             loop {
                 tokio::time::sleep(RENEWAL).await;

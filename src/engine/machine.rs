@@ -12,14 +12,14 @@ use super::journal::NodeAccess;
 use crate::api::{Api, web};
 use crate::error::{Error, Result};
 use crate::facts::probe;
-use crate::host::cri::{Ending, Runtime};
+use crate::host::cri::{ContainerExit, Runtime};
 use crate::host::etcd::{self, Etcd};
 use crate::host::{Disk, Draft, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, EtcdMember, Sandbox, Version};
 
 /// Once a change has been made, an API that is away is waited for.
-const WRITE_PATIENCE: Duration = Duration::from_secs(60);
+const WRITE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[async_trait(?Send)]
 pub trait Machine {
@@ -28,7 +28,7 @@ pub trait Machine {
 
     async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>>;
     async fn runs_image(&self, container: &str, image: &str) -> Result<bool>;
-    async fn ending(&self, container: &str) -> Result<Ending>;
+    async fn container_exit(&self, container: &str) -> Result<ContainerExit>;
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
     async fn stop_sandbox(&self, id: &str) -> Result<()>;
     /// The kubelet makes a pod's control group first of all, and removes it last of all.
@@ -65,7 +65,7 @@ impl ThisMachine {
     }
 
     async fn connect(&self) -> Result<Api> {
-        let api = Api::connect(&self.node.kubeconfig).await?.with_patience(WRITE_PATIENCE);
+        let api = Api::connect(&self.node.kubeconfig).await?.with_retry_timeout(WRITE_RETRY_TIMEOUT);
         let manifest = probe::manifest(&self.disk, Component::ApiServer).ok();
         match manifest.and_then(|manifest| manifest.listener()) {
             Some(local) => Ok(api.preferring(&api.direct(local)?)),
@@ -92,8 +92,8 @@ impl Machine for ThisMachine {
         self.runtime.runs_image(container, image).await
     }
 
-    async fn ending(&self, container: &str) -> Result<Ending> {
-        self.runtime.ending(container).await
+    async fn container_exit(&self, container: &str) -> Result<ContainerExit> {
+        self.runtime.container_exit(container).await
     }
 
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {

@@ -10,6 +10,7 @@ pub mod journal;
 pub mod lease;
 pub mod machine;
 pub mod objects;
+mod pod_waiter;
 mod quorum;
 pub mod signals;
 mod swap;
@@ -17,7 +18,6 @@ mod takeover;
 #[cfg(test)]
 mod tests;
 pub mod undo;
-mod watch;
 
 use std::time::Duration;
 
@@ -31,16 +31,16 @@ use crate::model::{Component, EtcdAccess, Step};
 use crate::report::{self, Task, count};
 
 /// kubeadm's `upgradeManifests`.
-pub const DEFAULT_PATIENCE: Duration = Duration::from_secs(300);
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 /// Above the kubelet's third back-off, which is as far as an outage of a minute takes a component.
-const CONTROLLERS_PATIENCE: Duration = Duration::from_secs(60);
+const CONTROLLERS_TIMEOUT: Duration = Duration::from_secs(60);
 /// A wait of fewer seconds gets no line of its own.
 const NOTICEABLE: f64 = 1.0;
 
 pub struct Engine<'a> {
     pub machine: &'a dyn Machine,
     /// How long a component that shows no progress is waited for.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 /// Why a step failed, and the components that it left broken.
@@ -77,15 +77,15 @@ impl Engine<'_> {
                 Err(Failure { error, .. }) if journal.is_undoing() => {
                     let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
                     let error = Error::failed(format!("{earlier}going back failed: {error}"))
-                        .hint("mend the cause, then run `kubewinch upgrade rollback`; docs/recovery.md has more");
+                        .hint("fix the cause, then run `kubewinch upgrade rollback`; docs/recovery.md has more");
                     return journal.close(disk, State::Failed, Some(error));
                 }
                 Err(Failure { error, broken }) => {
                     let Some(inverse) = undo::of_failed(self.machine, &step, &broken).await else {
-                        let error = error.or_hint("mend the cause and run the same command; it goes on from here");
+                        let error = error.or_hint("fix the cause and run the same command; it goes on from here");
                         return journal.close(disk, State::Failed, Some(error));
                     };
-                    journal.turn_back(vec![inverse], Some(error.cause));
+                    journal.start_undo(vec![inverse], Some(error.cause));
                 }
             }
         }
@@ -101,7 +101,7 @@ impl Engine<'_> {
                     ", and its controllers may restart once after the outage"
                 };
                 let hint = format!(
-                    "this node is back on its old {}{besides}; mend the cause and run the same command",
+                    "this node is back on its old {}{besides}; fix the cause and run the same command",
                     names.join(" and ")
                 );
                 journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
@@ -120,8 +120,8 @@ impl Engine<'_> {
     async fn await_controllers(&self) {
         for component in [Component::ControllerManager, Component::Scheduler] {
             let task = Task::start(format!("wait for {component}"));
-            let watcher = watch::Watcher { machine: self.machine, task: &task, patience: CONTROLLERS_PATIENCE };
-            match watcher.verify(component).await {
+            let waiter = pod_waiter::PodWaiter { machine: self.machine, task: &task, timeout: CONTROLLERS_TIMEOUT };
+            match waiter.verify(component).await {
                 Ok(()) if task.seconds() > NOTICEABLE => task.finish(true),
                 Ok(()) => {}
                 Err(error) => report::warn(error),
@@ -142,25 +142,25 @@ impl Engine<'_> {
 
     async fn carry_out(&self, step: &Step, task: &Task, is_undo: bool) -> Result<(), Failure> {
         let (machine, disk) = (self.machine, self.machine.disk());
-        let watcher = watch::Watcher { machine, task, patience: self.patience };
+        let waiter = pod_waiter::PodWaiter { machine, task, timeout: self.timeout };
         // A single member has no quorum to protect, and one that the run has broken must still be put back.
         let needs_quorum = |etcd: &&EtcdAccess| !(is_undo && etcd.is_only_member());
         match step {
             Step::SwapPods { pods, etcd, drain_millis } => {
                 let etcd = etcd.as_ref().filter(needs_quorum);
-                return swap::run(&watcher, pods, etcd, Duration::from_millis(*drain_millis)).await;
+                return swap::run(&waiter, pods, etcd, Duration::from_millis(*drain_millis)).await;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
             Step::RenewCertificate { leaf, serial, valid_for_seconds } => {
                 files::renew(disk, leaf, serial, *valid_for_seconds)?
             }
-            Step::RestartPod { component } => watcher.restart(*component).await?,
-            Step::AwaitCertificate { component, path } => watcher.certificate(*component, path).await?,
+            Step::RestartPod { component } => waiter.restart(*component).await?,
+            Step::AwaitCertificate { component, path } => waiter.certificate(*component, path).await?,
             Step::WriteFile { path, before, after } => files::replace(disk, path, before.as_deref(), after.as_deref())?,
             Step::SetServer { path, after, .. } => files::set_server(disk, path, after)?,
             Step::RestartKubelet => machine.restart_kubelet().await?,
             Step::PutObject { .. } => objects::put(&machine.api().await?, step, WriteMode::Store).await?,
-            Step::Verify { components } => drop(try_join_all(components.iter().map(|one| watcher.verify(*one))).await?),
+            Step::Verify { components } => drop(try_join_all(components.iter().map(|one| waiter.verify(*one))).await?),
         }
         Ok(())
     }

@@ -21,13 +21,13 @@ const NO_SANDBOX: Duration = Duration::from_secs(30);
 const CRASHES: usize = 2;
 const LOG_LINES: usize = 8;
 
-pub struct Watcher<'a> {
+pub struct PodWaiter<'a> {
     pub machine: &'a dyn Machine,
     pub task: &'a Task,
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
-impl Watcher<'_> {
+impl PodWaiter<'_> {
     /// The sandbox that was made from the manifest now on disk.
     async fn current(&self, manifest: &Manifest) -> Result<Option<Sandbox>> {
         let written = self.machine.disk().modified(manifest.component.manifest())?;
@@ -62,16 +62,16 @@ impl Watcher<'_> {
     }
 
     /// Waits for the pod of a manifest that has just been written.
-    pub async fn healthy(&self, component: Component, forgiven: &[String]) -> Result<()> {
+    pub async fn healthy(&self, component: Component, ignored_exits: &[String]) -> Result<()> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
-        self.settle(&manifest, forgiven, async || self.current(&manifest).await).await
+        self.settle(&manifest, ignored_exits, async || self.current(&manifest).await).await
     }
 
     /// Waits for a pod that may be older than its manifest's last write.
-    async fn healthy_in_place(&self, component: Component, forgiven: &[String]) -> Result<()> {
+    async fn healthy_in_place(&self, component: Component, ignored_exits: &[String]) -> Result<()> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
         let newest = async || Ok(self.machine.sandboxes(component).await?.into_iter().rfind(|sandbox| sandbox.ready));
-        self.settle(&manifest, forgiven, newest).await
+        self.settle(&manifest, ignored_exits, newest).await
     }
 
     pub async fn verify(&self, component: Component) -> Result<()> {
@@ -81,11 +81,11 @@ impl Watcher<'_> {
     async fn settle(
         &self,
         manifest: &Manifest,
-        forgiven: &[String],
+        ignored_exits: &[String],
         find: impl AsyncFn() -> Result<Option<Sandbox>>,
     ) -> Result<()> {
         let (component, began) = (manifest.component, Instant::now());
-        let (mut progressed, mut shaken) = (began, false);
+        let (mut progressed, mut has_restarted_kubelet) = (began, false);
         let (mut exits, mut seen) = (Vec::new(), BTreeSet::new());
         loop {
             let sandbox = find().await;
@@ -99,7 +99,7 @@ impl Watcher<'_> {
             };
             for container in sandbox.iter().flatten().flat_map(|sandbox| &sandbox.containers) {
                 if container.state == ContainerState::Exited
-                    && !forgiven.contains(&container.id)
+                    && !ignored_exits.contains(&container.id)
                     && !exits.contains(&container.id)
                 {
                     exits.push(container.id.clone());
@@ -112,14 +112,15 @@ impl Watcher<'_> {
             if seen.insert(state.clone()) {
                 progressed = Instant::now();
             }
-            if progressed.elapsed() > self.patience || began.elapsed() > self.patience * 3 {
+            if progressed.elapsed() > self.timeout || began.elapsed() > self.timeout * 3 {
                 return Err(self.timeout(component, began.elapsed(), &state).await);
             }
-            if matches!(sandbox, Ok(None)) && began.elapsed() > NO_SANDBOX * (1 + 2 * u32::from(shaken)) {
-                if std::mem::replace(&mut shaken, true) {
+            if matches!(sandbox, Ok(None)) && began.elapsed() > NO_SANDBOX * (1 + 2 * u32::from(has_restarted_kubelet))
+            {
+                if std::mem::replace(&mut has_restarted_kubelet, true) {
                     return Err(self.timeout(component, began.elapsed(), &state).await);
                 }
-                self.shake(component).await?;
+                self.restart_stuck_kubelet(component).await?;
             }
             sleep(POLL).await;
         }
@@ -136,7 +137,7 @@ impl Watcher<'_> {
 
     /// A kubelet that has not reached an API server since it started ignores the removal of a
     /// static pod, and so never starts its successor. A fresh one has no such pod to wait for.
-    pub async fn shake(&self, component: Component) -> Result<()> {
+    pub async fn restart_stuck_kubelet(&self, component: Component) -> Result<()> {
         report::warn(format!("the kubelet is not acting on the manifest of {component}; restarting the kubelet"));
         for sandbox in self.machine.sandboxes(component).await?.iter().filter(|sandbox| sandbox.ready) {
             if let Some(container) = sandbox.running() {
@@ -155,7 +156,7 @@ impl Watcher<'_> {
         for container in sandboxes.iter().filter_map(Sandbox::running) {
             self.machine.stop_container(&container.id, GRACE).await?;
         }
-        let forgiven = self.exited(component).await?;
+        let ignored_exits = self.exited(component).await?;
         let stopped = Instant::now();
         while !self.machine.sandboxes(component).await?.iter().any(|sandbox| sandbox.running().is_some()) {
             // A component that has been crashing is held back for up to five minutes, which a new kubelet forgets.
@@ -165,7 +166,7 @@ impl Watcher<'_> {
             }
             sleep(POLL).await;
         }
-        self.healthy_in_place(component, &forgiven).await
+        self.healthy_in_place(component, &ignored_exits).await
     }
 
     pub async fn certificate(&self, component: Component, path: &Path) -> Result<()> {
@@ -185,10 +186,10 @@ impl Watcher<'_> {
     }
 
     async fn crash(&self, component: Component, container: &str) -> Error {
-        let ending = self.machine.ending(container).await.unwrap_or_default();
+        let ending = self.machine.container_exit(container).await.unwrap_or_default();
         let head =
-            format!("{component} keeps exiting (status {}, {}). Its last words:", ending.exit_code, ending.reason);
-        Error::failed(format!("{head}\n{}", report::indent(&last_words(&ending.log), 2)))
+            format!("{component} keeps exiting (status {}, {}). Its last log lines:", ending.exit_code, ending.reason);
+        Error::failed(format!("{head}\n{}", report::indent(&last_log_lines(&ending.log), 2)))
     }
 
     async fn timeout(&self, component: Component, waited: Duration, state: &str) -> Error {
@@ -201,7 +202,7 @@ impl Watcher<'_> {
 }
 
 /// The lines that say why, which a usage text or a stack trace may have pushed far from the end.
-fn last_words(log: &[String]) -> String {
+fn last_log_lines(log: &[String]) -> String {
     // At a higher verbosity a component lists every flag as it starts.
     let log: Vec<_> = log.iter().filter(|line| !line.contains("] FLAG: --")).collect();
     let is_reason = |line: &&String| {

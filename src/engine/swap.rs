@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
-use super::watch::{POLL, Watcher};
+use super::pod_waiter::{POLL, PodWaiter};
 use super::{Failure, quorum};
 use crate::error::Result;
 use crate::facts::probe;
@@ -28,10 +28,10 @@ const TEARDOWN: Duration = Duration::from_secs(10);
 /// The kubelet takes a pod up within moments, unless it has put that pod off.
 const TAKE_UP: Duration = Duration::from_secs(2);
 /// An API server gives up on an absent etcd after 20 s, which is not its own fault.
-const ETCD_EXCUSE: Duration = Duration::from_secs(15);
+const SLOW_ETCD_START: Duration = Duration::from_secs(15);
 
 /// A pod on its way out.
-struct Leaving<'a> {
+struct StoppingPod<'a> {
     pod: &'a PodSwap,
     marker: String,
     old: Vec<Sandbox>,
@@ -42,44 +42,44 @@ struct Leaving<'a> {
 }
 
 pub async fn run(
-    watcher: &Watcher<'_>,
+    waiter: &PodWaiter<'_>,
     pods: &[PodSwap],
     etcd: Option<&EtcdAccess>,
     drain: Duration,
 ) -> Result<(), Failure> {
     let mut due = Vec::new();
     for pod in pods {
-        let text = watcher.machine.disk().require(pod.component.manifest())?;
+        let text = waiter.machine.disk().require(pod.component.manifest())?;
         let is_placed = same_manifest(pod.component, &text, &pod.after);
         if !is_placed && !same_manifest(pod.component, &text, &pod.before) {
             return Err(changed_meanwhile(&pod.component.manifest()).into());
         }
         let etcd_restarts = due.iter().any(|pod: &&PodSwap| pod.component == Component::Etcd);
-        if !is_placed || etcd_restarts || !watcher.is_running(pod.component).await? {
+        if !is_placed || etcd_restarts || !waiter.is_running(pod.component).await? {
             due.push(pod);
         }
     }
     if let Some(etcd) = etcd.filter(|_| due.iter().any(|pod| pod.component == Component::Etcd)) {
-        quorum::ensure_etcd_quorum(watcher.machine, etcd).await?;
+        quorum::ensure_etcd_quorum(waiter.machine, etcd).await?;
     }
-    let mut forgiven = Vec::new();
+    let mut ignored_exits = Vec::new();
     for pod in pods {
-        forgiven.extend(watcher.exited(pod.component).await?);
+        ignored_exits.extend(waiter.exited(pod.component).await?);
     }
     let all = || pods.iter().map(|pod| pod.component).collect();
-    replace(watcher, &due, drain).await.map_err(|error| Failure { error, broken: all() })?;
+    replace(waiter, &due, drain).await.map_err(|error| Failure { error, broken: all() })?;
 
     let (base, rest): (Vec<_>, Vec<_>) = pods.iter().map(|pod| pod.component).partition(|one| *one == Component::Etcd);
     let began = Instant::now();
-    await_all(watcher, &base, &forgiven).await?;
-    if began.elapsed() > ETCD_EXCUSE {
-        forgiven.extend(watcher.exited(Component::ApiServer).await.unwrap_or_default());
+    await_all(waiter, &base, &ignored_exits).await?;
+    if began.elapsed() > SLOW_ETCD_START {
+        ignored_exits.extend(waiter.exited(Component::ApiServer).await.unwrap_or_default());
     }
-    await_all(watcher, &rest, &forgiven).await
+    await_all(waiter, &rest, &ignored_exits).await
 }
 
-async fn await_all(watcher: &Watcher<'_>, components: &[Component], forgiven: &[String]) -> Result<(), Failure> {
-    let outcomes = join_all(components.iter().map(|component| watcher.healthy(*component, forgiven))).await;
+async fn await_all(waiter: &PodWaiter<'_>, components: &[Component], ignored_exits: &[String]) -> Result<(), Failure> {
+    let outcomes = join_all(components.iter().map(|component| waiter.healthy(*component, ignored_exits))).await;
     let failed = components.iter().zip(outcomes).filter_map(|(component, outcome)| Some((*component, outcome.err()?)));
     let (broken, errors): (Vec<_>, Vec<_>) = failed.unzip();
     let merged = errors.into_iter().reduce(|first, second| second.within(first));
@@ -87,43 +87,43 @@ async fn await_all(watcher: &Watcher<'_>, components: &[Component], forgiven: &[
 }
 
 /// The API server stops before the etcd under it, or its requests would hang rather than fail over.
-async fn replace(watcher: &Watcher<'_>, due: &[&PodSwap], drain: Duration) -> Result<()> {
-    let mut leaving = Vec::new();
+async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> Result<()> {
+    let mut stopping = Vec::new();
     for pod in due.iter().rev() {
-        let serving = probe::manifest(watcher.machine.disk(), pod.component)?;
-        let pod = dismiss(watcher, pod).await?;
+        let serving = probe::manifest(waiter.machine.disk(), pod.component)?;
+        let pod = stop_old_pod(waiter, pod).await?;
         if serving.component == Component::ApiServer {
-            end_api_server(watcher, &serving, &pod.old, drain).await;
+            end_api_server(waiter, &serving, &pod.old, drain).await;
         }
-        leaving.push(pod);
+        stopping.push(pod);
     }
     // An API server that listens with no etcd behind it would hang the kubelet's call about etcd's mirror pod.
-    for pod in leaving.iter().rev() {
-        admit(watcher, pod).await?;
+    for pod in stopping.iter().rev() {
+        start_new_pod(waiter, pod).await?;
     }
     Ok(())
 }
 
-async fn dismiss<'a>(watcher: &Watcher<'_>, pod: &'a PodSwap) -> Result<Leaving<'a>> {
-    let (machine, path) = (watcher.machine, pod.component.manifest());
+async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap) -> Result<StoppingPod<'a>> {
+    let (machine, path) = (waiter.machine, pod.component.manifest());
     let mut old = machine.sandboxes(pod.component).await?;
     old.retain(|sandbox| sandbox.ready);
-    let cgroups_are_visible = has_cgroups(watcher, &old);
+    let cgroups_are_visible = has_cgroups(waiter, &old);
     let keep_marker =
         machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
-    watcher.task.status(&format!("stopping {}", pod.component));
-    Ok(Leaving { pod, marker: write_marked(watcher, pod)?, old, cgroups_are_visible, keep_marker })
+    waiter.task.status(&format!("stopping {}", pod.component));
+    Ok(StoppingPod { pod, marker: write_marked(waiter, pod)?, old, cgroups_are_visible, keep_marker })
 }
 
-fn has_cgroups(watcher: &Watcher<'_>, sandboxes: &[Sandbox]) -> bool {
-    let pods = watcher.machine.pods_with_cgroups();
+fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
+    let pods = waiter.machine.pods_with_cgroups();
     sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
 }
 
-fn write_marked(watcher: &Watcher<'_>, pod: &PodSwap) -> Result<String> {
+fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
     let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(pod.component, &pod.after)?.pod);
     interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
-    watcher
+    waiter
         .machine
         .disk()
         .write(pod.component.manifest(), &comments::rewrite(&pod.after, &interim), 0o600)
@@ -131,8 +131,8 @@ fn write_marked(watcher: &Watcher<'_>, pod: &PodSwap) -> Result<String> {
 }
 
 /// An API server with open watches uses its whole grace period, so it is ended once it has drained.
-async fn end_api_server(watcher: &Watcher<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
-    let machine = watcher.machine;
+async fn end_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
+    let machine = waiter.machine;
     let containers: Vec<_> = old.iter().filter_map(Sandbox::running).collect();
     let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
     let deadline = Instant::now() + KUBELET_NOTICE + delay.unsigned_abs();
@@ -143,11 +143,11 @@ async fn end_api_server(watcher: &Watcher<'_>, serving: &Manifest, old: &[Sandbo
     {
         sleep(POLL / 2).await;
     }
-    watcher.task.status("letting requests to the old kube-apiserver finish");
+    waiter.task.status("letting requests to the old kube-apiserver finish");
     for container in containers {
         // A second signal would make it exit at once, so none is sent until the time is up.
         let deadline = Instant::now() + drain;
-        while Instant::now() < deadline && watcher.container_runs(serving.component, &container.id).await {
+        while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await {
             sleep(POLL.min(drain)).await;
         }
         // If this fails, the kubelet still ends it when its grace period is over.
@@ -155,46 +155,46 @@ async fn end_api_server(watcher: &Watcher<'_>, serving: &Manifest, old: &[Sandbo
     }
 }
 
-async fn admit(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
-    let (machine, component) = (watcher.machine, leaving.pod.component);
-    let grace = Manifest::parse(component, &leaving.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
+async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
+    let (machine, component) = (waiter.machine, stopping.pod.component);
+    let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
     let mut deadline = Instant::now() + KUBELET_NOTICE + Duration::from_secs(grace.unwrap_or(30).min(3600));
     let mut stopped_at = None;
     loop {
         // The runtime may be restarting; the deadline covers that.
-        let sandboxes = machine.sandboxes(component).await.unwrap_or_else(|_| leaving.old.clone());
-        if sandboxes.iter().any(|sandbox| sandbox.marker.as_ref() == Some(&leaving.marker)) {
+        let sandboxes = machine.sandboxes(component).await.unwrap_or_else(|_| stopping.old.clone());
+        if sandboxes.iter().any(|sandbox| sandbox.marker.as_ref() == Some(&stopping.marker)) {
             return Ok(());
         }
-        let is_old = |sandbox: &&Sandbox| sandbox.ready && leaving.old.iter().any(|old| old.id == sandbox.id);
+        let is_old = |sandbox: &&Sandbox| sandbox.ready && stopping.old.iter().any(|old| old.id == sandbox.id);
         let standing: Vec<_> = sandboxes.iter().filter(is_old).collect();
         if standing.is_empty() {
             // Where the control groups cannot be seen, the kubelet's next look at its pods must do.
             let waited = stopped_at.get_or_insert_with(Instant::now).elapsed();
-            let is_gone = leaving.cgroups_are_visible && !has_cgroups(watcher, &leaving.old);
-            if is_gone || waited > Duration::from_secs(if leaving.cgroups_are_visible { 4 } else { 1 }) {
+            let is_gone = stopping.cgroups_are_visible && !has_cgroups(waiter, &stopping.old);
+            if is_gone || waited > Duration::from_secs(if stopping.cgroups_are_visible { 4 } else { 1 }) {
                 break;
             }
         } else if Instant::now() > deadline {
-            place(watcher, leaving)?;
-            return watcher.shake(component).await;
+            place(waiter, stopping)?;
+            return waiter.restart_stuck_kubelet(component).await;
         } else if standing.iter().all(|sandbox| sandbox.running().is_none()) {
             deadline = deadline.min(Instant::now() + TEARDOWN);
         }
-        watcher.task.status("waiting for the kubelet to remove the old pods");
+        waiter.task.status("waiting for the kubelet to remove the old pods");
         sleep(POLL / 2).await;
     }
     sleep(POLL / 2).await;
     let before = machine.pods_with_cgroups();
-    place(watcher, leaving)?;
+    place(waiter, stopping)?;
     // On a busy node the kubelet may not have been quite done. Yet another pod is then quicker than its back-off.
     let placed = Instant::now();
-    while leaving.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
-        if watcher.has_pod(component).await {
+    while stopping.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
+        if waiter.has_pod(component).await {
             break;
         }
         if placed.elapsed() > TAKE_UP {
-            write_marked(watcher, leaving.pod)?;
+            write_marked(waiter, stopping.pod)?;
             sleep(POLL * 3).await;
             break;
         }
@@ -203,10 +203,10 @@ async fn admit(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
     Ok(())
 }
 
-fn place(watcher: &Watcher<'_>, leaving: &Leaving<'_>) -> Result<()> {
-    if leaving.keep_marker {
+fn place(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
+    if stopping.keep_marker {
         return Ok(());
     }
-    crate::report::detail(format!("placing the manifest of {}", leaving.pod.component));
-    watcher.machine.disk().write(leaving.pod.component.manifest(), &leaving.pod.after, 0o600)
+    crate::report::detail(format!("placing the manifest of {}", stopping.pod.component));
+    waiter.machine.disk().write(stopping.pod.component.manifest(), &stopping.pod.after, 0o600)
 }

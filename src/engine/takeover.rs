@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures::future::{join_all, try_join_all};
 use tokio::time::{Instant, sleep};
 
-use super::watch::{POLL, Watcher};
+use super::pod_waiter::{POLL, PodWaiter};
 use super::{Engine, quorum};
 use crate::error::Result;
 use crate::model::{Component, EtcdAccess, Sandbox};
@@ -30,7 +30,7 @@ impl Engine<'_> {
     /// Returns once each component is healthy under the new kubelet.
     pub async fn restart_kubelet_under(&self, components: &[Component]) -> Result<()> {
         let (machine, task) = (self.machine, Task::start("restart the kubelet"));
-        let watcher = Watcher { machine, task: &task, patience: self.patience };
+        let waiter = PodWaiter { machine, task: &task, timeout: self.timeout };
         let standing = async || {
             let all = try_join_all(components.iter().map(|component| machine.sandboxes(*component)))
                 .await
@@ -61,7 +61,7 @@ impl Engine<'_> {
         };
         tokio::join!(restart, make_way).0?;
         for component in components {
-            watcher.verify(*component).await?;
+            waiter.verify(*component).await?;
         }
         Ok(())
     }

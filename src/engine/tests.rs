@@ -3,10 +3,10 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::fake::{FakeMachine, POISON, member};
+use super::fake::{BAD_FLAG, FakeMachine, member};
 use super::journal::{Journal, Progress, State};
 use super::machine::Machine;
-use super::{DEFAULT_PATIENCE, Engine, undo};
+use super::{DEFAULT_TIMEOUT, Engine, undo};
 use crate::api::fake::FakeServer;
 use crate::error::{Kind, Result};
 use crate::kubeadm::manifest::Manifest;
@@ -35,7 +35,7 @@ fn start() -> (FakeMachine, Journal) {
 }
 
 async fn run(machine: &FakeMachine, journal: &mut Journal) -> Result<()> {
-    Engine { machine, patience: DEFAULT_PATIENCE }.run(journal, &|| false).await
+    Engine { machine, timeout: DEFAULT_TIMEOUT }.run(journal, &|| false).await
 }
 
 /// Runs until the process dies at its nth call, and gives the journal that it leaves, if it did die.
@@ -46,11 +46,11 @@ async fn killed_at(calls: usize, machine: &FakeMachine, mut journal: Journal) ->
     outcome.is_err().then(|| Journal::load(machine.disk()).unwrap().unwrap())
 }
 
-fn poison(journal: &mut Journal, component: Component) {
+fn make_crash(journal: &mut Journal, component: Component) {
     for entry in &mut journal.steps {
         if let Step::SwapPods { pods, .. } = &mut entry.step {
             for pod in pods.iter_mut().filter(|pod| pod.component == component) {
-                pod.after = pod.after.replacen("- --", &format!("- {POISON}\n    - --"), 1);
+                pod.after = pod.after.replacen("- --", &format!("- {BAD_FLAG}\n    - --"), 1);
             }
         }
     }
@@ -100,7 +100,7 @@ async fn killed_at_any_call_the_node_serves_and_a_rerun_finishes() {
         let (machine, journal) = start();
         let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 40) };
         assert!(!tags(&machine).contains(&String::new()), "after {calls} calls");
-        assert_eq!(left.overtaken_at(machine.disk()), None);
+        assert_eq!(left.file_changed_by_others(machine.disk()), None);
         run(&machine, &mut left).await.unwrap();
         assert_all_done(&machine, steps_of(&left));
     }
@@ -111,7 +111,7 @@ async fn stopped_between_any_two_steps_a_rerun_finishes() {
     for stop_before in 0..start().1.steps.len() {
         let ((machine, mut journal), asked) = (start(), Cell::new(0));
         let stop = || asked.replace(asked.get() + 1) == stop_before;
-        let engine = Engine { machine: &machine, patience: DEFAULT_PATIENCE };
+        let engine = Engine { machine: &machine, timeout: DEFAULT_TIMEOUT };
         assert!(engine.run(&mut journal, &stop).await.unwrap_err().cause.starts_with("interrupted"));
         let mut left = Journal::load(machine.disk()).unwrap().unwrap();
         assert_eq!(left.steps.iter().filter(|entry| entry.progress == Progress::Done).count(), stop_before);
@@ -123,7 +123,7 @@ async fn stopped_between_any_two_steps_a_rerun_finishes() {
 #[tokio::test(start_paused = true)]
 async fn a_step_that_is_run_twice_does_nothing_the_second_time() {
     let (machine, journal) = start();
-    let engine = Engine { machine: &machine, patience: DEFAULT_PATIENCE };
+    let engine = Engine { machine: &machine, timeout: DEFAULT_TIMEOUT };
     for step in steps_of(&journal) {
         engine.perform(&step).await.unwrap();
         let before = (machine.starts(), machine.server.writes());
@@ -138,7 +138,7 @@ async fn a_crashing_api_server_is_put_back_wherever_the_run_is_killed() {
     for calls in (0..).step_by(4) {
         let (machine, mut journal) = start();
         machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.5.21")]);
-        poison(&mut journal, Component::ApiServer);
+        make_crash(&mut journal, Component::ApiServer);
         let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 20, "{calls}") };
         let error = run(&machine, &mut left).await.unwrap_err();
         assert!(error.cause.contains("Error: unknown flag: --poison"), "{error}");
@@ -151,7 +151,7 @@ async fn a_crashing_api_server_is_put_back_wherever_the_run_is_killed() {
 async fn an_undoing_ends_only_once_the_controllers_have_got_over_the_outage() {
     let (machine, mut journal) = start();
     machine.controllers_return.set(Some(tokio::time::Instant::now() + Duration::from_secs(40)));
-    poison(&mut journal, Component::ApiServer);
+    make_crash(&mut journal, Component::ApiServer);
     run(&machine, &mut journal).await.unwrap_err();
     assert_eq!(tags(&machine)[1..], ["v1.33.4"; 3]);
 }
@@ -161,7 +161,7 @@ async fn the_last_etcd_member_to_cross_a_minor_stays() {
     for peers in [vec![], vec![member(2, "3.6.5"), member(3, "3.6.5")]] {
         let (machine, mut journal) = start();
         machine.peers.replace(peers);
-        poison(&mut journal, Component::ApiServer);
+        make_crash(&mut journal, Component::ApiServer);
         run(&machine, &mut journal).await.unwrap_err();
         assert_eq!(tags(&machine), ["3.6.5-0", "v1.33.4", "v1.33.4", "v1.33.4"]);
     }
@@ -170,7 +170,7 @@ async fn the_last_etcd_member_to_cross_a_minor_stays() {
 #[tokio::test(start_paused = true)]
 async fn past_the_commit_point_only_the_failing_component_goes_back() {
     let (machine, mut journal) = start();
-    poison(&mut journal, Component::Scheduler);
+    make_crash(&mut journal, Component::Scheduler);
     run(&machine, &mut journal).await.unwrap_err();
     assert_eq!(tags(&machine), ["3.6.5-0", "v1.34.3", "v1.34.3", "v1.33.4"]);
 
@@ -230,7 +230,7 @@ async fn an_unreadable_member_list_allows_a_restart_of_a_stopped_etcd() {
     let (machine, journal) = start();
     let swap = steps_of(&journal).find(|step| !step.swaps().is_empty()).unwrap();
     let Step::SwapPods { pods, etcd: Some(etcd), .. } = swap else { panic!("the first swap has etcd") };
-    let crashing = pods[0].before.replacen("- --", &format!("- {POISON}\n    - --"), 1);
+    let crashing = pods[0].before.replacen("- --", &format!("- {BAD_FLAG}\n    - --"), 1);
     machine.disk().write(Component::Etcd.manifest(), &crashing, 0o600).unwrap();
     machine.idle();
     machine.member_list_fails.set(true);
@@ -240,7 +240,7 @@ async fn an_unreadable_member_list_allows_a_restart_of_a_stopped_etcd() {
 #[tokio::test(start_paused = true)]
 async fn a_kubelet_that_ignores_a_manifest_is_restarted() {
     let (machine, mut journal) = start();
-    machine.is_deaf.set(true);
+    machine.ignores_manifests.set(true);
     run(&machine, &mut journal).await.unwrap();
     assert_all_done(&machine, steps_of(&journal));
 }
@@ -256,7 +256,7 @@ async fn a_rollback_restores_everything_unless_a_file_has_changed_since() {
     assert!(undo::of_run(&machine, &journal).await.unwrap_err().cause.starts_with(paths::KUBELET_CONFIG));
     machine.disk().write(paths::KUBELET_CONFIG, &written, 0o644).unwrap();
 
-    journal.turn_back(undo::of_run(&machine, &journal).await.unwrap(), None);
+    journal.start_undo(undo::of_run(&machine, &journal).await.unwrap(), None);
     run(&machine, &mut journal).await.unwrap();
     assert_eq!(journal.state, State::RolledBack);
     assert_all_done(&machine, steps_of(&journal).filter_map(|step| step.inverse()));

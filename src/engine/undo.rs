@@ -26,7 +26,7 @@ pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step
             steps.extend(spare_etcd(machine, inverse).await);
         }
     }
-    if let Some(path) = files::first_foreign(machine.disk(), steps.iter()) {
+    if let Some(path) = files::first_changed_by_others(machine.disk(), steps.iter()) {
         return Err(Error::refused(format!(
             "{} has changed since the run, and a rollback would lose that",
             path.display()

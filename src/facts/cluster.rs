@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use super::{ApiServer, Budget, Cluster, Gatekeeper, MirrorPod, NodeSummary, known, usage};
+use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, NodeSummary, known, usage};
 use crate::api::Api;
 use crate::error::Result;
 use crate::kubeadm::manifest::Manifest;
@@ -34,17 +34,17 @@ pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> 
 }
 
 /// `horizon` is the newest minor whose removals matter.
-pub async fn survey(api: &Api, horizon: u64) -> Result<Cluster> {
+pub async fn read(api: &Api, horizon: u64) -> Result<Cluster> {
     let version = api.version().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
         let addresses = api_addresses(pods.as_deref().unwrap_or_default());
         let (servers, uses) =
-            tokio::join!(api_servers(api, &addresses), usage::survey(api, &addresses, version.minor() + 1..=horizon));
+            tokio::join!(api_servers(api, &addresses), usage::read(api, &addresses, version.minor() + 1..=horizon));
         (pods, servers, uses)
     };
     let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, admission, budgets) =
-        tokio::join!(control_plane, nodes(api), gatekeepers(api), blocked_budgets(api));
+        tokio::join!(control_plane, nodes(api), admission_hooks(api), blocked_budgets(api));
     let nodes = nodes.map(|nodes| nodes.iter().map(ListedNode::summary).collect());
     let (nodes, pods, admission, blocked_budgets) = (known(nodes), known(pods), known(admission), known(budgets));
     Ok(Cluster { version, nodes, pods, api_servers, api_uses, api_uses_unread, admission, blocked_budgets })
@@ -171,7 +171,7 @@ async fn api_servers(api: &Api, addresses: &[(String, SocketAddr)]) -> Vec<ApiSe
     join_all(addresses.iter().map(ask)).await
 }
 
-async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
+async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
     let list = async |kind: &str| api.list::<Value>(&format!("{ADMISSION}/{kind}"), &[]).await;
     let (validating, mutating, policies) = tokio::join!(
         list("validatingwebhookconfigurations"),
@@ -183,7 +183,7 @@ async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
     let describe = async |(owner, hook): (&Value, &Value)| {
         let service = &hook["clientConfig"]["service"];
         let is_dead = service.is_object() && has_endpoints(api, service).await == Ok(false);
-        Gatekeeper {
+        AdmissionHook {
             name: format!("webhook {} of {}", hook.text("/name"), owner.text("/metadata/name")),
             scope: ["rules", "namespaceSelector", "objectSelector", "matchConditions"]
                 .map(|key| (key, hook[key].clone()))
@@ -198,7 +198,7 @@ async fn gatekeepers(api: &Api) -> Result<Vec<Gatekeeper>> {
 }
 
 /// Kubernetes 1.29 does not serve these.
-async fn denying_policies(api: &Api) -> Result<Vec<Gatekeeper>> {
+async fn denying_policies(api: &Api) -> Result<Vec<AdmissionHook>> {
     let mut found = Vec::new();
     for binding in api.list::<Value>(&format!("{ADMISSION}/validatingadmissionpolicybindings"), &[]).await? {
         let name = binding.text("/spec/policyName");
@@ -210,7 +210,7 @@ async fn denying_policies(api: &Api) -> Result<Vec<Gatekeeper>> {
             let rules = scope.drop_key("", "resourceRules").unwrap_or_default();
             scope.fill_from(&json!({"rules": rules}));
             scope.fill_from(&binding["spec"]["matchResources"]);
-            found.push(Gatekeeper { name: format!("policy {name}"), scope, dead_service: None });
+            found.push(AdmissionHook { name: format!("policy {name}"), scope, dead_service: None });
         }
     }
     Ok(found)

@@ -20,12 +20,12 @@ const DEFAULT_SOCKET: &str = "unix:///run/containerd/containerd.sock";
 
 /// A name, and where it came from.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Clue {
+pub struct NameSource {
     pub source: String,
     pub name: String,
 }
 
-impl Clue {
+impl NameSource {
     pub fn new(source: impl Into<String>, name: &str) -> Self {
         Self { source: source.into(), name: name.trim().to_lowercase() }
     }
@@ -51,62 +51,65 @@ pub fn cri_socket(node: &Node) -> String {
     if socket.contains("://") { socket } else { format!("unix://{socket}") }
 }
 
-fn certificate_clue(node: &Node) -> Option<Clue> {
+fn name_from_certificate(node: &Node) -> Option<NameSource> {
     let name = node.kubelet.credential.as_ref()?.summary.common_name.strip_prefix(NODE_USER)?;
-    Some(Clue::new("the kubelet's client certificate", name))
+    Some(NameSource::new("the kubelet's client certificate", name))
 }
 
-fn override_clue(node: &Node) -> Option<Clue> {
-    Some(Clue::new("the kubelet's --hostname-override", &kubelet_flag(node, "hostname-override")?))
+fn name_from_override(node: &Node) -> Option<NameSource> {
+    Some(NameSource::new("the kubelet's --hostname-override", &kubelet_flag(node, "hostname-override")?))
 }
 
 /// The name for when no API can be asked.
 pub fn local_name(node: &Node) -> String {
-    certificate_clue(node).or_else(|| override_clue(node)).map_or_else(system::host_name, |clue| clue.name)
+    name_from_certificate(node)
+        .or_else(|| name_from_override(node))
+        .map_or_else(system::host_name, |source| source.name)
 }
 
 /// Finds the Node. `stated` are the names that the operator gave.
-pub async fn resolve(api: &Api, node: &Node, stated: Vec<Clue>) -> Result<Value> {
-    let mut clues: Vec<_> = reviewed().await.or_else(|| certificate_clue(node)).into_iter().chain(stated).collect();
-    clues.extend(override_clue(node));
-    clues.retain(|clue| !clue.name.is_empty());
-    if clues.iter().any(|clue| clue.name != clues[0].name) {
-        return Err(Error::invalid(format!("these names for this node contradict each other:{}", listed(&clues)))
+pub async fn resolve(api: &Api, node: &Node, stated: Vec<NameSource>) -> Result<Value> {
+    let mut sources: Vec<_> =
+        reviewed().await.or_else(|| name_from_certificate(node)).into_iter().chain(stated).collect();
+    sources.extend(name_from_override(node));
+    sources.retain(|source| !source.name.is_empty());
+    if sources.iter().any(|source| source.name != sources[0].name) {
+        return Err(Error::invalid(format!("these names for this node contradict each other:{}", listed(&sources)))
             .hint("remove the wrong one; none is needed, since the kubelet's credential names the node"));
     }
-    if clues.is_empty() {
-        clues.extend(matching_status(api).await);
+    if sources.is_empty() {
+        sources.extend(matching_status(api).await);
     }
-    clues.push(Clue::new("the host name", &system::host_name()));
-    let (name, lookup) = (&clues[0].name, ObjectRef::node(&clues[0].name));
+    sources.push(NameSource::new("the host name", &system::host_name()));
+    let (name, lookup) = (&sources[0].name, ObjectRef::node(&sources[0].name));
     let cause = match api.get(&lookup).await {
         Ok(Some(found)) => return Ok(found),
         Ok(None) => format!("there is no Node named {name}"),
         Err(error) => error.cause,
     };
-    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", listed(&clues)))
+    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", listed(&sources)))
         .hint("compare with `kubectl get nodes`; if the Node was deleted, restart the kubelet to register it again"))
 }
 
-fn listed(clues: &[Clue]) -> String {
-    clues.iter().map(|clue| format!("\n  {}: {}", clue.source, clue.name)).collect()
+fn listed(sources: &[NameSource]) -> String {
+    sources.iter().map(|source| format!("\n  {}: {}", source.source, source.name)).collect()
 }
 
-async fn reviewed() -> Option<Clue> {
-    let api = Api::connect(Path::new(paths::KUBELET_CONF)).await.ok()?.with_patience(Duration::ZERO);
+async fn reviewed() -> Option<NameSource> {
+    let api = Api::connect(Path::new(paths::KUBELET_CONF)).await.ok()?.with_retry_timeout(Duration::ZERO);
     let user = tokio::time::timeout(Duration::from_secs(2), api.user_name()).await.ok()?.ok()?;
-    Some(Clue::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
+    Some(NameSource::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
 }
 
 /// Cloned machines share an id and NAT hides addresses, so only a unique match counts.
-async fn matching_status(api: &Api) -> Option<Clue> {
+async fn matching_status(api: &Api) -> Option<NameSource> {
     let nodes: Vec<Value> = api.list("/api/v1/nodes", &[]).await.ok()?;
     let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes
         .iter()
         .filter(|node| is_this(node))
         .collect::<Vec<_>>()[..]
     {
-        [node] => Some(Clue::new(source, node.text("/metadata/name"))),
+        [node] => Some(NameSource::new(source, node.text("/metadata/name"))),
         _ => None,
     };
     let id = system::machine_id();

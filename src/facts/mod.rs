@@ -53,7 +53,7 @@ pub struct Cluster {
     pub api_uses: Vec<usage::ApiUse>,
     /// The sources of `api_uses` that could not be read.
     pub api_uses_unread: Vec<String>,
-    pub admission: Known<Vec<Gatekeeper>>,
+    pub admission: Known<Vec<AdmissionHook>>,
     pub blocked_budgets: Known<Vec<Budget>>,
 }
 
@@ -84,7 +84,7 @@ pub struct ApiServer {
 /// An admission webhook or policy that refuses a write when it fails.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Gatekeeper {
+pub struct AdmissionHook {
     pub name: String,
     /// Its `rules`, `namespaceSelector`, `objectSelector` and `matchConditions`.
     pub scope: Value,
@@ -114,7 +114,8 @@ pub struct Node {
     pub certificates: Inventory,
     pub system: System,
     /// What is wrong with each component that is not well.
-    pub ailing: BTreeMap<Component, Ailment>,
+    #[serde(rename = "ailing")]
+    pub health_problems: BTreeMap<Component, HealthProblem>,
     pub etcd: Option<Etcd>,
 }
 
@@ -153,7 +154,7 @@ pub struct System {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Ailment {
+pub enum HealthProblem {
     Unhealthy(String),
     /// It runs, from something other than its manifest.
     OtherImage,

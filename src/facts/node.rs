@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::{Ailment, Etcd, Kubelet, Node, System, identity, known, probe};
+use super::{Etcd, HealthProblem, Kubelet, Node, System, identity, known, probe};
 use crate::api::kubeconfig::Document;
 use crate::error::Result;
 use crate::host::cri::Runtime;
@@ -65,23 +65,23 @@ fn certificates_folder(node: &Node) -> PathBuf {
 }
 
 /// What to look at beyond the usual.
-pub struct Interest<'a> {
+pub struct ExamineOptions<'a> {
     pub kubeconfig: &'a Path,
     pub backup_folder: &'a Path,
     pub paths: Vec<PathBuf>,
 }
 
 /// Adds what the runtime, the components and etcd say.
-pub async fn examine(node: &mut Node, disk: &Disk, interest: Interest<'_>) -> Result<()> {
+pub async fn examine(node: &mut Node, disk: &Disk, options: ExamineOptions<'_>) -> Result<()> {
     let runtime = Runtime::at(&node.cri_socket)?;
-    let (system, ailing, etcd) = tokio::join!(
-        system_of(node, disk, &runtime, interest.backup_folder),
-        ailments(node, &runtime, interest.kubeconfig),
+    let (system, health_problems, etcd) = tokio::join!(
+        system_of(node, disk, &runtime, options.backup_folder),
+        health_problems(node, &runtime, options.kubeconfig),
         etcd_of(node),
     );
-    (node.system, node.ailing, node.etcd) = (system, ailing, etcd);
+    (node.system, node.health_problems, node.etcd) = (system, health_problems, etcd);
     node.missing =
-        CA_FOLDERS.iter().map(PathBuf::from).chain(interest.paths).filter(|path| !disk.exists(path)).collect();
+        CA_FOLDERS.iter().map(PathBuf::from).chain(options.paths).filter(|path| !disk.exists(path)).collect();
     Ok(())
 }
 
@@ -113,15 +113,17 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
     }
 }
 
-async fn ailments(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> BTreeMap<Component, Ailment> {
+async fn health_problems(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> BTreeMap<Component, HealthProblem> {
     let examine = async |manifest: Manifest| {
         let sandboxes = runtime.sandboxes(manifest.component, &node.name).await.ok()?;
-        let ailment = match sandboxes.iter().rev().find_map(Sandbox::running) {
-            None => Ailment::Unhealthy("its container is not running".into()),
-            Some(container) if !runtime.runs_image(&container.id, manifest.image()).await.ok()? => Ailment::OtherImage,
-            Some(_) => Ailment::Unhealthy(probe::health(&manifest, kubeconfig).await.err()?.cause),
+        let problem = match sandboxes.iter().rev().find_map(Sandbox::running) {
+            None => HealthProblem::Unhealthy("its container is not running".into()),
+            Some(container) if !runtime.runs_image(&container.id, manifest.image()).await.ok()? => {
+                HealthProblem::OtherImage
+            }
+            Some(_) => HealthProblem::Unhealthy(probe::health(&manifest, kubeconfig).await.err()?.cause),
         };
-        Some((manifest.component, ailment))
+        Some((manifest.component, problem))
     };
     let manifests = Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok());
     join_all(manifests.map(examine)).await.into_iter().flatten().collect()

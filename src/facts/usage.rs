@@ -41,7 +41,7 @@ pub enum Trace {
 }
 
 /// The traces, and the sources that could not be read.
-pub async fn survey(
+pub async fn read(
     api: &Api,
     servers: &[(String, SocketAddr)],
     minors: RangeInclusive<u64>,

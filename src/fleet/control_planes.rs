@@ -56,7 +56,7 @@ impl Roll {
         };
         let outcome = self.events.stage(&member.name, stage, version, work).await;
         outcome.map_err(|error| {
-            error.within(&member.name).or_hint("mend the cause and run the same command; it goes on from here")
+            error.within(&member.name).or_hint("fix the cause and run the same command; it goes on from here")
         })
     }
 

@@ -32,7 +32,7 @@ impl Itinerary {
 
 impl Roll {
     /// Checks every node, shows the plan, and refuses if there is a blocker.
-    pub(super) async fn survey(&self, members: &[Member]) -> Result<Itinerary> {
+    pub(super) async fn discovery(&self, members: &[Member]) -> Result<Itinerary> {
         let target = &self.options.target;
         let served = self.api.version().await?;
         if served.minor() > target.minor() {

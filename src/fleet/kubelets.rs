@@ -16,7 +16,7 @@ use crate::checks;
 use crate::error::{Context, Error, Kind, Result};
 use crate::facts::cluster::ListedNode;
 use crate::model::{ObjectRef, Version};
-use crate::report::{Gauge, some_of};
+use crate::report::{ProgressCount, some_of};
 
 const COMEBACK: Duration = Duration::from_secs(120);
 const MARKS_AT_ONCE: usize = 8;
@@ -56,7 +56,7 @@ impl Roll {
             }
             visited.extend(due.iter().map(|member| member.name.clone()));
             self.mark_all(due.iter(), Mark::Outdated).await?;
-            let gauge = Gauge::start(&format!("kubelets at {version}"), due.len());
+            let gauge = ProgressCount::start(&format!("kubelets at {version}"), due.len());
             for wave in route::waves(due) {
                 gauge.label(&wave.title);
                 deferred.extend(self.wave(wave, version, &mut census, &gauge).await?);
@@ -93,7 +93,7 @@ impl Roll {
         wave: Wave,
         version: &Version,
         census: &mut Census,
-        gauge: &Gauge,
+        gauge: &ProgressCount,
     ) -> Result<BTreeMap<String, String>> {
         let (mut queue, mut flying, mut names) =
             (VecDeque::from(wave.members), FuturesUnordered::new(), BTreeMap::new());
@@ -274,7 +274,7 @@ impl Roll {
         }
         let state = if outcome.intact { "the node runs its old kubelet" } else { "the node stays cordoned" };
         Err(Error::failed(outcome.error.unwrap_or_default())
-            .hint(format!("{state}; mend the cause and run the same command")))
+            .hint(format!("{state}; fix the cause and run the same command")))
     }
 
     /// What was last seen, if the Node has not come back in time.

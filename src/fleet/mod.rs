@@ -101,7 +101,7 @@ impl Roll {
         if self.options.dry_run {
             // A dry run stores its inputs where a running roll reads its own.
             self.claim.check(self.api.get(&lease::object()).await?.as_ref(), jiff::Timestamp::now(), true)?;
-            let outcome = self.survey(&members).await;
+            let outcome = self.discovery(&members).await;
             self.clean_up(|prepared| prepared.was_clean).await;
             return outcome.map(|_| {
                 self.events.tell("summary", json!({"result": "dry-run"}), || {
@@ -126,7 +126,7 @@ impl Roll {
 
     async fn roll(&self, members: &[Member]) -> Result<()> {
         let ready = async {
-            let itinerary = self.survey(members).await?;
+            let itinerary = self.discovery(members).await?;
             if self.options.asks_first && itinerary.has_work() && !report::confirm("\nRoll the cluster?") {
                 return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
             }

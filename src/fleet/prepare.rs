@@ -14,7 +14,7 @@ use crate::assets::{self, Asset};
 use crate::checks::{self, Finding, Severity};
 use crate::error::{Error, Result};
 use crate::model::Version;
-use crate::report::{Gauge, Task, count, some_of};
+use crate::report::{ProgressCount, Task, count, some_of};
 
 /// Below the ten connections that sshd lets start at once, which matters on a jump host.
 const AT_ONCE: usize = 8;
@@ -47,7 +47,7 @@ impl Roll {
         work: impl AsyncFn(&Member) -> Result<Vec<Finding>>,
     ) -> Vec<Finding> {
         let task = Task::start(label);
-        let (gauge, mut nodes) = (Gauge::start("", members.len()), BTreeMap::<_, Vec<_>>::new());
+        let (gauge, mut nodes) = (ProgressCount::start("", members.len()), BTreeMap::<_, Vec<_>>::new());
         let mut outcomes =
             stream::iter(&members).map(async |member| (&member.name, work(member).await)).buffer_unordered(AT_ONCE);
         while let Some((node, outcome)) = outcomes.next().await {
@@ -56,7 +56,7 @@ impl Roll {
                 vec![Finding::blocker(
                     NODE_ACCESS,
                     &error.cause,
-                    error.hint.as_deref().unwrap_or("mend this on the node"),
+                    error.hint.as_deref().unwrap_or("fix this on the node"),
                 )]
             };
             for found in outcome.unwrap_or_else(unreached) {

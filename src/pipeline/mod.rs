@@ -1,4 +1,4 @@
-//! What the phases work with: the request, the survey that gathers facts, and the plan.
+//! What the phases work with: the request, the discovery that gathers facts, and the plan.
 
 mod plan;
 pub mod record;
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::facts::Facts;
 
 /// The facts so far, and the means to learn more.
-pub struct Survey<'a> {
+pub struct Discovery<'a> {
     pub request: &'a Request,
     pub facts: Facts,
     pub kubeconfig: PathBuf,
@@ -34,7 +34,7 @@ pub enum Role {
     AnyNode,
 }
 
-type Gather = for<'a> fn(&'a mut Survey<'_>) -> LocalBoxFuture<'a, Result<()>>;
+type Gather = for<'a> fn(&'a mut Discovery<'_>) -> LocalBoxFuture<'a, Result<()>>;
 type Decide = fn(&Upgrade, &mut Plan) -> Result<()>;
 
 enum Work {
@@ -69,21 +69,21 @@ impl Phase {
     }
 }
 
-impl<'a> Survey<'a> {
+impl<'a> Discovery<'a> {
     /// Gathers the facts, or loads them from a capture.
     pub async fn take(phases: &[Phase], request: &'a Request) -> Result<Self> {
-        let mut survey = Self { request, facts: Facts::default(), kubeconfig: PathBuf::new(), api: None };
+        let mut discovery = Self { request, facts: Facts::default(), kubeconfig: PathBuf::new(), api: None };
         if let Some(folder) = &request.capture {
-            survey.facts = crate::facts::capture::load(folder)?;
-            return Ok(survey);
+            discovery.facts = crate::facts::capture::load(folder)?;
+            return Ok(discovery);
         }
         for phase in phases {
             if let Work::Gather(gather) = phase.work {
                 crate::report::detail(format!("phase {}", phase.name));
-                gather(&mut survey).await?;
+                gather(&mut discovery).await?;
             }
         }
-        Ok(survey)
+        Ok(discovery)
     }
 
     pub fn api(&self) -> Result<&Api> {

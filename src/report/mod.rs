@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use console::{StyledObject, Term, style};
 
-pub use self::progress::{Gauge, Task, copy_status_to};
+pub use self::progress::{ProgressCount, Task, copy_status_to};
 use crate::error::Error;
 use crate::model::Version;
 

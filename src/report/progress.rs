@@ -88,9 +88,9 @@ impl Task {
 }
 
 /// How many of a known number are done. It shows only on a terminal.
-pub struct Gauge(ProgressBar);
+pub struct ProgressCount(ProgressBar);
 
-impl Gauge {
+impl ProgressCount {
     pub fn start(label: &str, total: usize) -> Self {
         Self(live(ProgressBar::new(total as u64), "  {elapsed:>6} {prefix} [{bar:20.cyan}] {pos}/{len} {msg}", label))
     }

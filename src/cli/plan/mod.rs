@@ -14,7 +14,7 @@ use crate::checks;
 use crate::error::{Error, Result};
 use crate::kubeadm::release::Release;
 use crate::model::Version;
-use crate::pipeline::{Command, Survey, running_version};
+use crate::pipeline::{Command, Discovery, running_version};
 use crate::{phases, report};
 
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
@@ -28,8 +28,8 @@ pub async fn run(args: upgrade::Plan) -> Result<()> {
     let asks = request.version.is_none() && !args.offline && request.capture.is_none();
     let source = asks.then(|| args.source.open()).transpose()?;
 
-    let survey = Survey::take(&phases::ORDER, &request).await?;
-    let running = running_version(&survey.facts).filter(|_| survey.facts.cluster.is_some()).ok_or_else(|| {
+    let discovery = Discovery::run(&phases::ORDER, &request).await?;
+    let running = running_version(&discovery.facts).filter(|_| discovery.facts.cluster.is_some()).ok_or_else(|| {
         Error::failed("a worker's capture holds nothing about the cluster")
             .hint("rehearse it with `kubewinch upgrade node --dry-run --from DIR`")
     })?;
@@ -37,7 +37,7 @@ pub async fn run(args: upgrade::Plan) -> Result<()> {
         Some(version) => vec![Release::target(version)?],
         None => newer_releases(&running, source.as_ref()).await,
     };
-    let proposal = Proposal::new(&survey, offers.last().map(|release| &release.version))?;
+    let proposal = Proposal::new(&discovery, offers.last().map(|release| &release.version))?;
     proposal.upgrade.settings.warnings.iter().for_each(report::warn);
     preview::configuration(&proposal.upgrade).into_iter().for_each(if args.output.form == Form::Text {
         report::result

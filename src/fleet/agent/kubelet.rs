@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::programs::{self, Program};
 use crate::engine::journal::NodeAccess;
 use crate::engine::machine::ThisMachine;
-use crate::engine::{DEFAULT_PATIENCE, Engine};
+use crate::engine::{DEFAULT_TIMEOUT, Engine};
 use crate::error::{Context, Error, Result};
 use crate::facts::{self, Node};
 use crate::fleet::protocol::{FOLDER, Release};
@@ -54,14 +54,14 @@ async fn this_node() -> Result<(Node, ThisMachine)> {
 async fn excuse_etcd() -> Result<()> {
     let (node, machine) = this_node().await?;
     let Some(etcd) = facts::node::etcd_of(&node).await.and_then(|etcd| etcd.local) else { return Ok(()) };
-    Engine { machine: &machine, patience: DEFAULT_PATIENCE }.excuse_etcd(&etcd).await
+    Engine { machine: &machine, timeout: DEFAULT_TIMEOUT }.excuse_etcd(&etcd).await
 }
 
 async fn restart() -> Result<()> {
     let (node, machine) = this_node().await?;
     let components: Vec<_> =
         Component::ALL.into_iter().filter(|one| node.control_plane && node.manifest(*one).is_ok()).collect();
-    Engine { machine: &machine, patience: DEFAULT_PATIENCE }.restart_kubelet_under(&components).await
+    Engine { machine: &machine, timeout: DEFAULT_TIMEOUT }.restart_kubelet_under(&components).await
 }
 
 /// The error, if any, and whether the node then runs what it ran before.
@@ -101,6 +101,6 @@ async fn restore() -> Result<String> {
     }
     let remark = programs::restore(&before.programs, &before.attempt).await?;
     restart().await?;
-    // The operator may now mend these files, and the next attempt must remember them as they are then.
+    // The operator may now fix these files, and the next attempt must remember them as they are then.
     disk.remove(note()).map(|()| remark)
 }

@@ -27,7 +27,7 @@ pub struct Runtime {
 
 /// How a container ended, and its last words.
 #[derive(Clone, Debug, Default)]
-pub struct Ending {
+pub struct ContainerExit {
     pub exit_code: i32,
     pub reason: String,
     pub log: Vec<String>,
@@ -103,10 +103,10 @@ impl Runtime {
         Ok(names.iter().any(|name| used.contains(name)))
     }
 
-    pub async fn ending(&self, container: &str) -> Result<Ending> {
+    pub async fn container_exit(&self, container: &str) -> Result<ContainerExit> {
         let status = self.status(container).await?;
         let reason = format!("{} {}", status.reason, status.message).trim().to_owned();
-        Ok(Ending { exit_code: status.exit_code, reason, log: log_tail(&status.log_path).unwrap_or_default() })
+        Ok(ContainerExit { exit_code: status.exit_code, reason, log: log_tail(&status.log_path).unwrap_or_default() })
     }
 
     /// Asks a container to stop, and kills it after `grace`.
