@@ -6,7 +6,8 @@ use crate::pipeline::{Plan, Upgrade};
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let mut objects = rbac::bootstrap(&upgrade.target);
-    // A newer kubeadm issues this certificate with no group, and then only the binding lets logs and exec work.
+    // A newer kubeadm issues the apiserver-kubelet-client certificate without a group. `kubectl logs` and `kubectl
+    // exec` then work only with this binding.
     let mut leaves = upgrade.node().into_iter().flat_map(|node| &node.certificates.leaves);
     let lacks_group =
         leaves.any(|state| state.leaf.name == "apiserver-kubelet-client" && state.summary.organizations.is_empty());

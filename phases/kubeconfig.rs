@@ -1,4 +1,4 @@
-//! Points a control plane's kubelet at its own API server, so that it is never newer than the one it talks to.
+//! Points a control plane's kubelet at the local API server, so that the kubelet is never newer than its API server.
 
 use crate::error::Result;
 use crate::kubeadm::release::KUBELET_LOCAL_MODE;
@@ -20,7 +20,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         Some(false) if config.feature_gates.contains_key(KUBELET_LOCAL_MODE) => (local, shared),
         _ => return Ok(()),
     };
-    // Any other server is the operator's choice.
+    // If kubelet.conf names any other server, the operator chose it, and it is kept.
     if node.kubelet.server == before && before != after {
         plan.steps.extend([Step::SetServer { path: paths::KUBELET_CONF.into(), before, after }, Step::RestartKubelet]);
     }

@@ -1,4 +1,4 @@
-//! Finds this host's Node, whatever `--config` holds.
+//! Finds this host's Node object, with or without `--config`.
 
 use serde_json::json;
 
@@ -23,7 +23,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     node.name = found.text("/metadata/name").to_owned();
     node.kubelet.reported = found.text("/status/nodeInfo/kubeletVersion").parse().ok();
 
-    // One annotation is all that an upgrade ever changes in a Node.
+    // Keep only the CRI socket annotation, which is the only part of a Node that an upgrade changes.
     let socket = found["metadata"]["annotations"].get(CRI_SOCKET_ANNOTATION);
     let annotations = socket.map_or(json!({}), |socket| json!({CRI_SOCKET_ANNOTATION: socket}));
     let object =

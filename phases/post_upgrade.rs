@@ -1,4 +1,4 @@
-//! Removes the kubelet flags that the target's kubelet would refuse, those of skipped minors too.
+//! Removes the kubelet flags that the target's kubelet rejects, including those removed in minors that this node skips.
 
 use crate::error::Result;
 use crate::kubeadm::kubelet_flags;

@@ -1,4 +1,5 @@
-//! Stores the configuration for the other nodes. Labels, annotations and other keys stay.
+//! Uploads the configuration to the kubeadm-config and kubelet-config ConfigMaps, for the other nodes to read. Their
+//! labels, annotations and other keys are kept.
 
 use serde_json::json;
 
@@ -32,7 +33,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     }
 
     if upgrade.request.selection.plans("upload-config/kubelet") {
-        // New defaults come only with a new minor.
+        // The stored KubeletConfiguration gets new defaults only when the minor version changes.
         let defaulted = kubelet_config::defaulted(&settings.kubelet, &settings.cluster, target);
         if let Some(live) = facts.object(&ObjectRef::config_map(KUBELET.0))
             && stored_version.is_none_or(|stored| stored.minor() != target.version.minor())

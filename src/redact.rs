@@ -7,7 +7,7 @@ use crate::yaml;
 
 const MASK: &str = "REDACTED";
 
-/// Whether a flag, variable or field of this name holds a secret itself, rather than saying where one is.
+/// Whether a flag, variable or field of this name contains a secret itself, and not just a reference to one.
 fn is_secret(name: &str) -> bool {
     let name = name.to_lowercase().replace(['-', '_', '.'], "");
     let endings = [
@@ -31,8 +31,8 @@ fn is_secret(name: &str) -> bool {
     !matches!(name.as_str(), "key" | "topologykey") && endings.iter().any(|ending| name.ends_with(ending))
 }
 
-/// A path or a switch is no secret, whatever it is called.
-fn hides(name: &str, value: &str) -> bool {
+/// Whether to mask this value. File paths, booleans and empty values are never masked, whatever their name.
+fn should_mask(name: &str, value: &str) -> bool {
     let is_path = ["/etc/", "/var/", "/run/", "/opt/", "/srv/", "/root/"].iter().any(|top| value.starts_with(top));
     is_secret(name) && !is_path && !matches!(value, "" | "true" | "false")
 }
@@ -55,10 +55,10 @@ fn mask_word(previous: &str, word: &str) -> String {
     let body = word.trim_end_matches(|c: char| c.is_whitespace() || matches!(c, '"' | '\''));
     let tail = &word[body.len()..];
     let follows_flag = previous.starts_with("--") && !previous.contains('=') && !previous.ends_with('\n');
-    if follows_flag && !body.starts_with('-') && hides(previous.trim_end(), body) {
+    if follows_flag && !body.starts_with('-') && should_mask(previous.trim_end(), body) {
         return format!("{MASK}{tail}");
     }
-    if let Some((at, _)) = body.match_indices('=').find(|(at, _)| hides(&body[..*at], &body[at + 1..])) {
+    if let Some((at, _)) = body.match_indices('=').find(|(at, _)| should_mask(&body[..*at], &body[at + 1..])) {
         let quote = body[at + 1..].get(..1).filter(|first| ["\"", "'"].contains(first)).unwrap_or_default();
         return format!("{}={quote}{MASK}{tail}", &body[..at]);
     }
@@ -74,7 +74,7 @@ fn mask_word(previous: &str, word: &str) -> String {
     }
 }
 
-/// Masks at every depth, in documents that are embedded as text too.
+/// Masks secrets at every depth, including in YAML or JSON documents that are embedded in strings.
 pub fn document(value: &mut Value) {
     match value {
         Value::Object(members) => {
@@ -82,7 +82,7 @@ pub fn document(value: &mut Value) {
             for (key, member) in members {
                 let name = if key == "value" { &named } else { key };
                 match member {
-                    Value::String(secret) if hides(name, secret) => *secret = MASK.into(),
+                    Value::String(secret) if should_mask(name, secret) => *secret = MASK.into(),
                     // A proxy's address often lacks its scheme.
                     Value::String(proxy) if name.to_lowercase().ends_with("_proxy") && !proxy.contains("://") => {
                         *proxy = text(&format!("://{proxy}"))[3..].to_owned();
@@ -101,17 +101,18 @@ pub fn document(value: &mut Value) {
                 }
             }
         }
-        Value::String(string) => *string = embedded(string).unwrap_or_else(|| text(string)),
+        Value::String(string) => *string = mask_embedded(string).unwrap_or_else(|| text(string)),
         _ => {}
     }
 }
 
-fn embedded(string: &str) -> Option<String> {
+/// Masks a string that contains a YAML or JSON mapping. Returns `None` for any other string.
+fn mask_embedded(string: &str) -> Option<String> {
     let is_json = string.starts_with('{');
     let parsed = yaml::parse(Some(string).filter(|string| is_json || string.contains('\n'))?, "").ok()?;
     let mut masked = parsed.clone();
     document(&mut masked);
-    // A comment can hold anything.
+    // A text with comments is serialised again without them, because a comment could contain a secret.
     let untouched = masked == parsed && !string.contains('#');
     Some(match (untouched, is_json) {
         (true, _) => string.to_owned(),
@@ -127,7 +128,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_wherever_they_stand() {
+    fn secrets_are_masked_in_every_position() {
         let mut value = json!({
             "command": ["x", "--oidc-client-secret=s3cret", "--api-token", "s3cret", "--url=https://me:s3cret@host/a"],
             "env": [
@@ -145,7 +146,7 @@ mod tests {
     }
 
     #[test]
-    fn ordinary_settings_stay() {
+    fn ordinary_settings_are_not_masked() {
         let original = json!({
             "command": ["--kubelet-client-key=/etc/kubernetes/pki/a.key", "--use-service-account-credentials=true"],
             "tolerations": [{"key": "node-role.kubernetes.io/control-plane"}],

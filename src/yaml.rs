@@ -1,7 +1,7 @@
-//! The one place that reads and writes YAML.
+//! The only module that reads and writes YAML.
 //!
-//! Kubernetes speaks YAML 1.1, where a bare `on` is a boolean and `0644` a number, so its
-//! documents go through serde-saphyr. serde_yaml reads only kubewinch's own tables.
+//! Kubernetes uses YAML 1.1, where an unquoted `on` is a boolean and `0644` is an octal number, so its documents are
+//! parsed with serde-saphyr. serde_yaml reads only kubewinch's own tables.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -9,10 +9,10 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 
-/// Far above any real file: the API server stores no object over 1.5 MiB.
+/// The size limit for a YAML text. It is far above any real file: the API server stores no object over 1.5 MiB.
 pub const MAX_BYTES: usize = 4 << 20;
 
-/// Reads every non-empty document of a stream. Errors never quote the text, which may hold keys.
+/// Reads every non-empty document of a stream. Errors never quote the text, which may contain private keys.
 pub fn parse_all(text: &str, origin: &str) -> Result<Vec<Value>> {
     if text.len() > MAX_BYTES {
         return Err(Error::invalid(format!("{origin} is larger than {} MiB", MAX_BYTES >> 20))
@@ -32,7 +32,7 @@ pub fn parse(text: &str, origin: &str) -> Result<Value> {
         Ok([document]) if document.is_object() => return Ok(document),
         Ok(_) => "is not a YAML mapping".to_owned(),
         Err(documents) if documents.is_empty() => "is empty".to_owned(),
-        Err(documents) => format!("holds {} documents where one belongs", documents.len()),
+        Err(documents) => format!("contains {} YAML documents, but must contain one", documents.len()),
     };
     Err(Error::invalid(format!("{origin} {fault}")).hint("correct it, or restore it from a backup"))
 }
@@ -49,7 +49,7 @@ fn syntax_error(error: &serde_saphyr::Error, origin: &str) -> Error {
         _ => "this is not valid YAML",
     };
     Error::invalid(format!("{origin}{place}: {fault}"))
-        .hint("check the indentation, quotes and brackets at and just above that place")
+        .hint("check the indentation, quotes and brackets on that line and just above it")
 }
 
 /// Writes a document as Kubernetes reads it. Long strings stay on one line, for grep and diff.
@@ -58,12 +58,12 @@ pub fn to_string(document: &impl Serialize) -> String {
     serde_saphyr::to_string_with_options(document, options).expect("plain data with string keys always serialises")
 }
 
-/// Reads a table that is compiled into the program.
+/// Parses one of kubewinch's tables that is compiled into the binary.
 pub fn embedded<T: DeserializeOwned>(text: &'static str) -> T {
     serde_yaml::from_str(text).expect("unit tests load every embedded table")
 }
 
-/// Reads a Kubernetes document that is compiled into the program.
+/// Parses a Kubernetes document that is compiled into the binary.
 pub fn template(text: &'static str) -> Value {
     parse(text, "template").expect("unit tests load every embedded template")
 }
@@ -82,7 +82,7 @@ mod tests {
     }
 
     #[test]
-    fn spelling_of_a_file_does_not_matter() {
+    fn equivalent_yaml_and_json_forms_parse_the_same() {
         let expected = json!({"a": {"b": 1}, "c": {"b": 1}});
         for text in [
             "a:\n  b: 1\nc:\n  b: 1\n",

@@ -1,4 +1,4 @@
-//! One static pod's new manifest: what the target generates, with the local edits carried over.
+//! Computes one static pod's new manifest: what the target release generates, merged with the local edits.
 
 use std::path::Path;
 
@@ -21,7 +21,7 @@ pub struct Change {
     pub sides: Sides,
 }
 
-/// `None` if the manifest means that already.
+/// Plans the change to a component's manifest. Returns `None` if the current manifest is already equivalent.
 pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut Plan) -> Result<Option<Change>> {
     let (live, patches) = (node.manifest(component)?, &upgrade.request.patches);
     let site = site(upgrade, node, &live)?;
@@ -47,7 +47,7 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     let merged = Manifest::parse(component, &after)?;
     if merged.data_folder() != live.data_folder() {
         return Err(Error::invalid("a patch moves etcd's data directory, so etcd would start with no data")
-            .hint("take that out of the patch; move the data by hand, apart from an upgrade"));
+            .hint("remove that from the patch; move the data by hand, separately from an upgrade"));
     }
     Ok(Some(Change { image: merged.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
 }
@@ -60,10 +60,11 @@ fn render(config: &ClusterConfig, release: &Release, site: &Site, live: &Manifes
     pod
 }
 
-/// Addresses and proxies come from what runs now, not from the route table or the shell.
+/// Collects the node-specific inputs to rendering. The advertise address and the proxy variables come from the current
+/// manifests, not from the routing table or the shell's environment.
 fn site(upgrade: &Upgrade, node: &Node, live: &Manifest) -> Result<Site> {
     let endpoint = node.manifest(Component::ApiServer)?.advertised().ok_or_else(|| {
-        Error::invalid(format!("{} names no advertise address", Component::ApiServer.manifest().display()))
+        Error::invalid(format!("{} has no advertise address", Component::ApiServer.manifest().display()))
             .hint("add --advertise-address to it")
     })?;
     let exists = |path: &Path| !node.missing.contains(path);
@@ -81,7 +82,8 @@ fn site(upgrade: &Upgrade, node: &Node, live: &Manifest) -> Result<Site> {
     })
 }
 
-/// The tag is pinned, rather than kept as an edit, so that the flags suit the etcd that will run.
+/// Pins etcd's image tag to the current one if that is at least as new as the target's. The tag is set in the
+/// configuration, and not kept as a local edit, so that the rendered flags match the etcd version that will run.
 fn never_downgrade(config: &mut ClusterConfig, target: &Release, live: &Manifest, plan: &mut Plan) {
     let wanted = config.image(Component::Etcd, target);
     if let Some((running, next)) = live.version().zip(Image::parse(&wanted).version())
@@ -96,8 +98,10 @@ fn never_downgrade(config: &mut ClusterConfig, target: &Release, live: &Manifest
     }
 }
 
-/// With no record, nobody knows which configuration the file was made from. So the base is what an empty one
-/// gives, and the file may also hold anything that a kubeadm could have written here.
+/// Returns the merge base, and the other forms that an unedited manifest can have, for a manifest without a record.
+///
+/// The configuration that generated the file is unknown, so the base is rendered from an empty configuration. Any value
+/// that some kubeadm could have written on this node does not count as a local edit.
 fn unrecorded_bases(upgrade: &Upgrade, site: &Site, live: &Manifest) -> (Value, Vec<Value>) {
     let is_etcd = live.component == Component::Etcd;
     let running =
@@ -111,7 +115,8 @@ fn unrecorded_bases(upgrade: &Upgrade, site: &Site, live: &Manifest) -> (Value, 
         Site { ca_folders: Default::default(), has_ca_key: !site.has_ca_key, ..site.clone() },
         Site { ca_folders: CA_FOLDERS.map(str::to_owned).into(), ..site.clone() },
     ];
-    // A kubeadm can set up the minor before its own, and `--etcd-upgrade=false` leaves etcd further behind.
+    // Also consider other kubeadm versions: the next minor's kubeadm can install this minor, and with
+    // `--etcd-upgrade=false` etcd's manifest can come from any older one.
     let minor = running.version.minor();
     let writers =
         Release::all().filter(|other| other.version.minor() == minor + 1 || (is_etcd && other.version.minor() < minor));

@@ -1,4 +1,4 @@
-//! etcd, the three manifests and the certificates.
+//! The `control-plane` phase: upgrades etcd and the three Kubernetes static pods, and renews certificates.
 
 mod manifests;
 #[cfg(test)]
@@ -13,9 +13,10 @@ use crate::pipeline::{Plan, Upgrade, record};
 use crate::pki::{self, LeafState, Renewal};
 use crate::report::some_of;
 
-/// On a lone control plane every client waits meanwhile. With others, none does.
-const LONE_DRAIN: Duration = Duration::from_millis(200);
-const SHARED_DRAIN: Duration = Duration::from_secs(2);
+/// How long the old API server may take to finish its requests. It is short on a single control plane, where all
+/// clients wait meanwhile. With several control planes, clients use the others.
+const SINGLE_API_SERVER_DRAIN: Duration = Duration::from_millis(200);
+const HA_DRAIN: Duration = Duration::from_secs(2);
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let Some(node) = upgrade.node() else { return Ok(()) };
@@ -45,12 +46,13 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     plan.steps.extend(renewed.iter().map(|state| state.renewal_step(upgrade.config().certificate_validity())));
 
     let is_alone = upgrade.facts.api_server_versions().len() <= 1;
-    let drain_millis = request.api_drain.unwrap_or(if is_alone { LONE_DRAIN } else { SHARED_DRAIN }).as_millis() as u64;
+    let drain_millis =
+        request.api_drain.unwrap_or(if is_alone { SINGLE_API_SERVER_DRAIN } else { HA_DRAIN }).as_millis() as u64;
     let mut restarted = Vec::new();
     for (group, etcd) in [(base, etcd), (controllers, None)].into_iter().filter(|(group, _)| !group.is_empty()) {
         let mut pods: Vec<PodSwap> = group.iter().map(|change| change.swap.clone()).collect();
         if pods.iter().all(|pod| pod.component == Component::Etcd) {
-            // Left running, the API server would hang its requests while etcd is away.
+            // Restart the API server too. If it kept running, its requests would hang while etcd is down.
             let text = node.file(Component::ApiServer.manifest()).unwrap_or_default();
             pods.push(PodSwap { component: Component::ApiServer, before: text.into(), after: text.into() });
         }
@@ -67,7 +69,8 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-/// Every leaf when the version changes. Otherwise only those near their end, so that a second run does nothing.
+/// Returns the certificates to renew: all of them when the version changes, and otherwise only those that expire soon,
+/// so that a second run changes nothing.
 fn due_for_renewal<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Vec<&'a LeafState> {
     let is_due = |state: &&LeafState| {
         upgrade.running.version != upgrade.target.version || state.summary.expires_soon(upgrade.facts.now)
@@ -76,7 +79,7 @@ fn due_for_renewal<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Ve
     let (possible, external): (Vec<_>, Vec<_>) = due.partition(|state| state.renewal == Renewal::Possible);
     if !external.is_empty() {
         let names = some_of(external.iter().map(|state| &state.leaf.name));
-        plan.notes.push(format!("certificates whose authority's key is not on this node: {names}"));
+        plan.notes.push(format!("certificates whose CA key is not on this node: {names}"));
     }
     possible
 }

@@ -1,4 +1,4 @@
-//! The merge of manifests, held to what real kubeadm wrote for each configuration and release.
+//! Tests the manifest merge against the output of real kubeadm, for each recorded configuration and release.
 
 use std::path::Path;
 
@@ -24,7 +24,7 @@ fn node_of(fixture: &Fixture) -> Node {
     node
 }
 
-/// Plans one manifest and carries the plan out on the node's files.
+/// Plans the change to one manifest, and applies the plan to the node's files.
 fn upgrade(node: &mut Node, old: &Fixture, new: &Fixture, component: Component) -> Plan {
     let request = Request { patches: new.patches.clone(), ..Request::default() };
     let settings = Settings {
@@ -48,7 +48,7 @@ fn upgrade(node: &mut Node, old: &Fixture, new: &Fixture, component: Component) 
     plan
 }
 
-/// Each configuration at each release and the next, where kubeadm was given the same one.
+/// Returns the pairs of fixtures for consecutive releases that have the same configuration.
 fn hops() -> Vec<(Fixture, Fixture)> {
     let pairs = VERSIONS.windows(2).flat_map(|pair| {
         Fixture::all(pair[0])

@@ -17,40 +17,41 @@ use crate::error::{Context, Error, Result, within};
 use crate::model::TlsFiles;
 
 const TIMEOUT: Duration = Duration::from_secs(3);
-const SILENCE: Duration = Duration::from_secs(30);
-const LONGEST_TEXT: usize = 64 << 10;
-const MOST_REDIRECTS: usize = 3;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_TEXT_BYTES: usize = 64 << 10;
+const MAX_REDIRECTS: usize = 3;
 
 #[derive(Clone, Copy)]
 pub enum Trust<'a> {
-    /// The system's authorities, through the proxy in the environment if there is one.
+    /// Trusts the system's CAs, and uses the proxy from the environment if one is set.
     Internet,
-    /// A component on this host, with the self-signed certificate that it made at start. Nothing is sent to it.
+    /// Skips verification, for a component on this host that generates a self-signed certificate at startup. No
+    /// credentials are sent to it.
     OwnHost,
     Files(&'a TlsFiles),
 }
 
-/// A short text, within a few seconds.
+/// Fetches a short text, with a timeout of a few seconds.
 pub async fn get(url: &str, trust: Trust<'_>) -> Result<String> {
     let mut body = Vec::new();
     let mut keep = |bytes: &[u8]| {
-        body.extend(bytes.iter().take(LONGEST_TEXT.saturating_sub(body.len())));
+        body.extend(bytes.iter().take(MAX_TEXT_BYTES.saturating_sub(body.len())));
         Ok(())
     };
     within(TIMEOUT, download(url, trust, &mut keep)).await.map_err(|error| error.within(url))?;
     Ok(String::from_utf8_lossy(&body).into_owned())
 }
 
-/// Streams a body of any size. The error leaves the URL out, since it may be a signed one.
+/// Streams a body of any size to `sink`. Errors omit the URL, because it may be a presigned one.
 pub async fn download(url: &str, trust: Trust<'_>, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let mut url: Uri = url.parse().context("not a URL")?;
-    for _ in 0..=MOST_REDIRECTS {
+    for _ in 0..=MAX_REDIRECTS {
         let origin =
             format!("{}://{}", url.scheme_str().unwrap_or("https"), url.authority().map_or("", |a| a.as_str()));
         let request = Request::get(url.path_and_query().map_or("/", |path| path.as_str())).body(Bytes::new().into());
         let (client, request) = (transport::client(config(&origin, trust).await?)?, request.context("not a URL")?);
         let (head, mut body) =
-            within(SILENCE, async { client.send(request).await.map_err(transport::failure) }).await?.into_parts();
+            within(IDLE_TIMEOUT, async { client.send(request).await.map_err(transport::failure) }).await?.into_parts();
         match head.headers.get("location").and_then(|location| location.to_str().ok()) {
             Some(next) if head.status.is_redirection() => {
                 url = if next.starts_with('/') { origin + next } else { next.to_owned() }
@@ -59,7 +60,7 @@ pub async fn download(url: &str, trust: Trust<'_>, sink: &mut dyn FnMut(&[u8]) -
             }
             _ if head.status.is_success() => {
                 while let Some(frame) =
-                    within(SILENCE, async { body.frame().await.transpose().map_err(transport::failure) }).await?
+                    within(IDLE_TIMEOUT, async { body.frame().await.transpose().map_err(transport::failure) }).await?
                 {
                     frame.data_ref().map_or(Ok(()), |bytes| sink(bytes))?;
                 }
@@ -74,11 +75,11 @@ pub async fn download(url: &str, trust: Trust<'_>, sink: &mut dyn FnMut(&[u8]) -
 async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
     let mut config = kube::Config::new(origin.parse().context("not a URL")?);
     match trust {
-        // No authority is needed, and a host may have none installed.
+        // Plain HTTP needs no CA certificates, and the host may have none installed.
         _ if origin.starts_with("http:") => config.root_cert = Some(Vec::new()),
         Trust::OwnHost => (config.root_cert, config.accept_invalid_certs) = (Some(Vec::new()), true),
         Trust::Internet => {
-            // Only kube's kubeconfig loader weighs HTTPS_PROXY against NO_PROXY.
+            // Go through a kubeconfig, because only kube's kubeconfig loader applies both HTTPS_PROXY and NO_PROXY.
             let kubeconfig = serde_json::json!({
                 "current-context": "web",
                 "contexts": [{"name": "web", "context": {"cluster": "web"}}],
@@ -88,8 +89,8 @@ async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
             config = kube::Config::from_custom_kubeconfig(kubeconfig, &Default::default()).await.context("proxy")?;
         }
         Trust::Files(files) => {
-            let authorities = CertificateDer::pem_file_iter(&files.ca).context(files.ca.display())?;
-            config.root_cert = Some(authorities.flatten().map(|authority| authority.to_vec()).collect());
+            let ca_certificates = CertificateDer::pem_file_iter(&files.ca).context(files.ca.display())?;
+            config.root_cert = Some(ca_certificates.flatten().map(|der| der.to_vec()).collect());
             config.auth_info.client_certificate = Some(files.certificate.display().to_string());
             config.auth_info.client_key = Some(files.key.display().to_string());
         }
@@ -97,7 +98,7 @@ async fn config(origin: &str, trust: Trust<'_>) -> Result<kube::Config> {
     Ok(config)
 }
 
-/// The certificate that a server presents. The handshake is then broken off.
+/// Returns the certificate that a server presents, and aborts the TLS handshake.
 pub async fn served_certificate(address: SocketAddr) -> Option<Vec<u8>> {
     let recorder = Arc::new(CertificateRecorder::default());
     let builder = rustls::ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
@@ -113,11 +114,11 @@ pub async fn served_certificate(address: SocketAddr) -> Option<Vec<u8>> {
     recorder.0.get().cloned()
 }
 
-/// Notes the server's certificate and trusts nothing.
+/// A verifier that records the server's certificate and then rejects it.
 #[derive(Debug, Default)]
 struct CertificateRecorder(std::sync::OnceLock<Vec<u8>>);
 
-type Verdict<T> = std::result::Result<T, rustls::Error>;
+type TlsResult<T> = std::result::Result<T, rustls::Error>;
 
 impl ServerCertVerifier for CertificateRecorder {
     fn verify_server_cert(
@@ -127,7 +128,7 @@ impl ServerCertVerifier for CertificateRecorder {
         _: &ServerName,
         _: &[u8],
         _: UnixTime,
-    ) -> Verdict<ServerCertVerified> {
+    ) -> TlsResult<ServerCertVerified> {
         let _ = self.0.set(certificate.to_vec());
         Err(rustls::CertificateError::ApplicationVerificationFailure.into())
     }
@@ -137,7 +138,7 @@ impl ServerCertVerifier for CertificateRecorder {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         Err(rustls::CertificateError::BadSignature.into())
     }
 
@@ -146,7 +147,7 @@ impl ServerCertVerifier for CertificateRecorder {
         _: &[u8],
         _: &CertificateDer,
         _: &DigitallySignedStruct,
-    ) -> Verdict<HandshakeSignatureValid> {
+    ) -> TlsResult<HandshakeSignatureValid> {
         Err(rustls::CertificateError::BadSignature.into())
     }
 

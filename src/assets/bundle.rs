@@ -1,4 +1,4 @@
-//! Release files in one .tar.gz, packed and unpacked in this process.
+//! Packs release files into one .tar.gz and unpacks it, without an external `tar`.
 
 use std::fs::File;
 use std::io;
@@ -38,7 +38,8 @@ pub fn pack(files: &[(String, Asset)], destination: &Path) -> Result<()> {
         .map_err(|error| error.hint("check the folder and its free space"))
 }
 
-/// Only plain files are unpacked, and none outside the new folder.
+/// Unpacks a bundle into a new temporary directory in `cache`. Only regular files are unpacked, and never outside that
+/// directory.
 pub fn unpack(bundle: &Path, cache: &Path) -> Result<TempDir> {
     let folder = std::fs::create_dir_all(cache).and_then(|()| tempfile::tempdir_in(cache)).context(cache.display())?;
     let read = || -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! An S3-compatible store. Credentials come from the environment alone: instance metadata is never asked.
+//! An S3-compatible store. Credentials come only from environment variables, never from the instance metadata service.
 
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ impl Store {
         let first =
             |names: &[&str]| names.iter().find_map(|name| variable(name).filter(|value| !value.trim().is_empty()));
         let (name, prefix) = location.split_once('/').unwrap_or((location, ""));
-        // A key and its secret come from one family of names, never one from each.
+        // The access key and its secret must have the same prefix: `S3_` and `AWS_` variables are never mixed.
         let pair = |family: &str| {
             first(&[&format!("{family}_ACCESS_KEY_ID")]).zip(first(&[&format!("{family}_SECRET_ACCESS_KEY")]))
         };
@@ -44,13 +44,13 @@ impl Store {
             .ok()
             .and_then(|url| Bucket::new(url, style, name.to_owned(), region).ok());
         let bucket = bucket.filter(|_| !name.is_empty()).ok_or_else(|| {
-            Error::invalid(format!("s3://{name} and its endpoint make no URL"))
+            Error::invalid(format!("cannot build a URL from s3://{name} and its endpoint"))
                 .hint("check S3_ENDPOINT or AWS_ENDPOINT_URL")
         })?;
         Ok(Self { bucket, prefix: prefix.trim_matches('/').to_owned(), credentials })
     }
 
-    /// It grants access, so it must never be shown.
+    /// Returns a presigned URL for an object. It grants access, so it must never be printed or logged.
     pub fn signed_url(&self, path: &str) -> String {
         let key = format!("{}/{path}", self.prefix);
         self.bucket

@@ -1,4 +1,4 @@
-//! The API server exits at once on an admission plugin that it does not know.
+//! Checks for admission plugins that the target does not have. The API server exits at startup on an unknown plugin.
 
 use super::{CheckContext, Findings, settings};
 use crate::kubeadm::removals::Setting;

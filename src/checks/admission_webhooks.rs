@@ -1,4 +1,5 @@
-//! Predicts which webhooks and policies stand before the planned writes. A real run also tries each write.
+//! Predicts which admission webhooks and policies apply to the planned writes. A real run also tests each write with a
+//! server-side dry run.
 
 use serde_json::Value;
 
@@ -12,26 +13,27 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(admission_hooks) = context.cluster().and_then(|cluster| findings.given(&cluster.admission)) else {
         return;
     };
-    for gatekeeper in admission_hooks {
-        let objects: Vec<_> = context.steps.iter().filter_map(|step| judged(context, gatekeeper, step)).collect();
-        let (name, is_certain) = (&gatekeeper.name, gatekeeper.scope.items("/matchConditions").is_empty());
-        match &gatekeeper.dead_service {
+    for hook in admission_hooks {
+        let objects: Vec<_> = context.steps.iter().filter_map(|step| matched_object(context, hook, step)).collect();
+        let (name, is_certain) = (&hook.name, hook.scope.items("/matchConditions").is_empty());
+        match &hook.dead_service {
             _ if objects.is_empty() => {}
             Some(service) if is_certain => findings.block(
-                format!("{name} would refuse {}: its Service {service} has no ready pod", some_of(objects)),
-                "bring the webhook back, or exempt kube-system from it",
+                format!("{name} would reject {}: its Service {service} has no ready pod", some_of(objects)),
+                "restore the webhook, or exempt kube-system from it",
             ),
             _ if context.is_preview => findings.add(
                 Severity::Unchecked,
-                format!("{name} will judge {}", some_of(objects)),
-                "none: a real run tries each write before its first change",
+                format!("{name} may reject {}", some_of(objects)),
+                "none: a real run tests each write with a server-side dry run before its first change",
             ),
             _ => {}
         }
     }
 }
 
-fn judged<'a>(context: &CheckContext, gatekeeper: &AdmissionHook, step: &'a Step) -> Option<&'a ObjectRef> {
+/// Returns the object that a step writes, if the hook's rules and selectors match that write.
+fn matched_object<'a>(context: &CheckContext, hook: &AdmissionHook, step: &'a Step) -> Option<&'a ObjectRef> {
     let Step::PutObject { object, before, after } = step else { return None };
     let group = object.api_version.split_once('/').map_or("", |(group, _)| group);
     let (resource, operation) =
@@ -43,10 +45,10 @@ fn judged<'a>(context: &CheckContext, gatekeeper: &AdmissionHook, step: &'a Step
         lists("apiGroups", group) && lists("resources", &resource) && lists("operations", operation)
     };
     let namespace = context.facts.object(&ObjectRef::namespace(&object.namespace));
-    let scope = &gatekeeper.scope;
-    let is_judged = scope.items("/rules").iter().any(covers)
+    let scope = &hook.scope;
+    let is_matched = scope.items("/rules").iter().any(covers)
         && selector::matches(&scope["objectSelector"], &after["metadata"]["labels"])
         && namespace
             .is_none_or(|namespace| selector::matches(&scope["namespaceSelector"], &namespace["metadata"]["labels"]));
-    is_judged.then_some(object)
+    is_matched.then_some(object)
 }

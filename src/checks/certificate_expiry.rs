@@ -1,4 +1,4 @@
-//! Certificates and authorities that have run out, or soon will and are not renewed by this run.
+//! Checks for certificates and CAs that have expired, or that expire soon and are not renewed by this run.
 
 use super::{CheckContext, Findings};
 use crate::pki::{Renewal, Summary};
@@ -6,7 +6,7 @@ use crate::pki::{Renewal, Summary};
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(node) = context.node() else { return };
     let now = context.facts.now;
-    let mut judge = |name: String, summary: &Summary, is_renewed: bool, fix: &str| {
+    let mut check_expiry = |name: String, summary: &Summary, is_renewed: bool, fix: &str| {
         let day = summary.not_after.strftime("%F %R UTC");
         if summary.not_after <= now {
             findings.block(format!("{name} expired on {day}"), fix);
@@ -15,11 +15,11 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         }
     };
     for (path, summary) in &node.certificates.authorities {
-        judge(
-            format!("the authority {}", path.display()),
+        check_expiry(
+            format!("the CA certificate {}", path.display()),
             summary,
             false,
-            "rotate it, as the Kubernetes manual describes",
+            "rotate the CA, as the Kubernetes documentation describes",
         );
     }
     for state in &node.certificates.leaves {
@@ -27,15 +27,15 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         let fix = if state.renewal == Renewal::Possible {
             "run `kubewinch certs renew`"
         } else {
-            "have its authority issue a new one"
+            "have its CA issue a new one"
         };
-        judge(format!("certificate {}", state.leaf.name), &state.summary, is_renewed, fix);
+        check_expiry(format!("certificate {}", state.leaf.name), &state.summary, is_renewed, fix);
     }
     for state in &node.certificates.leaves {
         if let Renewal::Broken(reason) = &state.renewal {
             findings.block(
                 format!("certificates cannot be renewed: {reason}"),
-                "restore that key, or remove it if the authority is external",
+                "restore that key, or remove it if the CA is external",
             );
         }
     }

@@ -1,4 +1,4 @@
-//! A component exits at once on a flag that it does not know.
+//! Checks for flags that the target does not have. A component exits at startup on an unknown flag.
 
 use super::{CheckContext, Findings, Severity, settings};
 use crate::kubeadm::removals::{self, Setting};
@@ -18,7 +18,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         && let Some(version) = etcd.version()
     {
         for (name, _) in etcd.flags().iter().filter(|(name, _)| removals::etcd_rejects(name, version.series())) {
-            let fix = "remove it from etcd's manifest and extraArgs; most experimental flags only lost that prefix";
+            let fix = "remove it from etcd's manifest and extraArgs; most --experimental-* flags just drop the prefix";
             findings.block(format!("etcd {version} has no flag --{name}"), fix);
         }
     }

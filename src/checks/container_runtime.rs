@@ -1,4 +1,4 @@
-//! The runtime must answer, and must be one that coming kubelets work with.
+//! Checks that the container runtime responds, and that it supports the CRI calls that future kubelets need.
 
 use super::{CheckContext, Findings};
 use crate::kubeadm::release::Change;

@@ -1,4 +1,4 @@
-//! What the checks look at: the facts, and the node as the planned steps would leave it.
+//! The input to the checks: the facts, and the node's files as they would be after the planned steps.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -18,16 +18,18 @@ pub struct CheckContext<'a> {
     pub kubelet_config: &'a Value,
     pub running: &'a Version,
     pub target: &'a Release,
-    /// Where a plan over several minors ends; otherwise the target.
+    /// The final release of a plan that spans several minors; otherwise the same as `target`.
     pub destination: &'a Release,
     pub steps: &'a [Step],
     pub images: &'a BTreeSet<String>,
     pub allow: Allowances,
-    /// How much a setting on another control plane counts. A plan speaks for all; in a roll each speaks for itself.
+    /// The severity of a rejected setting on another control plane: a blocker for `plan`, which covers all of them, and
+    /// otherwise a warning. `None` in `upgrade cluster`, where each control plane checks itself.
     pub other_nodes: Option<super::Severity>,
     pub is_preview: bool,
 }
 
+/// What the user's flags and configuration allow.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Allowances {
     pub force: bool,
@@ -45,6 +47,7 @@ impl CheckContext<'_> {
         self.facts.cluster.as_ref()
     }
 
+    /// Whether this is the name of the local Node.
     pub fn is_here(&self, node: &str) -> bool {
         self.node().is_some_and(|here| here.name == node)
     }
@@ -62,6 +65,7 @@ impl CheckContext<'_> {
         yaml::parse(self.file(paths::KUBELET_CONFIG)?, "").ok()
     }
 
+    /// Whether the run replaces this component's static pod.
     pub fn swaps(&self, component: Component) -> bool {
         self.steps.iter().flat_map(Step::swaps).any(|pod| pod.component == component)
     }

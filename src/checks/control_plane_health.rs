@@ -1,4 +1,5 @@
-//! A component that is broken beforehand would hide whether its successor works.
+//! Checks that the control plane is healthy before the upgrade. Otherwise a failure of the new version could not be
+//! told from an existing one.
 
 use super::{CheckContext, Findings, Severity};
 use crate::facts::HealthProblem;
@@ -9,11 +10,12 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     for (component, problem) in &node.health_problems {
         match problem {
             HealthProblem::OtherImage => findings.block(
-                format!("{component} runs another image than {} names", component.manifest().display()),
+                format!("{component} runs a different image from the one in {}", component.manifest().display()),
                 "look for a second manifest of that pod, and restart the kubelet",
             ),
             HealthProblem::Unhealthy(reason) => {
-                // The other two restart whenever the API has been away, and need a while to return.
+                // Only a warning for the controller manager and the scheduler: they restart after every API outage, and
+                // take a while to become healthy again.
                 let severity = if *component <= Component::ApiServer { Severity::Blocker } else { Severity::Warning };
                 findings.add(
                     severity,
@@ -34,7 +36,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     for (server, reason) in others.filter_map(|server| Some((server, server.version.as_ref().err()?))) {
         findings.block(
             format!("the API server on {} does not answer: {reason}", server.node),
-            "bring it back, or delete its Node if it is gone",
+            "fix that API server, or delete its Node if the machine no longer exists",
         );
     }
 }

@@ -9,7 +9,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     if !down.is_empty() {
         findings.block(
             format!("control planes that are not Ready: {}", some_of(down)),
-            "bring each back, or delete its Node if it is gone",
+            "fix each node, or delete its Node object if the machine no longer exists",
         );
     }
 }

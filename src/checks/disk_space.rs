@@ -1,4 +1,4 @@
-//! There must be room for the snapshot, and for every file that the run writes.
+//! Checks that there is enough free disk space for the etcd snapshot and for the files that the run writes.
 
 use indicatif::HumanBytes;
 
@@ -6,7 +6,7 @@ use super::{CheckContext, Findings};
 use crate::model::Step;
 
 const FOR_FILES: u64 = 4 << 20;
-/// The snapshot must not take the last of a disk that etcd may share.
+/// The space that must stay free after the snapshot, because etcd may use the same disk.
 const MARGIN: u64 = 64 << 20;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
@@ -24,7 +24,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 format!("free some space{}", if gets_snapshot { ", or choose another --backup-dir" } else { "" });
             if node.system.kubeadm_backups > 0 {
                 fix +=
-                    &format!("; /etc/kubernetes/tmp holds {} of kubeadm's copies of etcd", node.system.kubeadm_backups);
+                    &format!("; /etc/kubernetes/tmp holds {} of kubeadm's etcd backups", node.system.kubeadm_backups);
             }
             findings.block(
                 format!("{} has {} free and needs {}", folder.display(), HumanBytes(*free), HumanBytes(needed)),

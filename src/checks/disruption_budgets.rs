@@ -1,4 +1,4 @@
-//! A budget that allows no eviction will block the drain that comes before a kubelet's upgrade.
+//! Warns about PodDisruptionBudgets that allow no eviction, because they block the drain before a kubelet upgrade.
 
 use super::{CheckContext, Findings};
 use crate::report::some_of;
@@ -12,7 +12,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         let pods = if pods.is_empty() { pods } else { format!(" of {pods}") };
         findings.warn(
             format!("PodDisruptionBudget {} allows no eviction{pods}, so a drain would be blocked", budget.name),
-            "add a replica, fix the pods that are not ready, or loosen the budget",
+            "add a replica, fix the pods that are not ready, or relax the PodDisruptionBudget",
         );
     }
 }

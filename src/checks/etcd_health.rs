@@ -1,4 +1,4 @@
-//! Every member of a stacked etcd must be well. Of an external one, a single endpoint must.
+//! Checks etcd's health. A stacked etcd needs every member healthy; an external etcd needs one healthy endpoint.
 
 use super::{CheckContext, Findings, Severity};
 use crate::model::EtcdMember;
@@ -21,14 +21,14 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         let fix = if has_alarm {
             "fix the cause, then `etcdctl alarm disarm`"
         } else {
-            "bring that member back, or remove it from etcd"
+            "fix that member, or remove it from etcd"
         };
         findings.add(severity, fault, fix);
     }
     if etcd.read_millis > SLOW_MILLIS {
         findings.warn(
             format!("a read from etcd took {} ms", etcd.read_millis),
-            "relieve etcd's disk first: a slow etcd can fail a new API server",
+            "reduce the load on etcd's disk first: a new API server may fail to start if etcd is slow",
         );
     }
 }

@@ -1,12 +1,13 @@
-//! etcd's own rules for crossing a minor, judged by the versions that the members report.
+//! Checks etcd's own rules for a minor version upgrade, against the versions that the members report.
 
 use super::{CheckContext, Findings};
 use crate::model::{Component, Version};
 use crate::report::some_of;
 
-/// Below this, a member that joined as a learner can turn back into one, and etcd 3.6 then does not start.
+/// The oldest version that can safely be upgraded to 3.6. In older ones, a promoted learner can revert to a learner,
+/// and etcd 3.6 then does not start.
 const FIRST_SAFE_FOR_3_6: (u64, u64, u64) = (3, 5, 20);
-/// The patch that etcd's guide asks for before the next minor. No stock cluster has it.
+/// The patch versions that etcd's upgrade guide recommends before the next minor. No kubeadm installs them by default.
 const ADVISED: [(u64, u64, u64); 2] = [(3, 5, 32), (3, 6, 11)];
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
@@ -27,7 +28,10 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     };
     let below: Vec<_> = reported.iter().filter(|(_, version)| version.numbers() < FIRST_SAFE_FOR_3_6).collect();
     if next.minor() > oldest.minor() + 1 {
-        findings.block(format!("etcd cannot go from {oldest} to {next} at once"), pin((3, oldest.minor() + 1, 0)));
+        findings.block(
+            format!("etcd cannot skip a minor version, from {oldest} to {next}"),
+            pin((3, oldest.minor() + 1, 0)),
+        );
     } else if next.series() == (3, 6) && reported.len() > 1 && !below.is_empty() {
         let members = some_of(below.iter().map(|(name, version)| format!("{name} ({version})")));
         findings

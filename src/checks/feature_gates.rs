@@ -1,4 +1,5 @@
-//! A component exits at once on a gate that is gone, or that is locked to the other value.
+//! Checks for feature gates that are removed, or locked to the opposite value. Either makes a component exit at
+//! startup.
 
 use super::{CheckContext, Findings, settings};
 use crate::kubeadm::removals::{self, Setting};
@@ -20,7 +21,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 findings.add(
                     source.severity,
                     message,
-                    "remove it there, once your workloads can do with the locked value",
+                    "remove it there, once your workloads work with the locked value",
                 );
             }
         }

@@ -1,4 +1,5 @@
-//! A preview lists the images that are not on the node. A real run pulls them before its first change.
+//! In a preview, reports images that are missing from the node while pulling is disabled. A real run pulls images
+//! before its first change.
 
 use super::{CheckContext, Finding, Findings, IMAGE_PULL};
 

@@ -1,4 +1,5 @@
-//! The kubelet's configuration as the run would leave it, which it reads only at its next start.
+//! Checks the kubelet configuration as it would be after the run. The kubelet reads it only at its next start, so a
+//! mistake would otherwise show much later.
 
 use super::{CheckContext, Findings};
 use crate::kubeadm::kubelet_config;

@@ -1,4 +1,4 @@
-//! A kubelet whose certificate has run out cannot register again after a restart.
+//! Checks the kubelet's client certificate. With an expired one, the kubelet cannot register again after a restart.
 
 use super::{CheckContext, Findings};
 use crate::model::LeafFormat;
@@ -11,7 +11,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     if summary.not_after <= now {
         findings.block(format!("the kubelet's client certificate expired on {day}"), fix);
     } else if summary.expires_soon(now) && credential.leaf.format == LeafFormat::Kubeconfig {
-        // The kubelet rotates a certificate in a file by itself.
+        // Only an embedded certificate needs a warning: the kubelet rotates one in a separate file by itself.
         findings.warn(format!("the certificate that is embedded in kubelet.conf expires on {day}"), fix);
     }
 }

@@ -1,4 +1,5 @@
-//! A kubelet may be three minors older than the API server, and never a minor newer.
+//! Checks the version skew policy: a kubelet may be up to three minors older than the API server, but not a minor
+//! newer.
 
 use std::collections::BTreeMap;
 
@@ -33,7 +34,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             }
             Ok(kubelet) if kubelet.minor() > context.running.minor() && context.running < target => findings.warn(
                 format!("kubelet {kubelet} is ahead of the control plane's {}, on {nodes}", context.running),
-                "go on with this upgrade, which catches up; kubelets should follow the control plane",
+                "continue with this upgrade; in future, upgrade the control plane before the kubelets",
             ),
             Ok(_) => {}
         }
@@ -42,7 +43,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         && installed.minor() > target.minor()
     {
         let message = format!(
-            "the installed kubelet is {installed}, which is newer than {target} and takes over at its next restart"
+            "the installed kubelet is {installed}, which is newer than {target} and will run after the next restart"
         );
         findings.add(severity, message, format!("install kubelet {target}, or the version that runs now"));
     }

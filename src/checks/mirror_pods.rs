@@ -1,4 +1,5 @@
-//! Admission can keep the control plane's pods out of the API. They run all the same.
+//! Warns if Pod Security admission would reject the control plane's mirror pods. The static pods still run, but are not
+//! visible in the API.
 
 use super::{CheckContext, Findings};
 use crate::model::json::JsonExt;
@@ -9,7 +10,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let level = namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"].text("");
     if matches!(level, "baseline" | "restricted") && Component::ALL.iter().any(|component| context.swaps(*component)) {
         findings.warn(
-            format!("kube-system enforces the {level} pod security level, so the new mirror pods and kube-proxy's will be refused"),
+            format!(
+                "kube-system enforces Pod Security level {level}, which rejects the new mirror and kube-proxy pods"
+            ),
             "label kube-system pod-security.kubernetes.io/enforce=privileged",
         );
     }

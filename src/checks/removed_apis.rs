@@ -1,4 +1,4 @@
-//! Whatever still uses an API version that the target no longer serves.
+//! Checks for clients, Helm releases and objects that still use an API version that the target does not serve.
 
 use std::collections::BTreeMap;
 
@@ -18,13 +18,15 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         match trace {
             Trace::Call => findings.block(
                 format!("{gone}, which a client has called on {places}"),
-                "find the client in the audit log (k8s.io/removed-release) and update it; the mark stays until that server restarts",
+                "find the client in the audit log (k8s.io/removed-release) and update it; \
+                 the call is reported until that API server restarts",
             ),
             Trace::Helm => findings.block(
-                format!("{gone}, which the Helm release {places} holds"),
-                "upgrade that release first: afterwards Helm can no longer do so",
+                format!("{gone}, which the Helm release {places} uses"),
+                "upgrade that release first: Helm cannot upgrade it once the API is removed",
             ),
-            Trace::Write => findings.warn(format!("{gone}, through which {places} was written"), "update its manifest and apply it again"),
+            Trace::Write => findings
+                .warn(format!("{gone}, through which {places} was written"), "update its manifest and apply it again"),
         }
     }
     for reason in cluster.api_uses_unread.iter().filter(|_| !crossed.is_empty()) {

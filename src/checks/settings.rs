@@ -1,4 +1,5 @@
-//! Finds the flags of every component, wherever they are set. Three checks share this.
+//! Collects every component's flags from all the places that set them, for the checks of flags, feature gates and
+//! admission plugins.
 
 use super::{CheckContext, Severity};
 use crate::kubeadm::addons::Addon;
@@ -11,11 +12,12 @@ use crate::model::json::JsonExt;
 use crate::model::{Component, Version, paths};
 use crate::yaml;
 
+/// The flags that one place, such as a manifest or a ConfigMap, sets for one component.
 pub struct Source {
     pub component: &'static str,
     pub place: String,
     pub flags: Vec<(String, String)>,
-    /// What is set on another node does not stop this one.
+    /// The severity of a finding in this place. A setting on another node does not block this node's upgrade.
     pub severity: Severity,
 }
 
@@ -47,7 +49,7 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
             .collect();
         let local = context.manifest(component).map(|manifest| manifest.flags());
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
-        // A patch or a local edit may have taken a configured flag out again.
+        // A patch or a local edit may have removed a flag that `extraArgs` sets.
         let in_effect = configured.iter().filter(|flag| local.as_ref().is_none_or(|local| local.contains(flag)));
         add(
             component.name(),
@@ -77,7 +79,8 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
         files.push(paths::KUBELET_FLAGS.as_ref());
         for path in files {
             let mut flags = kubelet_flags::parse(context.file(path).unwrap_or_default());
-            // The run that reaches that release removes this one.
+            // The pause image flag is ignored in kubeadm's own file: the later upgrade to the release that rejects it
+            // also removes it.
             let is_migrated = path.ends_with(paths::KUBELET_FLAGS) && !context.target.has(Change::NoPauseFlag);
             flags.retain(|(name, _)| !is_migrated || name != kubelet_flags::PAUSE_IMAGE);
             add("kubelet", path.display().to_string(), flags, Severity::Blocker);
@@ -98,7 +101,7 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
     sources
 }
 
-/// A configuration file's gates, as the flags that would set them.
+/// Converts a configuration file's `featureGates` to the equivalent `--feature-gates` flags.
 fn gates_of(config: &serde_json::Value) -> Vec<(String, String)> {
     let gates = config["featureGates"].as_object().into_iter().flatten();
     gates.map(|(name, value)| ("feature-gates".to_owned(), format!("{name}={value}"))).collect()

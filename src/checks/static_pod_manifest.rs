@@ -1,4 +1,5 @@
-//! The kubelet runs every file in its manifests folder, so a backup there competes with the original.
+//! Checks the static pod directory and its manifests. The kubelet runs every file there, so a backup copy conflicts
+//! with the original.
 
 use super::{CheckContext, Findings};
 use crate::model::json::JsonExt;
@@ -26,7 +27,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         let (component, metadata) = (manifest.component, &manifest.pod["metadata"]);
         if metadata["name"] != component.name() || metadata["namespace"] != "kube-system" {
             let message = format!("{} does not define the pod kube-system/{component}", component.manifest().display());
-            findings.block(message, "give the pod that name again: it is how the pod is found");
+            findings.block(message, "restore that name and namespace: kubewinch finds the pod by them");
         }
     }
     let config = context.node_kubelet_config().unwrap_or_default();
@@ -34,7 +35,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     if !watched.is_empty() && std::path::Path::new(watched) != std::path::Path::new(paths::MANIFESTS) {
         findings.block(
             format!("the kubelet's staticPodPath is {watched}, not {}", paths::MANIFESTS),
-            "set it back, unless it is a link to that folder",
+            "set it back, unless it is a symlink to that directory",
         );
     }
 }

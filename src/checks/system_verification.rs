@@ -1,4 +1,4 @@
-//! What the target's kubelet needs of the host.
+//! Checks that the host meets the requirements of the target's kubelet.
 
 use super::{CheckContext, Findings, Severity};
 use crate::kubeadm::release::Change;

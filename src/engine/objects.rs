@@ -9,17 +9,17 @@ use crate::kubeadm::merge::{Outcome, Policy, Sides, merge};
 use crate::model::json::merge_patch;
 use crate::model::{ObjectRef, Step};
 
-/// Controllers update a workload's status while it rolls, and each update makes a write stale.
+/// How often a write is tried. During a rollout, each status update of the workload causes a resourceVersion conflict.
 const ATTEMPTS: usize = 20;
 
-/// Makes the planned change to the object as it is now, so that what others changed meanwhile stays.
+/// Applies the planned change to the current object, keeping the changes that others made since planning.
 pub async fn put(api: &Api, step: &Step, mode: WriteMode) -> Result<()> {
     let Step::PutObject { object, before, after } = step else { return Ok(()) };
     for _ in 0..ATTEMPTS {
         let written = match (api.get(object).await?, before) {
             (None, None) => api.create(after, mode).await?,
             (Some(_), None) => return Ok(()),
-            // Someone removed it on purpose since the run was planned.
+            // Someone deleted the object after planning, so it is not created again.
             (None, Some(_)) => return Err(changed_meanwhile(object)),
             (Some(live), Some(before)) => {
                 let wanted = changed(&live, before, after).ok_or_else(|| changed_meanwhile(object))?;
@@ -36,6 +36,7 @@ pub async fn put(api: &Api, step: &Step, mode: WriteMode) -> Result<()> {
     Err(changed_meanwhile(object))
 }
 
+/// Merges the change from `before` to `after` into the live object. Returns `None` on a conflict.
 fn changed(live: &Value, before: &Value, after: &Value) -> Option<Value> {
     let sides = Sides { base: before.clone(), local: live.clone(), ..Sides::toward(after.clone()) };
     let merged = merge(sides, Policy::Stop);

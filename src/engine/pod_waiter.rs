@@ -1,4 +1,5 @@
-//! Waiting for a component, by what the runtime and the component itself say. Mirror pods lag and can be refused.
+//! Waits for a static pod to become healthy, by asking the container runtime and the component itself. Mirror pods are
+//! not used, because they lag behind and admission can reject them.
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -15,10 +16,11 @@ use crate::pki;
 use crate::report::{self, Task};
 
 pub const POLL: Duration = Duration::from_millis(100);
-/// Longer than the kubelet ever puts a pod off.
-const NO_SANDBOX: Duration = Duration::from_secs(30);
-/// One exit may be bad luck, such as a port that was not yet free.
-const CRASHES: usize = 2;
+/// How long to wait for a sandbox before the kubelet counts as stuck. It is longer than the kubelet ever delays a pod.
+const SANDBOX_TIMEOUT: Duration = Duration::from_secs(30);
+/// The number of container exits that counts as a crash loop. A single exit can have a transient cause, such as a port
+/// that was still in use.
+const CRASH_LOOP_EXITS: usize = 2;
 const LOG_LINES: usize = 8;
 
 pub struct PodWaiter<'a> {
@@ -28,7 +30,7 @@ pub struct PodWaiter<'a> {
 }
 
 impl PodWaiter<'_> {
-    /// The sandbox that was made from the manifest now on disk.
+    /// Returns the ready sandbox that was created from the manifest currently on disk.
     async fn current(&self, manifest: &Manifest) -> Result<Option<Sandbox>> {
         let written = self.machine.disk().modified(manifest.component.manifest())?;
         let sandboxes = self.machine.sandboxes(manifest.component).await?;
@@ -53,6 +55,7 @@ impl PodWaiter<'_> {
         sandboxes.iter().filter_map(Sandbox::running).any(|container| container.id == id)
     }
 
+    /// Returns the IDs of the component's exited containers.
     pub async fn exited(&self, component: Component) -> Result<Vec<String>> {
         let containers = self.machine.sandboxes(component).await?.into_iter().flat_map(|sandbox| sandbox.containers);
         Ok(containers
@@ -61,24 +64,26 @@ impl PodWaiter<'_> {
             .collect())
     }
 
-    /// Waits for the pod of a manifest that has just been written.
+    /// Waits until the pod of a newly written manifest is healthy.
     pub async fn healthy(&self, component: Component, ignored_exits: &[String]) -> Result<()> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
-        self.settle(&manifest, ignored_exits, async || self.current(&manifest).await).await
+        self.wait_until_healthy(&manifest, ignored_exits, async || self.current(&manifest).await).await
     }
 
-    /// Waits for a pod that may be older than its manifest's last write.
+    /// Waits until the newest pod is healthy, even if it was created before its manifest was last written.
     async fn healthy_in_place(&self, component: Component, ignored_exits: &[String]) -> Result<()> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
         let newest = async || Ok(self.machine.sandboxes(component).await?.into_iter().rfind(|sandbox| sandbox.ready));
-        self.settle(&manifest, ignored_exits, newest).await
+        self.wait_until_healthy(&manifest, ignored_exits, newest).await
     }
 
     pub async fn verify(&self, component: Component) -> Result<()> {
         self.healthy_in_place(component, &self.exited(component).await?).await
     }
 
-    async fn settle(
+    /// Polls the sandbox that `find` returns until the component is healthy, crashes repeatedly or times out. If no
+    /// sandbox appears, restarts the kubelet once.
+    async fn wait_until_healthy(
         &self,
         manifest: &Manifest,
         ignored_exits: &[String],
@@ -92,7 +97,7 @@ impl PodWaiter<'_> {
             let state = match &sandbox {
                 Err(error) => error.cause.clone(),
                 Ok(None) => "the kubelet has not started its pod".to_owned(),
-                Ok(Some(sandbox)) => match self.condition(manifest, sandbox).await {
+                Ok(Some(sandbox)) => match self.check_health(manifest, sandbox).await {
                     Ok(()) => return Ok(()),
                     Err(error) => error.cause,
                 },
@@ -105,20 +110,21 @@ impl PodWaiter<'_> {
                     exits.push(container.id.clone());
                 }
             }
-            if let Some(last) = exits.get(CRASHES - 1) {
-                return Err(self.crash(component, last).await);
+            if let Some(last) = exits.get(CRASH_LOOP_EXITS - 1) {
+                return Err(self.crash_error(component, last).await);
             }
             self.task.status(&format!("{component}: {state}"));
             if seen.insert(state.clone()) {
                 progressed = Instant::now();
             }
             if progressed.elapsed() > self.timeout || began.elapsed() > self.timeout * 3 {
-                return Err(self.timeout(component, began.elapsed(), &state).await);
+                return Err(self.timeout_error(component, began.elapsed(), &state).await);
             }
-            if matches!(sandbox, Ok(None)) && began.elapsed() > NO_SANDBOX * (1 + 2 * u32::from(has_restarted_kubelet))
+            if matches!(sandbox, Ok(None))
+                && began.elapsed() > SANDBOX_TIMEOUT * (1 + 2 * u32::from(has_restarted_kubelet))
             {
                 if std::mem::replace(&mut has_restarted_kubelet, true) {
-                    return Err(self.timeout(component, began.elapsed(), &state).await);
+                    return Err(self.timeout_error(component, began.elapsed(), &state).await);
                 }
                 self.restart_stuck_kubelet(component).await?;
             }
@@ -126,7 +132,7 @@ impl PodWaiter<'_> {
         }
     }
 
-    async fn condition(&self, manifest: &Manifest, sandbox: &Sandbox) -> Result<()> {
+    async fn check_health(&self, manifest: &Manifest, sandbox: &Sandbox) -> Result<()> {
         let container = sandbox.running().ok_or_else(|| Error::failed("its container is not running"))?;
         self.machine.health(manifest).await?;
         if !self.machine.runs_image(&container.id, manifest.image()).await? {
@@ -135,8 +141,10 @@ impl PodWaiter<'_> {
         Ok(())
     }
 
-    /// A kubelet that has not reached an API server since it started ignores the removal of a
-    /// static pod, and so never starts its successor. A fresh one has no such pod to wait for.
+    /// Stops the component's pods and restarts the kubelet.
+    ///
+    /// A kubelet that has not reached an API server since it started ignores the removal of a static pod, and so never
+    /// starts the replacement. After a restart it has no old pod to wait for.
     pub async fn restart_stuck_kubelet(&self, component: Component) -> Result<()> {
         report::warn(format!("the kubelet is not acting on the manifest of {component}; restarting the kubelet"));
         for sandbox in self.machine.sandboxes(component).await?.iter().filter(|sandbox| sandbox.ready) {
@@ -148,7 +156,7 @@ impl PodWaiter<'_> {
         self.machine.restart_kubelet().await
     }
 
-    /// Ends the container and lets the kubelet start another.
+    /// Stops the component's container, and waits until the kubelet has started a healthy new one.
     pub async fn restart(&self, component: Component) -> Result<()> {
         const GRACE: Duration = Duration::from_secs(3);
         const BACK_OFF: Duration = Duration::from_secs(6);
@@ -159,7 +167,7 @@ impl PodWaiter<'_> {
         let ignored_exits = self.exited(component).await?;
         let stopped = Instant::now();
         while !self.machine.sandboxes(component).await?.iter().any(|sandbox| sandbox.running().is_some()) {
-            // A component that has been crashing is held back for up to five minutes, which a new kubelet forgets.
+            // A container in CrashLoopBackOff waits for up to five minutes. Restarting the kubelet resets the back-off.
             if stopped.elapsed() > BACK_OFF {
                 self.machine.restart_kubelet().await?;
                 break;
@@ -169,8 +177,9 @@ impl PodWaiter<'_> {
         self.healthy_in_place(component, &ignored_exits).await
     }
 
+    /// Waits until the component serves the certificate in `path`.
     pub async fn certificate(&self, component: Component, path: &Path) -> Result<()> {
-        // The API server looks at its certificate at least once a minute.
+        // The API server reloads its certificate at least once a minute.
         const RELOAD: Duration = Duration::from_secs(75);
         let disk = self.machine.disk();
         let Some(address) = probe::manifest(disk, component)?.listener() else { return Ok(()) };
@@ -185,23 +194,28 @@ impl PodWaiter<'_> {
         Ok(())
     }
 
-    async fn crash(&self, component: Component, container: &str) -> Error {
-        let ending = self.machine.container_exit(container).await.unwrap_or_default();
+    async fn crash_error(&self, component: Component, container: &str) -> Error {
+        let exit = self.machine.container_exit(container).await.unwrap_or_default();
         let head =
-            format!("{component} keeps exiting (status {}, {}). Its last log lines:", ending.exit_code, ending.reason);
-        Error::failed(format!("{head}\n{}", report::indent(&last_log_lines(&ending.log), 2)))
+            format!("{component} keeps exiting (status {}, {}). Its last log lines:", exit.exit_code, exit.reason);
+        Error::failed(format!("{head}\n{}", report::indent(&last_log_lines(&exit.log), 2)))
     }
 
-    async fn timeout(&self, component: Component, waited: Duration, state: &str) -> Error {
+    async fn timeout_error(&self, component: Component, waited: Duration, state: &str) -> Error {
         let log = self.machine.kubelet_log().await;
         let about: Vec<_> =
             log.lines().filter(|line| line.starts_with('E') && line.contains(component.name())).collect();
-        let said = about.last().map(|line| format!("\nThe kubelet said:\n  {line}")).unwrap_or_default();
-        Error::failed(format!("{component} was not healthy after {} s; last seen: {state}{said}", waited.as_secs()))
+        let last_error =
+            about.last().map(|line| format!("\nThe kubelet's last error about it:\n  {line}")).unwrap_or_default();
+        Error::failed(format!(
+            "{component} was not healthy after {} s; last seen: {state}{last_error}",
+            waited.as_secs()
+        ))
     }
 }
 
-/// The lines that say why, which a usage text or a stack trace may have pushed far from the end.
+/// Returns the log lines that explain a crash. These are the last lines, unless a usage text or a stack trace follows
+/// the fatal error; then they start at that error.
 fn last_log_lines(log: &[String]) -> String {
     // At a higher verbosity a component lists every flag as it starts.
     let log: Vec<_> = log.iter().filter(|line| !line.contains("] FLAG: --")).collect();

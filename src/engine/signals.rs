@@ -9,7 +9,8 @@ use crate::report;
 
 static STOP: AtomicBool = AtomicBool::new(false);
 
-/// From here on a hang-up is ignored, since a lost terminal is no reason to leave a run half done.
+/// Installs handlers that turn SIGINT and SIGTERM into a stop request. SIGHUP is ignored, so that a lost terminal does
+/// not leave a run half done.
 pub fn defer() -> Result<()> {
     let listen = |kind| signal(kind).context("cannot listen for signals");
     let (mut interrupt, mut terminate) = (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);

@@ -1,9 +1,9 @@
-//! Replacing static pods quickly, with a runnable manifest on disk at every instant.
+//! Replaces static pods quickly, while keeping a valid manifest on disk at all times.
 //!
-//! The kubelet puts a new static pod off for 10 to 15 s if the old one of that name is still
-//! terminating. So the new manifest goes in twice: first with a marker, which ends the old pod, and
-//! then without, once that pod is gone. The kubelet takes the second for another pod and starts it at
-//! once. If the first has started by then, it stays, and nothing but time is lost.
+//! The kubelet delays a new static pod by 10 to 15 s if the old pod of that name is still terminating. To avoid that,
+//! the new manifest is written twice: first with a marker annotation, which makes the kubelet stop the old pod, and
+//! then without it, once the old pod is gone. The kubelet treats the second manifest as a different pod and starts it
+//! immediately. If the marked pod has already started by then, it is kept, and the swap only takes longer.
 
 use std::time::Duration;
 
@@ -21,23 +21,26 @@ use crate::kubeadm::{comments, go_duration};
 use crate::model::json::JsonExt;
 use crate::model::{Component, EtcdAccess, INTERIM_MARKER, PodSwap, Sandbox};
 
-/// The kubelet rereads its folder this often, in case it missed an event.
-const KUBELET_NOTICE: Duration = Duration::from_secs(22);
-/// Once its containers have stopped, a pod's sandbox goes within a few seconds.
-const TEARDOWN: Duration = Duration::from_secs(10);
-/// The kubelet takes a pod up within moments, unless it has put that pod off.
-const TAKE_UP: Duration = Duration::from_secs(2);
-/// An API server gives up on an absent etcd after 20 s, which is not its own fault.
+/// The longest that the kubelet takes to notice a manifest change. It rescans the directory periodically, in case it
+/// missed an inotify event.
+const MANIFEST_RESCAN: Duration = Duration::from_secs(22);
+/// How long to wait for a sandbox to stop after its containers have. It normally takes a few seconds.
+const SANDBOX_STOP_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long to wait for the kubelet to begin creating a pod. If it takes longer, the kubelet has delayed the pod.
+const POD_CREATE_TIMEOUT: Duration = Duration::from_secs(2);
+/// If etcd takes longer than this to start, API server exits during that time do not count as crashes. An API server
+/// exits after 20 s without etcd.
 const SLOW_ETCD_START: Duration = Duration::from_secs(15);
 
-/// A pod on its way out.
+/// A static pod whose old instance is terminating.
 struct StoppingPod<'a> {
     pod: &'a PodSwap,
     marker: String,
     old: Vec<Sandbox>,
-    /// Without this, only the runtime tells when the pod is gone.
+    /// Whether the old pod's cgroups are visible. If not, only the runtime can tell when the pod is gone.
     cgroups_are_visible: bool,
-    /// The final manifest is one that the kubelet has just seen, and may hold a back-off against.
+    /// Whether to leave the marker in the manifest. Set if the final manifest was already on disk and its container was
+    /// not running, because the kubelet may have that pod in back-off.
     keep_marker: bool,
 }
 
@@ -86,18 +89,20 @@ async fn await_all(waiter: &PodWaiter<'_>, components: &[Component], ignored_exi
     merged.map_or(Ok(()), |error| Err(Failure { error, broken }))
 }
 
-/// The API server stops before the etcd under it, or its requests would hang rather than fail over.
+/// Stops the old pods in reverse order, then starts the new ones. The API server must stop before its etcd, or its
+/// requests would hang instead of failing over.
 async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> Result<()> {
     let mut stopping = Vec::new();
     for pod in due.iter().rev() {
         let serving = probe::manifest(waiter.machine.disk(), pod.component)?;
         let pod = stop_old_pod(waiter, pod).await?;
         if serving.component == Component::ApiServer {
-            end_api_server(waiter, &serving, &pod.old, drain).await;
+            stop_api_server(waiter, &serving, &pod.old, drain).await;
         }
         stopping.push(pod);
     }
-    // An API server that listens with no etcd behind it would hang the kubelet's call about etcd's mirror pod.
+    // Start etcd first. If the API server listened without etcd, the kubelet's request for etcd's mirror pod would
+    // hang.
     for pod in stopping.iter().rev() {
         start_new_pod(waiter, pod).await?;
     }
@@ -120,6 +125,7 @@ fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
     sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
 }
 
+/// Writes the new manifest with a unique marker annotation, and returns the marker.
 fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
     let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(pod.component, &pod.after)?.pod);
     interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
@@ -130,12 +136,13 @@ fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
         .map(|()| marker)
 }
 
-/// An API server with open watches uses its whole grace period, so it is ended once it has drained.
-async fn end_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
+/// Waits until the old API server stops listening, gives its requests `drain` to finish, and then kills it. With open
+/// watches it would otherwise use its whole grace period.
+async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
     let machine = waiter.machine;
     let containers: Vec<_> = old.iter().filter_map(Sandbox::running).collect();
     let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
-    let deadline = Instant::now() + KUBELET_NOTICE + delay.unsigned_abs();
+    let deadline = Instant::now() + MANIFEST_RESCAN + delay.unsigned_abs();
     while let Some(address) = serving.listener()
         && !containers.is_empty()
         && Instant::now() < deadline
@@ -145,20 +152,21 @@ async fn end_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandb
     }
     waiter.task.status("letting requests to the old kube-apiserver finish");
     for container in containers {
-        // A second signal would make it exit at once, so none is sent until the time is up.
+        // Send no signal during the drain, because a second SIGTERM makes the API server exit immediately.
         let deadline = Instant::now() + drain;
         while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await {
             sleep(POLL.min(drain)).await;
         }
-        // If this fails, the kubelet still ends it when its grace period is over.
+        // If this fails, the kubelet still kills the container at the end of its grace period.
         let _ = machine.stop_container(&container.id, Duration::ZERO).await;
     }
 }
 
+/// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod.
 async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
     let (machine, component) = (waiter.machine, stopping.pod.component);
     let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
-    let mut deadline = Instant::now() + KUBELET_NOTICE + Duration::from_secs(grace.unwrap_or(30).min(3600));
+    let mut deadline = Instant::now() + MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
     let mut stopped_at = None;
     loop {
         // The runtime may be restarting; the deadline covers that.
@@ -167,33 +175,35 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
             return Ok(());
         }
         let is_old = |sandbox: &&Sandbox| sandbox.ready && stopping.old.iter().any(|old| old.id == sandbox.id);
-        let standing: Vec<_> = sandboxes.iter().filter(is_old).collect();
-        if standing.is_empty() {
-            // Where the control groups cannot be seen, the kubelet's next look at its pods must do.
+        let still_ready: Vec<_> = sandboxes.iter().filter(is_old).collect();
+        if still_ready.is_empty() {
+            // Wait until the kubelet has removed the old pod's cgroups. If they are not visible, wait long enough for
+            // the kubelet's next check of its pods.
             let waited = stopped_at.get_or_insert_with(Instant::now).elapsed();
             let is_gone = stopping.cgroups_are_visible && !has_cgroups(waiter, &stopping.old);
             if is_gone || waited > Duration::from_secs(if stopping.cgroups_are_visible { 4 } else { 1 }) {
                 break;
             }
         } else if Instant::now() > deadline {
-            place(waiter, stopping)?;
+            write_final(waiter, stopping)?;
             return waiter.restart_stuck_kubelet(component).await;
-        } else if standing.iter().all(|sandbox| sandbox.running().is_none()) {
-            deadline = deadline.min(Instant::now() + TEARDOWN);
+        } else if still_ready.iter().all(|sandbox| sandbox.running().is_none()) {
+            deadline = deadline.min(Instant::now() + SANDBOX_STOP_TIMEOUT);
         }
         waiter.task.status("waiting for the kubelet to remove the old pods");
         sleep(POLL / 2).await;
     }
     sleep(POLL / 2).await;
     let before = machine.pods_with_cgroups();
-    place(waiter, stopping)?;
-    // On a busy node the kubelet may not have been quite done. Yet another pod is then quicker than its back-off.
+    write_final(waiter, stopping)?;
+    // On a busy node the kubelet may still have been cleaning up the old pod, and then delays the new one. Writing a
+    // new marker makes it a different pod, which starts sooner than the back-off ends.
     let placed = Instant::now();
     while stopping.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
         if waiter.has_pod(component).await {
             break;
         }
-        if placed.elapsed() > TAKE_UP {
+        if placed.elapsed() > POD_CREATE_TIMEOUT {
             write_marked(waiter, stopping.pod)?;
             sleep(POLL * 3).await;
             break;
@@ -203,7 +213,8 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
     Ok(())
 }
 
-fn place(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
+/// Writes the manifest without the marker, unless `keep_marker` is set.
+fn write_final(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
     if stopping.keep_marker {
         return Ok(());
     }

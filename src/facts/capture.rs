@@ -1,4 +1,5 @@
-//! Facts on disk, for a rehearsal away from the cluster. The stored form is a promise.
+//! Saves and loads captures: the facts as a file, for previewing an upgrade without the cluster. The file format must
+//! stay backward compatible.
 
 use std::path::Path;
 
@@ -25,7 +26,7 @@ pub fn save(facts: &Facts, config: &ClusterConfig, folder: &Path) -> Result<()> 
     Disk::system().write(folder.join(FILE), &text, 0o600)
 }
 
-/// Drops what an upgrade does not read, where a secret could take a form that cannot be recognised.
+/// Removes content that an upgrade does not read and that could contain secrets which redaction would not recognise.
 fn strip(facts: &mut Facts, config: &ClusterConfig) {
     for object in facts.objects.values_mut() {
         object.drop_key("/metadata/annotations", "kubectl.kubernetes.io/last-applied-configuration");

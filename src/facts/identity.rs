@@ -1,4 +1,4 @@
-//! Which Node this host is. The kubelet's credential decides, and other sources may only confirm it.
+//! Determines this host's Node name. The kubelet's credential decides, and other sources must agree with it.
 
 use std::path::Path;
 use std::time::Duration;
@@ -31,7 +31,7 @@ impl NameSource {
     }
 }
 
-/// The last value of one of the kubelet's flags: as it runs, or else as it would start.
+/// Returns the last value of a kubelet flag, from the running process or else from kubeadm-flags.env.
 fn kubelet_flag(node: &Node, name: &str) -> Option<String> {
     let mut flags = flag_values(node.kubelet.running.iter().map(String::as_str));
     if flags.is_empty() {
@@ -60,25 +60,28 @@ fn name_from_override(node: &Node) -> Option<NameSource> {
     Some(NameSource::new("the kubelet's --hostname-override", &kubelet_flag(node, "hostname-override")?))
 }
 
-/// The name for when no API can be asked.
+/// Returns the Node name from local sources only, for when the API is not available.
 pub fn local_name(node: &Node) -> String {
     name_from_certificate(node)
         .or_else(|| name_from_override(node))
         .map_or_else(system::host_name, |source| source.name)
 }
 
-/// Finds the Node. `stated` are the names that the operator gave.
+/// Fetches this host's Node. `stated` are the names that the operator gave in flags or in `--config`.
 pub async fn resolve(api: &Api, node: &Node, stated: Vec<NameSource>) -> Result<Value> {
     let mut sources: Vec<_> =
-        reviewed().await.or_else(|| name_from_certificate(node)).into_iter().chain(stated).collect();
+        name_from_api_user().await.or_else(|| name_from_certificate(node)).into_iter().chain(stated).collect();
     sources.extend(name_from_override(node));
     sources.retain(|source| !source.name.is_empty());
     if sources.iter().any(|source| source.name != sources[0].name) {
-        return Err(Error::invalid(format!("these names for this node contradict each other:{}", listed(&sources)))
-            .hint("remove the wrong one; none is needed, since the kubelet's credential names the node"));
+        return Err(Error::invalid(format!(
+            "these names for this node contradict each other:{}",
+            format_sources(&sources)
+        ))
+        .hint("remove the wrong one; none is needed, since the kubelet's credential names the node"));
     }
     if sources.is_empty() {
-        sources.extend(matching_status(api).await);
+        sources.extend(name_from_node_status(api).await);
     }
     sources.push(NameSource::new("the host name", &system::host_name()));
     let (name, lookup) = (&sources[0].name, ObjectRef::node(&sources[0].name));
@@ -87,22 +90,24 @@ pub async fn resolve(api: &Api, node: &Node, stated: Vec<NameSource>) -> Result<
         Ok(None) => format!("there is no Node named {name}"),
         Err(error) => error.cause,
     };
-    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", listed(&sources)))
+    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", format_sources(&sources)))
         .hint("compare with `kubectl get nodes`; if the Node was deleted, restart the kubelet to register it again"))
 }
 
-fn listed(sources: &[NameSource]) -> String {
+fn format_sources(sources: &[NameSource]) -> String {
     sources.iter().map(|source| format!("\n  {}: {}", source.source, source.name)).collect()
 }
 
-async fn reviewed() -> Option<NameSource> {
+/// Asks the API server which user the kubelet's credential authenticates as, and takes the Node name from that.
+async fn name_from_api_user() -> Option<NameSource> {
     let api = Api::connect(Path::new(paths::KUBELET_CONF)).await.ok()?.with_retry_timeout(Duration::ZERO);
     let user = tokio::time::timeout(Duration::from_secs(2), api.user_name()).await.ok()?.ok()?;
     Some(NameSource::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
 }
 
-/// Cloned machines share an id and NAT hides addresses, so only a unique match counts.
-async fn matching_status(api: &Api) -> Option<NameSource> {
+/// Finds the Node whose status has this host's machine ID or one of its addresses. Only a unique match counts, because
+/// cloned machines share an ID and NAT hides addresses.
+async fn name_from_node_status(api: &Api) -> Option<NameSource> {
     let nodes: Vec<Value> = api.list("/api/v1/nodes", &[]).await.ok()?;
     let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes
         .iter()

@@ -1,7 +1,7 @@
-//! All that an upgrade reads, gathered before anything is decided.
+//! Everything that an upgrade reads, gathered before planning starts.
 //!
-//! Planning and the checks see only these facts, so a capture of them rehearses a run exactly. They
-//! hold no private key. A capture stores them, so a field may be added only with a default.
+//! Planning and the checks use only these facts, so a capture of them reproduces a run's plan exactly. They contain no
+//! private key. A new field must have a default, so that older captures still load.
 
 pub mod capture;
 pub mod cluster;
@@ -23,7 +23,7 @@ use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version};
 use crate::pki::{Inventory, LeafState};
 
-/// A fact, or why it could not be learnt.
+/// A fact, or the reason why it could not be read.
 pub type Known<T> = std::result::Result<T, String>;
 
 pub fn known<T>(outcome: Result<T>) -> Known<T> {
@@ -34,9 +34,9 @@ pub fn known<T>(outcome: Result<T>) -> Known<T> {
 #[serde(default, rename_all = "camelCase")]
 pub struct Facts {
     pub now: Timestamp,
-    /// Objects by their URL path. One that was looked for and is not here does not exist.
+    /// API objects by their URL path. An object that was requested and is missing here does not exist in the cluster.
     pub objects: BTreeMap<String, Value>,
-    /// Absent on a worker, whose credential sees little of the cluster.
+    /// `None` on a worker, whose credential can read little of the cluster.
     pub cluster: Option<Cluster>,
     /// Absent on a workstation.
     pub node: Option<Node>,
@@ -45,7 +45,7 @@ pub struct Facts {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Cluster {
-    /// What the API server behind the kubeconfig reports.
+    /// The version of the API server that the kubeconfig points to.
     pub version: Version,
     pub nodes: Known<Vec<NodeSummary>>,
     pub pods: Known<Vec<MirrorPod>>,
@@ -77,22 +77,22 @@ pub struct MirrorPod {
 pub struct ApiServer {
     pub node: String,
     pub address: SocketAddr,
-    /// Asked of the server itself, since a mirror pod lags.
+    /// The version that the server itself reports, because its mirror pod can be out of date.
     pub version: Known<Version>,
 }
 
-/// An admission webhook or policy that refuses a write when it fails.
+/// An admission webhook or policy whose failure rejects a write.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AdmissionHook {
     pub name: String,
     /// Its `rules`, `namespaceSelector`, `objectSelector` and `matchConditions`.
     pub scope: Value,
-    /// The Service behind a webhook, if nothing ready stands behind it.
+    /// The webhook's Service, if that has no ready endpoint.
     pub dead_service: Option<String>,
 }
 
-/// A disruption budget that allows no eviction now.
+/// A PodDisruptionBudget that currently allows no eviction.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Budget {
     pub name: String,
@@ -108,12 +108,12 @@ pub struct Node {
     pub cri_socket: String,
     /// Manifests, the kubelet's files and kubewinch's records.
     pub files: BTreeMap<PathBuf, String>,
-    /// Those of the paths that rendering and the checks ask about that do not exist.
+    /// The paths that rendering or the checks depend on and that do not exist on this node.
     pub missing: BTreeSet<PathBuf>,
     pub kubelet: Kubelet,
     pub certificates: Inventory,
     pub system: System,
-    /// What is wrong with each component that is not well.
+    /// The problem of each unhealthy component.
     #[serde(rename = "ailing")]
     pub health_problems: BTreeMap<Component, HealthProblem>,
     pub etcd: Option<Etcd>,
@@ -126,9 +126,9 @@ pub struct Kubelet {
     pub running: Vec<String>,
     pub unit_settings: String,
     pub environment_files: Vec<PathBuf>,
-    /// The version of the file on disk, if that is not the one that runs.
+    /// The version of the kubelet binary on disk, if that binary is not the one that is running.
     pub installed: Option<Version>,
-    /// The version in its Node.
+    /// The kubelet version in the Node's status.
     pub reported: Option<Version>,
     /// The API server in kubelet.conf.
     pub server: String,
@@ -156,7 +156,7 @@ pub struct System {
 #[serde(rename_all = "kebab-case")]
 pub enum HealthProblem {
     Unhealthy(String),
-    /// It runs, from something other than its manifest.
+    /// The component is running, but not with the image in its manifest.
     OtherImage,
 }
 
@@ -184,7 +184,7 @@ impl Facts {
             .map(|pod| (pod.node.as_str(), Manifest::of(pod.component, pod.pod.clone())))
     }
 
-    /// Each API server's version by its node: its own answer, or else its image's tag.
+    /// Returns each API server's version by node name: the version it reports, or else its image tag.
     pub fn api_server_versions(&self) -> BTreeMap<&str, Version> {
         let tags = self.mirror_pods(Component::ApiServer).filter_map(|(node, pod)| Some((node, pod.version()?)));
         let servers = self.cluster.iter().flat_map(|cluster| &cluster.api_servers);
@@ -206,7 +206,8 @@ impl Node {
         self.files.get(path.as_ref()).map(String::as_str)
     }
 
-    /// An external etcd is the operator's, even if it runs here as a static pod.
+    /// Removes etcd's manifest and certificates from these facts. kubewinch does not manage an external etcd, even one
+    /// that runs on this node as a static pod.
     pub fn disown_etcd(&mut self) {
         self.files.remove(&Component::Etcd.manifest());
         self.certificates.leaves.retain(|state| !state.leaf.authority.ends_with("etcd/ca.crt"));

@@ -1,6 +1,6 @@
-//! Traces of API versions that a coming release stops serving.
+//! Finds uses of API versions that a later release stops serving, in metrics, managed fields and Helm releases.
 //!
-//! Listing through an old version would prove nothing, since the server converts every object.
+//! Listing objects through the old version would show nothing useful, because the server converts every object.
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
@@ -19,7 +19,7 @@ use crate::kubeadm::removals::{self, RemovedApi};
 use crate::model::json::JsonExt;
 use crate::yaml;
 
-const LARGEST_RELEASE: u64 = 32 << 20;
+const MAX_RELEASE_BYTES: u64 = 32 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,10 +28,11 @@ pub struct ApiUse {
     pub api: String,
     pub removed_in: u64,
     pub trace: Trace,
-    /// The API server, object or release that holds the trace.
+    /// The API server, object or Helm release in which the use was found.
     pub place: String,
 }
 
+/// How a use was found: a call in an API server's metrics, a Helm release's manifest, or a write to an object.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Trace {
@@ -40,7 +41,7 @@ pub enum Trace {
     Write,
 }
 
-/// The traces, and the sources that could not be read.
+/// Returns the uses of APIs that these minors remove, and an error message for each source that could not be read.
 pub async fn read(
     api: &Api,
     servers: &[(String, SocketAddr)],
@@ -62,7 +63,8 @@ pub async fn read(
     (uses.into_iter().collect(), unread)
 }
 
-/// Each server counts only its own callers, and only since it started.
+/// Reads calls to deprecated APIs from the metrics of every API server. Each server counts only the requests that it
+/// has handled since it started.
 async fn calls(api: &Api, servers: &[(String, SocketAddr)]) -> Vec<Result<Vec<ApiUse>>> {
     let read = async |api: &Api, place: &str| Ok(callers(&api.text("/metrics").await?, place));
     let direct = async |(node, address): &(String, SocketAddr)| {
@@ -88,10 +90,11 @@ fn callers(metrics: &str, place: &str) -> Vec<ApiUse> {
     metrics.lines().filter_map(parse).collect()
 }
 
+/// Finds objects that were written through the removed version, by their managed fields or last-applied annotation.
 async fn writes(api: &Api, removed: &RemovedApi) -> Result<Vec<ApiUse>> {
     let mut found = Vec::new();
     let group = removed.api_version.split('/').next().unwrap_or_default();
-    // The version to list through must be one that stays, or the listing would count as a call.
+    // List through the successor version. Listing through the removed one would itself be counted as a call.
     let Some(successor) = &removed.successor else { return Ok(found) };
     for (kind, resource) in &removed.kinds {
         let objects: Vec<Value> = match api.list_metadata(&format!("/apis/{group}/{successor}/{resource}")).await {
@@ -106,7 +109,7 @@ async fn writes(api: &Api, removed: &RemovedApi) -> Result<Vec<ApiUse>> {
                 .items("/metadata/managedFields")
                 .iter()
                 .filter(|entry| entry["apiVersion"] == removed.api_version);
-            // Kubernetes' own controllers move on with it.
+            // Kubernetes' own controllers are ignored, because they are upgraded with the cluster.
             let is_own =
                 |manager: &&str| ["api-priority-and-fairness", "kube-"].iter().any(|own| manager.starts_with(own));
             let writer = managers.map(|entry| entry.text("/manager")).find(|manager| !is_own(manager));
@@ -135,7 +138,7 @@ async fn helm(api: &Api, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> {
 fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Vec<ApiUse> {
     let place = format!("{}/{}", secret.text("/metadata/namespace"), secret.text("/metadata/labels/name"));
     let manifest = release_manifest(secret.text("/data/release")).unwrap_or_default();
-    let suspects = manifest.split("\n---").filter(|text| removed.iter().any(|one| text.contains(&one.api_version)));
+    let candidates = manifest.split("\n---").filter(|text| removed.iter().any(|one| text.contains(&one.api_version)));
     let describe = |object: Value| {
         let kind = object.text("/kind");
         let gone =
@@ -147,15 +150,16 @@ fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Vec<ApiUse> {
             place: place.clone(),
         })
     };
-    suspects.filter_map(|text| yaml::parse(text, "").ok()).filter_map(describe).collect()
+    candidates.filter_map(|text| yaml::parse(text, "").ok()).filter_map(describe).collect()
 }
 
-/// Helm compresses a release and encodes it, and the Secret encodes it again.
+/// Decodes the manifest in a Helm release Secret. Helm gzips and base64-encodes the release, and the Secret adds a
+/// second layer of base64.
 fn release_manifest(stored: &str) -> Option<String> {
     let mut bytes = BASE64.decode(BASE64.decode(stored).ok()?).ok()?;
     if bytes.starts_with(&[0x1f, 0x8b]) {
         let packed = std::mem::take(&mut bytes);
-        flate2::read::GzDecoder::new(packed.as_slice()).take(LARGEST_RELEASE).read_to_end(&mut bytes).ok()?;
+        flate2::read::GzDecoder::new(packed.as_slice()).take(MAX_RELEASE_BYTES).read_to_end(&mut bytes).ok()?;
     }
     Some(serde_json::from_slice::<Value>(&bytes).ok()?["manifest"].as_str()?.to_owned())
 }

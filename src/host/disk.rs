@@ -1,4 +1,4 @@
-//! Reading files, and replacing them so that a crash leaves either the old one or the new one.
+//! Reads files, and replaces them atomically, so that a crash leaves either the old content or the new.
 
 use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind, Read, Write};
@@ -10,10 +10,10 @@ use jiff::Timestamp;
 
 use crate::error::{Context, Error, Result};
 
-/// The journal is the largest file that is read whole.
-const LARGEST_FILE: u64 = 64 << 20;
+/// The size limit for reading a file into memory. It allows for the journal, which is the largest such file.
+const MAX_FILE_BYTES: u64 = 64 << 20;
 
-/// A node's file system. Paths are the node's own, and are resolved under `root`.
+/// A node's file system. Paths are as the node sees them; tests set `root` to resolve them under another directory.
 #[derive(Clone, Debug)]
 pub struct Disk {
     root: Option<PathBuf>,
@@ -40,7 +40,7 @@ impl Disk {
 
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
         let (path, mut bytes) = (path.as_ref(), Vec::new());
-        match File::open(self.locate(path)).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)) {
+        match File::open(self.locate(path)).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             Err(error) => {
                 return Err(Error::failed(format!("cannot read {}: {error}", path.display()))
@@ -48,8 +48,8 @@ impl Disk {
             }
             Ok(_) => {}
         }
-        let fault = if bytes.len() as u64 > LARGEST_FILE { "is far too large" } else { "is not UTF-8 text" };
-        let text = Some(bytes).filter(|bytes| bytes.len() as u64 <= LARGEST_FILE).and_then(decode_text);
+        let fault = if bytes.len() as u64 > MAX_FILE_BYTES { "is far too large" } else { "is not UTF-8 text" };
+        let text = Some(bytes).filter(|bytes| bytes.len() as u64 <= MAX_FILE_BYTES).and_then(decode_text);
         text.map(Some).ok_or_else(|| {
             Error::invalid(format!("{} {fault}", path.display())).hint("check that this is the file you meant")
         })
@@ -86,7 +86,7 @@ impl Disk {
         Some(stats.f_bavail.saturating_mul(stats.f_frsize))
     }
 
-    /// Replaces a file, keeping its owner and mode and following links. A new file gets `mode`.
+    /// Replaces a file atomically, keeping its owner and mode and following symlinks. A new file gets `mode`.
     pub fn write(&self, path: impl AsRef<Path>, text: &str, mode: u32) -> Result<()> {
         let mut draft = self.draft(path, mode)?;
         draft.append(text.as_bytes())?;
@@ -106,7 +106,7 @@ impl Disk {
     }
 }
 
-/// Passes on content that is too large to hold.
+/// Streams `source` to `sink` in chunks, for content that is too large to keep in memory.
 pub fn each_chunk(mut source: impl Read, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
     let mut buffer = vec![0; 1 << 18];
     while let count @ 1.. = source.read(&mut buffer).map_err(Error::failed)? {
@@ -124,7 +124,7 @@ pub fn sha256(source: impl Read) -> Result<Digest> {
     Ok(hash.finish())
 }
 
-/// Windows tools save text as UTF-16 with a byte-order mark.
+/// Decodes UTF-8, or UTF-16 with a byte-order mark, which Windows tools write.
 fn decode_text(bytes: Vec<u8>) -> Option<String> {
     let unit: fn([u8; 2]) -> u16 = match bytes.as_slice() {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
@@ -140,12 +140,12 @@ fn write_failure(path: &Path, error: &io::Error) -> Error {
         .hint("check that the file system has room and is not read-only")
 }
 
-/// A file being written beside its destination. Dropped without a commit, it leaves nothing.
+/// A temporary file beside its destination, which `commit` renames into place. Dropping it uncommitted deletes it.
 pub struct Draft {
     file: File,
     temporary: PathBuf,
     named: PathBuf,
-    /// Where `named` leads, if it is a link.
+    /// The file that `named` resolves to. The two differ if `named` is a symlink.
     destination: PathBuf,
 }
 
@@ -169,7 +169,7 @@ impl Draft {
         self.file.write_all(bytes).map_err(|error| write_failure(&self.named, &error))
     }
 
-    /// Opens what has been written so far, once it is on the disk.
+    /// Syncs what has been written so far to disk, and opens it for reading.
     pub fn read_back(&self) -> Result<File> {
         self.file
             .sync_all()
@@ -185,12 +185,13 @@ impl Draft {
         self.file.sync_all()?;
         fs::rename(&self.temporary, &self.destination)?;
         File::open(folder_of(&self.destination))?.sync_all()?;
-        // The kubelet watches only the folder that holds the link, so the link is laid again.
+        // Recreate the symlink, so that the kubelet sees a change: it watches only the directory that contains the
+        // link.
         if let Ok(target) = fs::read_link(&self.named) {
-            let twin = hidden_beside(&self.named);
-            let _ = fs::remove_file(&twin);
-            std::os::unix::fs::symlink(target, &twin)?;
-            fs::rename(twin, &self.named)?;
+            let new_link = hidden_beside(&self.named);
+            let _ = fs::remove_file(&new_link);
+            std::os::unix::fs::symlink(target, &new_link)?;
+            fs::rename(new_link, &self.named)?;
         }
         Ok(())
     }
@@ -206,12 +207,13 @@ fn folder_of(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new("/"))
 }
 
-/// The kubelet skips a file whose name starts with a dot.
+/// Returns a temporary name in the same directory. It starts with a dot, because the kubelet ignores such files.
 fn hidden_beside(path: &Path) -> PathBuf {
     folder_of(path).join(format!(".{}.kubewinch", path.file_name().unwrap_or_default().to_string_lossy()))
 }
 
-/// Each new folder is synced into its parent, or a power cut could take the files in it along.
+/// Creates a directory and its parents. Each parent is synced, or a power failure could lose the new directory and the
+/// files in it.
 fn create_folder(folder: &Path) -> io::Result<()> {
     if folder.exists() {
         return Ok(());

@@ -1,4 +1,4 @@
-//! etcd's own API: health, leadership and snapshots. Nothing here writes a key.
+//! A client for etcd's gRPC API: health, leadership and snapshots. It never writes a key.
 
 use std::io::Read;
 use std::time::Duration;
@@ -14,7 +14,7 @@ use crate::model::{EtcdAccess, EtcdMember, EtcdStatus, TlsFiles};
 
 /// Long enough for a member on a slow disk.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
-const SNAPSHOT_SILENCE: Duration = Duration::from_secs(60);
+const SNAPSHOT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const HASH_BYTES: u64 = 32;
 
 #[derive(Clone, PartialEq, Message)]
@@ -86,7 +86,7 @@ impl Etcd {
         let mut endpoint = Endpoint::from_shared(url.to_owned()).context(url)?;
         if url.starts_with("https:") {
             let read = |path: &std::path::Path| std::fs::read(path).context(path.display());
-            // An IPv6 address is a server name only without its brackets.
+            // A TLS server name must be an IPv6 address without its brackets.
             let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
             let mut config =
                 ClientTlsConfig::new().domain_name(host).ca_certificate(Certificate::from_pem(read(&tls.ca)?));
@@ -110,7 +110,7 @@ impl Etcd {
         })
     }
 
-    /// A linearizable read, which succeeds only through a quorum and on a member that has caught up.
+    /// Makes a linearizable read, which succeeds only if etcd has quorum and this member has caught up.
     pub async fn read_through_quorum(&self) -> Result<()> {
         self.client
             .call::<_, Nothing>("/etcdserverpb.KV/Range", Range { key: "health".into() }, CALL_TIMEOUT)
@@ -118,7 +118,7 @@ impl Etcd {
             .map(drop)
     }
 
-    /// Every member of this one's cluster, each asked for its own status.
+    /// Lists the members of this member's cluster, and asks each for its status.
     async fn members(&self, tls: &TlsFiles) -> Result<Vec<EtcdMember>> {
         let list: MemberList = self.client.call("/etcdserverpb.Cluster/MemberList", Nothing {}, CALL_TIMEOUT).await?;
         let mut members = join_all(list.members.into_iter().map(|member| async move {
@@ -134,7 +134,7 @@ impl Etcd {
         Ok(members)
     }
 
-    /// Only the leader can be asked this.
+    /// Transfers leadership to the member `target`. This connection must be to the current leader.
     pub async fn move_leader(&self, target: u64) -> Result<()> {
         self.client
             .call::<_, Nothing>("/etcdserverpb.Maintenance/MoveLeader", MoveLeader { target }, CALL_TIMEOUT)
@@ -145,9 +145,9 @@ impl Etcd {
     /// Streams a snapshot into the draft, and keeps it only if what reached the disk matches its checksum.
     pub async fn snapshot(&self, mut draft: Draft) -> Result<()> {
         let opening = self.client.stream::<_, SnapshotChunk>("/etcdserverpb.Maintenance/Snapshot", Nothing {});
-        let mut stream = within(SNAPSHOT_SILENCE, opening).await?;
+        let mut stream = within(SNAPSHOT_IDLE_TIMEOUT, opening).await?;
         while let Some(chunk) =
-            within(SNAPSHOT_SILENCE, async { stream.message().await.map_err(grpc::failure) }).await?
+            within(SNAPSHOT_IDLE_TIMEOUT, async { stream.message().await.map_err(grpc::failure) }).await?
         {
             draft.append(&chunk.blob)?;
         }
@@ -158,7 +158,7 @@ impl Etcd {
     }
 }
 
-/// The members, as listed by the local one or else by any other.
+/// Lists the members through the local member, or through another one if that fails.
 pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
     let mut first_error = None;
     for url in access.urls() {
@@ -170,13 +170,13 @@ pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
     first_error.map_or(Ok(Vec::new()), Err)
 }
 
-/// The member at one URL, named after it.
+/// Fetches the status of the member at this URL. The URL is also used as the member's name.
 pub async fn ask(url: &str, tls: &TlsFiles) -> EtcdMember {
     let status = async { Etcd::at(url, tls)?.status().await }.await.map_err(|error| error.cause);
     EtcdMember { name: url.to_owned(), url: url.to_owned(), learner: false, status }
 }
 
-/// A snapshot is the database followed by its SHA-256.
+/// Verifies a snapshot's checksum. A snapshot is the database followed by its SHA-256.
 fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
     let database = snapshot.by_ref().take(length.saturating_sub(HASH_BYTES));
     let hash = sha256(database).map_err(|error| error.within("the snapshot"))?;
@@ -193,7 +193,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_damaged_or_cut_snapshot_is_rejected() {
+    fn a_corrupt_or_truncated_snapshot_is_rejected() {
         let database = vec![7; 3 << 20];
         let mut snapshot = [&database, sha256(&database[..]).unwrap().as_ref()].concat();
         let passes = |bytes: &[u8]| verify(bytes, bytes.len() as u64).is_ok();

@@ -1,4 +1,4 @@
-//! Just enough gRPC for the container runtime and etcd, without generated code.
+//! A minimal gRPC client for the container runtime and etcd, without generated code.
 
 use std::time::Duration;
 
@@ -11,10 +11,10 @@ use tonic_prost::ProstCodec;
 use crate::error::{Context, Error, Result, root_cause, within};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// A busy node lists more than tonic's default of 4 MiB.
-const LARGEST_REPLY: usize = 64 << 20;
+/// The size limit for a reply. On a busy node, a list can exceed tonic's default of 4 MiB.
+const MAX_REPLY_BYTES: usize = 64 << 20;
 
-/// A request or reply of which nothing is used.
+/// An empty message, for a request or reply whose fields are not used.
 #[derive(Clone, PartialEq, prost::Message)]
 pub struct Nothing {}
 
@@ -24,10 +24,10 @@ pub struct Client {
 }
 
 impl Client {
-    /// Connects at the first call, and again after the server has restarted.
+    /// Creates a client that connects at the first call, and reconnects after the server restarts.
     pub fn new(endpoint: Endpoint) -> Self {
         let channel = endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy();
-        Self { grpc: Grpc::new(channel).max_decoding_message_size(LARGEST_REPLY) }
+        Self { grpc: Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES) }
     }
 
     pub async fn call<Q, A>(&self, method: &'static str, request: Q, timeout: Duration) -> Result<A>

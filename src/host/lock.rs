@@ -1,4 +1,4 @@
-//! One run at a time on a host. The kernel drops the lock when its holder dies, however it dies.
+//! A file lock that allows one run at a time on a host. The kernel releases it when the process exits or is killed.
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io::Write;
@@ -18,7 +18,7 @@ impl HostLock {
         let mut options = OpenOptions::new();
         let mut file =
             options.append(true).create(true).mode(0o600).open(disk.locate(paths::LOCK)).context(paths::LOCK)?;
-        // `upgrade status` holds the lock for an instant to see whether anyone else does.
+        // Retry a few times, because `upgrade status` takes the lock briefly to see whether a run is in progress.
         for _ in 0..5 {
             match file.try_lock() {
                 Ok(()) => {
@@ -33,7 +33,7 @@ impl HostLock {
         }
         let holder = Self::holder(disk).unwrap_or_else(|| "another kubewinch".into());
         Err(Error::refused(format!("{holder} is running on this host"))
-            .hint("wait for it to end; `kubewinch upgrade status` shows how far it is"))
+            .hint("wait for it to finish; `kubewinch upgrade status` shows its progress"))
     }
 
     /// Who holds the lock now, if anyone does.

@@ -59,7 +59,7 @@ impl Addon {
         }
     }
 
-    /// The add-on's own container in a workload.
+    /// Returns the add-on's own container in a workload, ignoring sidecars.
     pub fn container(self, workload: &Value) -> &Value {
         let containers = workload.items("/spec/template/spec/containers");
         containers.iter().find(|container| container["name"] == self.name()).unwrap_or(&Value::Null)
@@ -92,7 +92,7 @@ impl Addon {
     }
 }
 
-/// What the API server fills in, by the pointer of its parent.
+/// Returns the defaults that the API server fills in, as (the parent's JSON pointer, key, value).
 fn server_defaults(workload: &Value) -> [(&'static str, &'static str, Value); 4] {
     [
         ("/spec/template/spec", "serviceAccount", workload.text("/spec/template/spec/serviceAccountName").into()),
@@ -102,7 +102,8 @@ fn server_defaults(workload: &Value) -> [(&'static str, &'static str, Value); 4]
     ]
 }
 
-/// The part of a workload that its author wrote. Its own annotations are mostly its controller's.
+/// Returns the part of a workload that a user would write, without server defaults or metadata other than name,
+/// namespace and labels. The workload's annotations are dropped because its controller sets most of them.
 pub fn authored(workload: &Value) -> Value {
     let mut authored = workload.clone();
     authored.mapping(&["metadata"]).retain(|key, _| matches!(key.as_str(), "name" | "namespace" | "labels"));
@@ -114,7 +115,7 @@ pub fn authored(workload: &Value) -> Value {
     super::meaning::tidy(&authored)
 }
 
-/// The live workload with a new authored part.
+/// The inverse of [`authored`]: adds the live workload's metadata and server defaults to a new authored part.
 pub fn reauthored(live: &Value, authored: &Value) -> Value {
     let mut workload = authored.clone();
     for (parent, key, default) in server_defaults(authored) {
@@ -129,7 +130,8 @@ pub fn reauthored(live: &Value, authored: &Value) -> Value {
     workload
 }
 
-/// Scaling and restarting are not edits, and not even a reset takes them back.
+/// Copies the replica count and the `kubectl rollout restart` annotation from the live workload. These do not count as
+/// local edits, so even `--reset-local-edits` keeps them.
 pub fn keep_scale(workload: &mut Value, live: &Value) {
     const RESTARTED: &str = "kubectl.kubernetes.io/restartedAt";
     if let Some(replicas) = live["spec"].get("replicas") {
@@ -173,11 +175,12 @@ pub fn corefile(config: &ClusterConfig, release: &Release) -> String {
     format!(".:53 {{\n{}}}\n", plugins.concat())
 }
 
-/// Whether some kubeadm wrote this Corefile. Any other one is the operator's, and is never touched.
+/// Whether this is the default Corefile of any known kubeadm release. A customised Corefile is never changed.
 pub fn is_stock_corefile(text: &str, config: &ClusterConfig) -> bool {
     Release::all().any(|release| same_words(&corefile(config, &release), text))
 }
 
+/// Whether two texts are equal apart from whitespace.
 pub fn same_words(a: &str, b: &str) -> bool {
     a.split_whitespace().eq(b.split_whitespace())
 }

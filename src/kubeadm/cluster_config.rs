@@ -19,7 +19,7 @@ pub const DEFAULT_REPOSITORY: &str = "registry.k8s.io";
 const EXTRA_ARGS: [&str; 4] =
     ["/apiServer/extraArgs", "/controllerManager/extraArgs", "/scheduler/extraArgs", "/etcd/local/extraArgs"];
 
-/// The defaulted configuration. Fields with a leading underscore play no part in an upgrade.
+/// The ClusterConfiguration with defaults applied. Fields with a leading underscore are accepted but not used.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct ClusterConfig {
@@ -108,7 +108,7 @@ pub struct Extras {
     pub extra_volumes: Vec<HostPathMount>,
     #[serde(rename = "certSANs")]
     _cert_sans: IgnoredAny,
-    /// Only v1beta3's API server has it.
+    /// Exists only in v1beta3, and only under `apiServer`.
     pub timeout_for_control_plane: String,
 }
 
@@ -137,7 +137,7 @@ impl ClusterConfig {
         let api_version = document.text("/apiVersion");
         if document["kind"] != "ClusterConfiguration" || ![V1BETA3, V1BETA4].contains(&api_version) {
             return Err(Error::invalid(format!(
-                "{} is no ClusterConfiguration of {V1BETA3} or {V1BETA4}",
+                "{} is not a ClusterConfiguration of {V1BETA3} or {V1BETA4}",
                 source.name
             ))
             .hint("correct its kind and apiVersion; `kubeadm config migrate` converts older forms"));
@@ -174,10 +174,10 @@ impl ClusterConfig {
         }
         for component in Component::ALL {
             if self.extra_args(component).iter().any(|arg| arg.name.is_empty()) {
-                return Err(format!("an extra argument of {component} has no name"));
+                return Err(format!("an extraArgs entry of {component} has no name"));
             }
             if self.extra_envs(component).iter().any(|variable| variable.text("/name").is_empty()) {
-                return Err(format!("an extra variable of {component} has no name"));
+                return Err(format!("an extraEnvs entry of {component} has no name"));
             }
         }
         Ok(())
@@ -235,8 +235,11 @@ impl ClusterConfig {
         format!("{}/pause:{}", self.image_repository, release.pause_tag())
     }
 
-    /// This configuration with nothing chosen. Files that differ from its rendering in the same
-    /// place as the real configuration's does, but in another way, contradict the configuration.
+    /// Returns a configuration without the user's settings, which keeps only `certificatesDir` and
+    /// `timeoutForControlPlane`.
+    ///
+    /// Its rendering is the merge base for a manifest that has no record. If the manifest and the real configuration
+    /// both differ from that base in one field, with different values, they conflict.
     pub fn bare(&self) -> Self {
         Self {
             cluster_name: "kubernetes".into(),
@@ -250,7 +253,8 @@ impl ClusterConfig {
         }
     }
 
-    /// What two configurations must share to be the same one.
+    /// Returns a normalised document for comparing two configurations. It ignores the Kubernetes version,
+    /// `timeoutForControlPlane`, empty values and the order of `extraArgs`.
     pub fn comparable(&self) -> Value {
         let mut document = self.document.clone();
         document.drop_key("", "kubernetesVersion");
@@ -269,7 +273,7 @@ impl ClusterConfig {
         document
     }
 
-    /// The document that this release's kubeadm keeps in its ConfigMap.
+    /// Returns the document as this release's kubeadm stores it in the kubeadm-config ConfigMap.
     pub fn stored_form(&self, release: &Release) -> Value {
         let mut document = self.document.clone();
         document["kubernetesVersion"] = release.version.to_string().into();
@@ -287,6 +291,7 @@ fn or<'a>(chosen: &'a str, default: &'a str) -> &'a str {
     if chosen.is_empty() { default } else { chosen }
 }
 
+/// Converts each `extraArgs` from v1beta3's map to v1beta4's list.
 fn list_extra_args(document: &mut Value) {
     for pointer in EXTRA_ARGS {
         if let Some(args) = document.pointer_mut(pointer)

@@ -1,41 +1,44 @@
-//! Carrying an operator's comments into a file that is written anew.
+//! Preserves an operator's YAML comments when a file is regenerated.
 
 use serde_json::Value;
 
 use crate::yaml;
 
-/// Each comment costs one parse of the file, so their number times its size has a bound.
-const MOST_WORK: usize = 64 << 20;
+/// The limit on the number of `#` characters times the file's size, above which comments are not preserved. Each
+/// candidate comment costs one parse of the whole file.
+const MAX_PARSED_BYTES: usize = 64 << 20;
 
 struct Comment<'a> {
     text: &'a str,
-    /// The line that it ends, or else the next line that is no comment.
+    /// The index of the line that the comment belongs to: its own if it is trailing, otherwise the next line of YAML.
     line: usize,
     is_trailing: bool,
 }
 
-/// The document as text, with the old text's comments beside their settings. One whose setting is gone goes to the top.
+/// Serialises `document`, and puts each comment of `old` beside the same setting. A comment whose setting no longer
+/// exists goes to the top of the file.
 pub fn rewrite(old: &str, document: &Value) -> String {
     let plain = yaml::to_string(document);
-    let (code, comments) = separate(old.trim_start_matches('\u{feff}'));
+    let (code, comments) = split_comments(old.trim_start_matches('\u{feff}'));
     if comments.is_empty() {
         return plain;
     }
     let new: Vec<_> = plain.lines().collect();
-    let beside: Vec<_> = comments.iter().map(|comment| counterpart(&code, comment.line, &new)).collect();
-    // Inside a string of several lines a comment would become text.
+    let beside: Vec<_> = comments.iter().map(|comment| matching_line(&code, comment.line, &new)).collect();
+    // If a comment would land inside a multi-line string and change its value, all comments go to the top instead.
     [beside, vec![None; comments.len()]]
         .iter()
-        .map(|places| weave(&new, &comments, places))
+        .map(|places| insert_comments(&new, &comments, places))
         .find(|text| yaml::parse(text, "").as_ref() == Ok(document))
         .unwrap_or(plain)
 }
 
-/// The lines without their comments, and the comments. A `#` starts one only if the rest of its line means nothing.
-fn separate(text: &str) -> (Vec<&str>, Vec<Comment<'_>>) {
+/// Splits a text into its lines without comments, and the comments. A `#` starts a comment only if the document parses
+/// the same without the rest of that line.
+fn split_comments(text: &str) -> (Vec<&str>, Vec<Comment<'_>>) {
     let (mut code, mut found): (Vec<_>, _) = (text.lines().collect(), Vec::new());
     let candidates = text.matches('#').count();
-    if candidates == 0 || candidates * text.len() > MOST_WORK {
+    if candidates == 0 || candidates * text.len() > MAX_PARSED_BYTES {
         return (code, found);
     }
     let meaning = |lines: &[&str]| yaml::parse(&(lines.join("\n") + "\n"), "").ok();
@@ -57,8 +60,9 @@ fn separate(text: &str) -> (Vec<&str>, Vec<Comment<'_>>) {
     (code, found)
 }
 
-/// The new line that says the same as an old one, or else the only one that sets the same flag or key.
-fn counterpart(old: &[&str], index: usize, new: &[&str]) -> Option<usize> {
+/// Finds the line of `new` that matches `old[index]`: one with the same content, or else the only one that sets the
+/// same flag or key.
+fn matching_line(old: &[&str], index: usize, new: &[&str]) -> Option<usize> {
     let bare = |line: &str| line.trim().trim_start_matches("- ").replace(['"', '\''], "");
     let name = |line: &str| bare(line).split(['=', ':']).next().unwrap_or_default().to_owned();
     let line = old.get(index)?;
@@ -67,7 +71,8 @@ fn counterpart(old: &[&str], index: usize, new: &[&str]) -> Option<usize> {
     alike(&bare).get(rank).copied().or_else(|| <[usize; 1]>::try_from(alike(&name)).ok().map(|[only]| only))
 }
 
-fn weave(lines: &[&str], comments: &[Comment], places: &[Option<usize>]) -> String {
+/// Joins the lines, with each comment at the line that `places` gives for it, or at the top for `None`.
+fn insert_comments(lines: &[&str], comments: &[Comment], places: &[Option<usize>]) -> String {
     let at = |place| comments.iter().zip(places).filter(move |(_, known)| **known == place).map(|(comment, _)| comment);
     let mut text: String = at(None).map(|comment| format!("{}\n", comment.text)).collect();
     for (index, line) in lines.iter().enumerate() {

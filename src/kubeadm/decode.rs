@@ -16,12 +16,12 @@ pub struct Source<'a> {
 
 pub struct UnknownField {
     pub message: String,
-    /// It is so like a known field that it is surely a slip.
+    /// Whether the name is so close to a known field that it must be a typo.
     pub misspelt: bool,
 }
 
 impl Source<'_> {
-    /// The file and the line on which this chain of keys ends.
+    /// Returns "FILE, line N" for the field at this path of keys, or only the file's name if the line is not found.
     fn locate(&self, keys: &[&str]) -> String {
         let mut offset = 0;
         for key in keys {
@@ -38,9 +38,9 @@ impl Source<'_> {
     }
 }
 
-/// Fields that `T` denies are left out and listed, as kubeadm only warns of them.
+/// Deserialises a document. Unknown fields are skipped and returned in a list, because kubeadm only warns about them.
 pub fn decode<T: DeserializeOwned>(document: &Value, source: Source) -> Result<(T, Vec<UnknownField>)> {
-    const MOST_UNKNOWN: usize = 100;
+    const MAX_UNKNOWN_FIELDS: usize = 100;
     let mut document = document.clone();
     document.drop_nulls();
     let mut unknown = Vec::new();
@@ -61,7 +61,7 @@ pub fn decode<T: DeserializeOwned>(document: &Value, source: Source) -> Result<(
         let field = keys.last().copied().unwrap_or_default();
         pointers.pop();
         if message.starts_with("unknown field")
-            && unknown.len() < MOST_UNKNOWN
+            && unknown.len() < MAX_UNKNOWN_FIELDS
             && document.drop_key(&pointers.concat(), field).is_some()
         {
             let nearest = nearest(field, expected.unwrap_or_default().split('`').skip(1).step_by(2));
@@ -71,16 +71,17 @@ pub fn decode<T: DeserializeOwned>(document: &Value, source: Source) -> Result<(
             continue;
         }
         let fault = match expected {
-            Some(expected) => format!("should be {}", plain(expected)),
+            Some(expected) => format!("should be {}", describe_type(expected)),
             None if message.starts_with("missing field") => format!("has a {}", message.replace('`', "")),
             None => "has a value that cannot be used".to_owned(),
         };
         return Err(Error::invalid(format!("{place}: {path} {fault}"))
-            .hint("correct that field; a number or a boolean that stands for text needs quotes"));
+            .hint("correct that field; quote a number or a boolean where a string is expected"));
     }
 }
 
-fn plain(expected: &str) -> &str {
+/// Rewords serde's name for an expected type in YAML terms.
+fn describe_type(expected: &str) -> &str {
     match expected {
         "a sequence" => "a list",
         "i32" | "i64" | "u16" | "u64" | "usize" => "a whole number",

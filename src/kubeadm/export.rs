@@ -1,11 +1,12 @@
-//! Local edits as a patch that kubeadm can apply.
+//! Exports local edits as a patch that kubeadm can apply.
 
 use serde_json::{Value, json};
 
 use super::meaning;
 use crate::model::json::JsonExt;
 
-/// The JSON patch from one document to the other. A strategic patch would have to repeat every flag.
+/// Returns the JSON patch that turns `generated` into `edited`. A strategic merge patch is not used because it would
+/// have to repeat every flag.
 pub fn json_patch(generated: &Value, edited: &Value) -> Value {
     let (mut document, mut edited) = (generated.clone(), edited.clone());
     document.drop_nulls();
@@ -35,7 +36,8 @@ fn diff(path: String, old: &Value, new: &Value, operations: &mut Vec<Value>) {
     }
 }
 
-/// Another release may order a list otherwise. A test before each use of an index then fails the patch, safely.
+/// Diffs two lists, with a `test` operation before each use of an index. If another release orders the list
+/// differently, the patch fails instead of changing the wrong item.
 fn diff_list(path: &str, before: &[Value], after: &[Value], operations: &mut Vec<Value>) {
     let name = |item: &Value| match item {
         Value::String(word) => word.split('=').next().unwrap_or_default().to_owned(),

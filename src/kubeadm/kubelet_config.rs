@@ -15,13 +15,13 @@ pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket"
 pub fn parse(text: &str, origin: &str) -> Result<Value> {
     let document = yaml::parse(text, origin)?;
     if document["kind"] != "KubeletConfiguration" || document["apiVersion"] != API_VERSION {
-        return Err(Error::invalid(format!("{origin} is no KubeletConfiguration of {API_VERSION}"))
-            .hint("correct its kind and apiVersion; a healthy node's /var/lib/kubelet/config.yaml shows the form"));
+        return Err(Error::invalid(format!("{origin} is not a KubeletConfiguration of {API_VERSION}"))
+            .hint("correct its kind and apiVersion; see /var/lib/kubelet/config.yaml on a healthy node"));
     }
     Ok(document)
 }
 
-/// What kubeadm writes when the cluster's configuration sets nothing.
+/// Returns the KubeletConfiguration that kubeadm writes when the user sets nothing.
 pub fn stock(config: &ClusterConfig, release: &Release) -> Value {
     let mut document = yaml::template(include_str!("templates/kubelet.yaml"));
     let client_ca = std::path::Path::new(&config.certificates_dir).join("ca.crt");
@@ -49,14 +49,14 @@ pub fn defaulted(stored: &Value, config: &ClusterConfig, release: &Release) -> V
     document
 }
 
-/// The files that the kubelet cannot do without, by the fields that name them.
+/// Returns the files that this configuration refers to and that the kubelet requires, as (field, path).
 pub fn named_paths(config: &Value) -> impl Iterator<Item = (&'static str, std::path::PathBuf)> {
     let fields = ["resolvConf", "tlsCertFile", "tlsPrivateKeyFile", "authentication/x509/clientCAFile"];
     let named = fields.into_iter().map(|field| (field, config.text(&format!("/{field}"))));
     named.filter(|(_, path)| path.starts_with('/')).map(|(field, path)| (field, path.into()))
 }
 
-/// The tenth address of the first service subnet.
+/// Returns the cluster DNS address, which is the tenth address of the first service subnet.
 fn dns_address(subnets: &str) -> Option<String> {
     use ipnet::IpAdd;
     Some(match subnets.split(',').next()?.trim().parse().ok()? {

@@ -7,7 +7,8 @@ use super::shape::{flag_name, flag_values};
 pub const PAUSE_IMAGE: &str = "pod-infra-container-image";
 pub const RUNTIME_ENDPOINT: &str = "container-runtime-endpoint";
 
-/// The words of every assignment, as ranges of the text, so that an edit leaves the rest alone.
+/// Returns the byte range of each word in the values of all assignments. With ranges, one flag can be removed without
+/// reformatting the rest of the file.
 fn words(text: &str) -> Vec<Range<usize>> {
     let mut found = Vec::new();
     let mut offset = 0;
@@ -53,7 +54,7 @@ pub fn parse(text: &str) -> Vec<(String, String)> {
     flags.into_iter().map(|(name, value)| (name, value.trim_matches(['\\', '"', '\'']).to_owned())).collect()
 }
 
-/// The text without any occurrence of a flag that takes a value.
+/// Removes every occurrence of a flag and its value. The flag must be one that takes a value.
 pub fn without(text: &str, name: &str) -> String {
     let mut text = text.to_owned();
     loop {
@@ -77,7 +78,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flag_goes_and_the_rest_stays_as_written() {
+    fn removing_a_flag_keeps_the_formatting_of_the_rest() {
         for (before, after) in [
             ("ARGS=\"--gone=x --a=1\"\n", "ARGS=\"--a=1\"\n"),
             ("ARGS=\"--a=1 --gone=x\"", "ARGS=\"--a=1\""),

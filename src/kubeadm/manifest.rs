@@ -17,8 +17,9 @@ pub const ETCD_URLS_ANNOTATION: &str = "kubeadm.kubernetes.io/etcd.advertise-cli
 #[derive(Clone, Debug)]
 pub struct Manifest {
     pub component: Component,
-    /// The Pod, without the marker.
+    /// The Pod, without the [`INTERIM_MARKER`] annotation.
     pub pod: Value,
+    /// The value of the [`INTERIM_MARKER`] annotation, if the file has one.
     pub marker: Option<String>,
 }
 
@@ -66,7 +67,7 @@ impl Manifest {
         self.flags().into_iter().rfind(|(known, _)| known == name).map(|(_, value)| value)
     }
 
-    /// Where a path inside the container is on the host.
+    /// Maps a path inside the container to the host, through the Pod's hostPath volumes.
     pub fn host_path(&self, inside: &str) -> Option<PathBuf> {
         let inside = std::path::Path::new(inside);
         let mounts = self.container().items("/volumeMounts").iter();
@@ -78,7 +79,7 @@ impl Manifest {
         Some(PathBuf::from(volume["hostPath"]["path"].as_str()?).join(rest).components().collect())
     }
 
-    /// The address and port that the API server was set up with.
+    /// Returns the API server's advertise address and port, from kubeadm's annotation or else from its flags.
     pub fn advertised(&self) -> Option<SocketAddr> {
         self.pod["metadata"]["annotations"][ENDPOINT_ANNOTATION]
             .text("")
@@ -87,7 +88,7 @@ impl Manifest {
             .or_else(|| Some(SocketAddr::new(self.flag("advertise-address")?.parse().ok()?, self.listener()?.port())))
     }
 
-    /// Where the component can be reached from its own host; `None` if it serves nothing.
+    /// Returns the address at which the component can be reached from its own host, or `None` if it does not listen.
     pub fn listener(&self) -> Option<SocketAddr> {
         let default_port = match self.component {
             Component::Etcd => return self.etcd_url()?.split_once("://")?.1.parse().ok(),
@@ -106,7 +107,7 @@ impl Manifest {
         self.host_path(&self.flag("data-dir")?)
     }
 
-    /// etcd's first client listener.
+    /// Returns the first of etcd's `--listen-client-urls`, with a wildcard address replaced by loopback.
     pub fn etcd_url(&self) -> Option<String> {
         let urls = self.flag("listen-client-urls")?;
         Some(urls.split(',').next()?.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:"))
@@ -122,7 +123,7 @@ pub fn images(pod: &Value) -> impl Iterator<Item = &str> {
     pod.items("/spec/initContainers").iter().chain(pod.items("/spec/containers")).map(|c| c.text("/image"))
 }
 
-/// The variables that kubeadm copied from the shell in which the component was set up.
+/// Returns the container's `*_proxy` environment variables, which kubeadm copied from the shell that it ran in.
 pub fn proxy_variables(container: &Value) -> Vec<Value> {
     let is_proxy = |variable: &&Value| variable.text("/name").to_lowercase().ends_with("_proxy");
     container.items("/env").iter().filter(is_proxy).cloned().collect()

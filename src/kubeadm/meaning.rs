@@ -1,5 +1,5 @@
-//! Compares documents by what they mean: absent, null, empty and defaulted values are equal
-//! wherever Kubernetes treats them so.
+//! Semantic comparison of documents: absent, null, empty and defaulted values are equal wherever Kubernetes treats them
+//! so.
 
 use serde_json::{Value, json};
 
@@ -7,7 +7,7 @@ use super::shape::{Shape, flag_values};
 use super::{go_duration, quantity};
 use crate::model::json::JsonExt;
 
-/// Where a value sits: its own field, and the field that holds that. A list's items share its place.
+/// A value's position in a document: its field name and its parent's. List items have the position of their list.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Place<'a> {
     pub parent: &'a str,
@@ -22,12 +22,13 @@ impl<'a> Place<'a> {
         }
     }
 
-    /// The keys here are the user's own, so an empty value is a value and no name is special.
+    /// Whether this is an entry of a map with user-defined keys, such as labels. There, an empty value counts as set
+    /// and no key has a special meaning.
     fn is_free_form(self) -> bool {
         matches!(self.parent, "labels" | "annotations" | "matchLabels" | "nodeSelector" | "data")
     }
 
-    /// Here an empty value selects something, where an absent one does not.
+    /// Whether an empty value here differs from an absent one, as with `emptyDir: {}` or `namespaceSelector: {}`.
     fn keeps_empty(self) -> bool {
         self.is_free_form()
             || self.parent == "volumes" && self.field != "name"
@@ -81,7 +82,7 @@ impl<'a> Place<'a> {
     }
 }
 
-/// The same document without anything that says nothing.
+/// Returns the document without null, empty and default values, wherever those are the same as an absent field.
 pub fn tidy(document: &Value) -> Value {
     tidy_at(Place::default(), document)
 }
@@ -105,22 +106,23 @@ pub fn same(a: &Value, b: &Value) -> bool {
     same_at(Place::default(), a, b)
 }
 
-/// Compares the values of one place. Null stands for an absent one.
+/// Whether two values at this position are semantically equal. Null stands for an absent value.
 pub fn same_at(place: Place, a: &Value, b: &Value) -> bool {
     let meaning = |value| match tidy_at(place, value) {
         unset if place.is_unset(&unset) => Value::Null,
-        value => one_spelling(place, &value),
+        value => canonical_form(place, &value),
     };
     a == b || meaning(a) == meaning(b)
 }
 
-/// Mappings compare without regard to order, so whatever has no order becomes one.
-fn one_spelling(place: Place, value: &Value) -> Value {
+/// Converts a value to a canonical form for comparison. Flags and keyed lists become mappings, so that their order is
+/// ignored, and quantities and durations are normalised.
+fn canonical_form(place: Place, value: &Value) -> Value {
     if place.is_free_form() {
         return value.clone();
     }
     if let Some(shape) = Shape::of(place.field, value) {
-        let spell = |(name, part): &(String, Value)| (name.clone(), one_spelling(place.child(shape, name), part));
+        let spell = |(name, part): &(String, Value)| (name.clone(), canonical_form(place.child(shape, name), part));
         return shape.split(value).iter().map(spell).collect();
     }
     let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -128,7 +130,7 @@ fn one_spelling(place: Place, value: &Value) -> Value {
         Value::Array(words) if place.field.starts_with("--") => {
             flag_values(words.iter().map(|word| word.text(""))).into_iter().map(|(_, value)| value).collect()
         }
-        Value::Array(items) => items.iter().map(|item| one_spelling(place, item)).collect(),
+        Value::Array(items) => items.iter().map(|item| canonical_form(place, item)).collect(),
         _ if is_quantity(place) => quantity::parse(&text).map_or(text, |(amount, _)| amount.to_string()).into(),
         Value::String(_) if place.field != "value" => go_duration(&text).map_or(text, |span| span.to_string()).into(),
         _ => value.clone(),
@@ -149,7 +151,7 @@ mod tests {
     }
 
     #[test]
-    fn other_spellings_of_the_same_pod_are_equal() {
+    fn equivalent_forms_of_a_pod_are_equal() {
         for (a, b) in [
             ("spec: {}", "spec: {dnsPolicy: ClusterFirst, securityContext: {}, tolerations: [], hostPID: false}"),
             ("metadata: {name: a}", "metadata: {name: a, creationTimestamp: null, labels: {}}\nstatus: {}"),

@@ -19,7 +19,7 @@ pub fn parse(text: &str) -> Option<(u128, bool)> {
     Some((digits.checked_mul(unit)?.div_ceil(scale), suffix.ends_with('i')))
 }
 
-/// The spelling that Kubernetes gives a quantity: the largest unit that leaves a whole number.
+/// Returns Kubernetes' canonical form of a quantity, which uses the largest unit that gives a whole number.
 pub fn canonical(text: &str) -> Option<String> {
     let (amount, binary) = parse(text)?;
     if amount == 0 {
@@ -39,10 +39,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn spells_as_kubernetes_does() {
-        for (given, spelt) in [("0.5", "500m"), ("1000m", "1"), ("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("2000", "2k")]
+    fn canonical_form_matches_kubernetes() {
+        for (given, expected) in
+            [("0.5", "500m"), ("1000m", "1"), ("1024Mi", "1Gi"), ("1.5Gi", "1536Mi"), ("2000", "2k")]
         {
-            assert_eq!(canonical(given).as_deref(), Some(spelt));
+            assert_eq!(canonical(given).as_deref(), Some(expected));
         }
         for text in ["", "Mi", "1.2.3", "1x", &"9".repeat(60)] {
             assert_eq!(canonical(text), None);

@@ -1,4 +1,4 @@
-//! The roles and bindings that kubeadm keeps in a cluster.
+//! The RBAC roles and bindings that kubeadm manages.
 
 use serde_json::{Value, json};
 
@@ -103,12 +103,12 @@ pub fn kube_proxy() -> Vec<Value> {
     objects
 }
 
-/// Every object that any release keeps.
+/// Returns every object that any known release manages.
 pub fn all() -> Vec<Value> {
     [kubeadm_config(), kubelet_config(), bootstrap(&Release::newest()), coredns(), kube_proxy()].concat()
 }
 
-/// The live object with whatever rule or subject it lacks. What an operator added stays.
+/// Returns the live object plus the rules and subjects of `wanted` that it lacks. What an operator added is kept.
 pub fn completed(live: &Value, wanted: &Value) -> Value {
     let mut object = live.clone();
     for list in ["rules", "subjects"] {
@@ -122,6 +122,7 @@ pub fn completed(live: &Value, wanted: &Value) -> Value {
     object
 }
 
+/// Whether an existing rule or subject includes everything in the wanted one.
 fn covers(present: &Value, wanted: &Value) -> bool {
     let narrower = wanted["resourceNames"].is_null() && !present["resourceNames"].is_null();
     let includes = |(key, value): (&String, &Value)| match value {

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::model::Version;
 use crate::yaml;
 
-/// A behaviour that kubeadm took on in some release.
+/// A change in kubeadm's behaviour. `releases.yaml` says in which release each one starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Change {
@@ -85,19 +85,19 @@ impl Release {
         Some(Self { version: version.clone(), minor })
     }
 
-    /// The release whose stock files are most like those of this version.
+    /// Returns this version with the tables of the closest known minor.
     pub fn nearest(version: &Version) -> Self {
         let closest = TABLES.minors.iter().min_by_key(|entry| entry.minor.abs_diff(version.minor()));
         Self { version: version.clone(), minor: closest.expect("the table is not empty") }
     }
 
-    /// A release to upgrade to. Any patch of a known minor will do.
+    /// Returns the release to upgrade to, or an error if its minor is not supported. Any patch version is accepted.
     pub fn target(version: &Version) -> Result<Self> {
         let (first, last) = (TABLES.minors[1].minor, Self::newest().version.minor());
         Self::find(version).filter(|_| version.minor() >= first).ok_or_else(|| {
             let cause = format!("{version} is not a release that this kubewinch can install");
             Error::refused(format!("{cause}: it knows 1.{first} to 1.{last}")).hint(if version.series() < (1, first) {
-                format!("reach 1.{} with kubeadm, then go on with kubewinch", first - 1)
+                format!("upgrade to 1.{} with kubeadm, then continue with kubewinch", first - 1)
             } else {
                 "check the version, or install a newer kubewinch".to_owned()
             })
@@ -113,6 +113,7 @@ impl Release {
         Self::all().next_back().expect("the table is not empty")
     }
 
+    /// Whether kubewinch's output for this minor has been compared with the real kubeadm's.
     pub fn tried(&self) -> bool {
         self.minor.tried
     }
@@ -123,7 +124,7 @@ impl Release {
         self.minor.minor >= since.from || backported
     }
 
-    /// Whether one of kubeadm's own gates is on; `None` if this release predates it.
+    /// Whether one of kubeadm's own feature gates is enabled; `None` if this release does not have the gate yet.
     pub fn gate(&self, name: &str, configured: &BTreeMap<String, bool>) -> Option<bool> {
         let (gate, minor) = (&TABLES.gates[name], self.minor.minor);
         let wanted = configured.get(name).copied().unwrap_or(minor >= gate.default);

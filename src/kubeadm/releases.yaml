@@ -1,7 +1,7 @@
 # What each kubeadm release does. A map of tags is keyed by the first patch that uses the tag.
 # `tried` means compared with the real kubeadm of that minor.
 
-# The first minor is rendered only to recognise the stock files of a cluster that is leaving it.
+# The first minor is not an upgrade target. It is listed to recognise the default files of a cluster that runs it.
 minors:
   - minor: 29
     newestPatch: 15
@@ -58,7 +58,7 @@ minors:
     coredns: {0: v1.14.6}
     pause: 3.10.2
 
-# Each behaviour holds from its minor on, and in the listed patches of earlier minors.
+# Each change applies from the minor in `from`. `backports` maps an earlier minor to its first patch with the change.
 changes:
   text-log-options: {from: 30}
   authorization-config-alone: {from: 30}

@@ -74,11 +74,12 @@ impl Setting<'_> {
         }
     }
 
+    /// Whether `version` rejects a setting of this name. Without a recorded list, only known removals count.
     pub fn is_rejected(self, name: &str, version: &Version) -> bool {
         let listed = |minor| recorded(minor).is_some_and(|list| self.names(list).any(|known| known == name));
         let minor = version.minor();
         if let Some(list) = recorded(minor) {
-            // A later patch may have taken a setting from the next minor.
+            // A patch newer than the recorded one may have a setting backported from the next minor.
             return !(listed(minor) || (version.patch() > list.version.patch() && listed(minor + 1)));
         }
         let announced = match self {
@@ -99,18 +100,18 @@ impl Setting<'_> {
     }
 }
 
-/// The only value that a gate can still have.
+/// Returns the value that a feature gate is locked to, or `None` if it is not locked.
 pub fn locked_gate(name: &str, version: &Version) -> Option<bool> {
     let [.., (newest, _)] = RECORDED;
     recorded(version.minor().min(newest))?.locked_gates.get(name).copied()
 }
 
-/// Whether only announced removals are known for this release.
+/// Whether this release has no recorded list of accepted settings, so that only announced removals are known.
 pub fn is_partial(version: &Version) -> bool {
     recorded(version.minor()).is_none()
 }
 
-/// Only the removals that etcd has announced are known.
+/// Whether this etcd minor rejects the flag. Only the removals that etcd has announced are known.
 pub fn etcd_rejects(flag: &str, series: (u64, u64)) -> bool {
     let gone_in_3_6 = ["enable-v2", "experimental-enable-v2v3"].contains(&flag) || flag.starts_with("proxy");
     (series >= (3, 6) && gone_in_3_6) || (series >= (3, 7) && flag.starts_with("experimental-"))

@@ -1,11 +1,11 @@
-//! How a value divides into parts that can be compared and merged one by one.
+//! Splits a value into named parts that can be compared and merged one by one.
 
 use serde_json::Value;
 
 use crate::model::Image;
 use crate::model::json::JsonExt;
 
-/// The key by which Kubernetes matches the items of a list in a Pod, Deployment or DaemonSet.
+/// Returns the strategic merge key of a list field in a Pod, Deployment or DaemonSet.
 pub fn merge_key(field: &str) -> Option<&'static str> {
     Some(match field {
         "containers"
@@ -28,7 +28,7 @@ pub fn merge_key(field: &str) -> Option<&'static str> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shape {
     Mapping,
-    /// A list whose items are told apart by this key.
+    /// A list whose items are identified by this merge key.
     Keyed(&'static str),
     /// A command line. Each part holds every occurrence of one flag, in order.
     Flags,
@@ -38,11 +38,11 @@ pub enum Shape {
 
 pub type Parts = Vec<(String, Value)>;
 
-/// The part of a command line that comes before the first flag.
+/// The name of the part of a command line that comes before the first flag.
 pub const PROGRAM: &str = "program";
 
 impl Shape {
-    /// `None` for a value that must be taken whole.
+    /// Returns how a field's value is split, or `None` if it must be compared and merged as a whole.
     pub fn of(field: &str, value: &Value) -> Option<Self> {
         match value {
             Value::Object(_) => Some(Self::Mapping),
@@ -52,7 +52,7 @@ impl Shape {
                 let is_plain = |word: &Value| word.as_str().is_some_and(|word| !matches!(word, "--" | "-c"));
                 words.iter().all(is_plain).then_some(Self::Flags)
             }
-            // Init containers run in order.
+            // Init containers are not split, because their order matters.
             Value::Array(items) if field != "initContainers" => {
                 let key = merge_key(field)?;
                 let mut names: Vec<_> = items.iter().map(|item| item_name(item, key)).collect();

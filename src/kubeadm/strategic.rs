@@ -63,7 +63,8 @@ fn merge_list(original: &[Value], changes: &[Value], field: &str, key: &str) -> 
             items.retain(|item| item[key] != change[key]);
             continue;
         }
-        // Only what was there before can be matched: a new list may repeat a key, as DNS ports do.
+        // Only items of the original list are matched, because a patch may add several items with one merge key, such
+        // as port 53 for TCP and for UDP.
         let known = original.iter().any(|item| item[key] == change[key]);
         let index = items.iter().position(|item| known && item[key] == change[key]).unwrap_or_else(|| {
             items.push(Value::Null);
@@ -74,8 +75,8 @@ fn merge_list(original: &[Value], changes: &[Value], field: &str, key: &str) -> 
     Ok(in_order(items, changes, original, key))
 }
 
-/// The items that the patch names come in its order. One that it does not name goes before a named
-/// one only if it stood before it in the original, so new items lead.
+/// Orders a merged list as Kubernetes does. Items that the patch names follow the patch's order. Any other item goes
+/// before a named one only if it came before it in the original, so new items come first.
 fn in_order(items: Vec<Value>, named: &[Value], original: &[Value], key: &str) -> Vec<Value> {
     let position = |list: &[Value], item: &Value| list.iter().position(|other| other[key] == item[key]);
     let (mut leading, others): (Vec<_>, Vec<_>) = items.into_iter().partition(|item| position(named, item).is_some());

@@ -3,7 +3,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-/// A static pod of the control plane, in the order in which they must come up.
+/// A static pod of the control plane. The variants are in startup order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Component {
     #[serde(rename = "etcd")]
@@ -18,7 +18,7 @@ pub enum Component {
 
 impl Component {
     pub const ALL: [Self; 4] = [Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
-    /// Those that carry the Kubernetes version.
+    /// The components whose image tag is the Kubernetes version: all but etcd.
     pub const KUBERNETES: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
 
     pub fn name(self) -> &'static str {

@@ -1,6 +1,6 @@
 use super::Version;
 
-/// An image reference, split so that its repository and its tag can change apart.
+/// An image reference, split so that its repository and its tag can be changed independently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Image<'a> {
     pub repository: &'a str,

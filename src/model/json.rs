@@ -7,7 +7,7 @@ pub trait JsonExt {
     fn text(&self, pointer: &str) -> &str;
     /// The list at a JSON pointer, or an empty one.
     fn items(&self, pointer: &str) -> &[Value];
-    /// The mapping under these keys. Whatever stands in its way is replaced.
+    /// The mapping at this path of keys. Missing levels are created, and values that are not mappings are replaced.
     fn mapping(&mut self, keys: &[&str]) -> &mut Map<String, Value>;
     /// Removes a key from the mapping at a JSON pointer, keeping the order of the rest.
     fn drop_key(&mut self, pointer: &str, key: &str) -> Option<Value>;

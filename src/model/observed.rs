@@ -7,16 +7,16 @@ use serde::{Deserialize, Serialize};
 
 use super::Version;
 
-/// One incarnation of a static pod.
+/// A pod sandbox: one instance of a static pod in the container runtime.
 #[derive(Clone, Debug)]
 pub struct Sandbox {
     pub id: String,
     pub uid: String,
     pub ready: bool,
     pub created: Timestamp,
-    /// The interim marker of the manifest that it was made from.
+    /// The value of the `INTERIM_MARKER` annotation in the manifest that it was created from.
     pub marker: Option<String>,
-    /// The attempts at its main container, oldest first.
+    /// The instances of its main container, one for each restart, oldest first.
     pub containers: Vec<Container>,
 }
 
@@ -39,7 +39,7 @@ impl Sandbox {
     }
 }
 
-/// The files for a mutually authenticated connection. Empty paths mean plain HTTP.
+/// The files for a mutual TLS connection. Empty paths mean plain HTTP.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct TlsFiles {
     pub ca: PathBuf,
@@ -47,7 +47,7 @@ pub struct TlsFiles {
     pub key: PathBuf,
 }
 
-/// What one etcd member says of itself.
+/// The status that one etcd member reports.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdStatus {
@@ -62,19 +62,20 @@ pub struct EtcdStatus {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct EtcdMember {
-    /// kubeadm names a member after its node. An external member goes by its URL.
+    /// The member's name, which kubeadm sets to the node name. For an external etcd it is the URL.
     pub name: String,
     pub url: String,
     pub learner: bool,
-    /// Its status, or why it gave none.
+    /// The member's status, or the error from requesting it.
     pub status: Result<EtcdStatus, String>,
 }
 
 impl EtcdMember {
-    /// How far a member may trail the most advanced one. It is etcd's own bound for a slow follower.
-    const LARGEST_LAG: u64 = 5000;
+    /// How many Raft entries a member may be behind the most advanced one. This is etcd's own limit for a slow
+    /// follower.
+    const MAX_LAG_ENTRIES: u64 = 5000;
 
-    /// What is wrong with each member that could not be relied on while another restarts.
+    /// Returns each member that cannot be counted on for quorum while another one restarts, with the reason.
     pub fn faults(members: &[Self]) -> Vec<(&Self, String)> {
         let newest = members.iter().filter_map(|member| Some(member.status.as_ref().ok()?.applied_index)).max();
         let fault = |member: &Self| {
@@ -82,7 +83,7 @@ impl EtcdMember {
                 Err(reason) => format!("is down ({reason})"),
                 Ok(status) if status.leader == 0 => "has no leader".to_owned(),
                 Ok(status) if !status.alarms.is_empty() => format!("reports {}", status.alarms.join(", ").trim()),
-                Ok(status) if newest? - status.applied_index > Self::LARGEST_LAG => {
+                Ok(status) if newest? - status.applied_index > Self::MAX_LAG_ENTRIES => {
                     format!("is {} entries behind", newest? - status.applied_index)
                 }
                 Ok(_) => return None,

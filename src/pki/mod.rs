@@ -1,7 +1,8 @@
-//! The certificates that kubeadm issued: which there are, when they expire, and renewing them.
+//! Lists and renews the certificates that kubeadm issued.
 //!
-//! A certificate and its key are two files, and etcd reads both at each handshake. So renewal signs
-//! the existing key again: one rename, safe at any instant, and never in need of undoing.
+//! Renewal signs the existing key again and does not create a new one. A certificate and its key are two files, and
+//! etcd reads both at each TLS handshake. Replacing only the certificate is one atomic rename, which is safe at any
+//! time and never needs a rollback.
 
 mod sign;
 
@@ -24,10 +25,10 @@ use crate::model::{Component, Leaf, LeafFormat, Step, paths};
 
 const EMBEDDED: &str = "client-certificate-data";
 pub const KUBELET: &str = "kubelet.conf";
-/// How long before its end a certificate counts as expiring.
+/// A certificate counts as expiring soon when it has less than this left.
 pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
 
-/// Each leaf's name in kubeadm, its file and its authority.
+/// Each leaf certificate as (kubeadm's name for it, its file, its CA). The file is empty for a kubeconfig.
 const LEAVES: [(&str, &str, &str); 11] = [
     ("admin.conf", "", "ca"),
     ("super-admin.conf", "", "ca"),
@@ -42,7 +43,7 @@ const LEAVES: [(&str, &str, &str); 11] = [
     ("etcd-healthcheck-client", "etcd/healthcheck-client.crt", "etcd/ca"),
 ];
 
-/// What a certificate says. None of it is secret.
+/// The fields of a certificate that kubewinch uses. None of them is secret.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
@@ -65,7 +66,7 @@ pub struct LeafState {
 #[serde(rename_all = "kebab-case")]
 pub enum Renewal {
     Possible,
-    /// The authority's key is not on this node, or another authority issued the leaf.
+    /// The CA's key is not on this node, or a different CA issued the certificate.
     External,
     Broken(String),
 }
@@ -77,7 +78,8 @@ pub struct Inventory {
 }
 
 impl Summary {
-    /// A short-lived certificate is near its end only in its second half, or each run would renew it.
+    /// Whether less than [`NEAR_EXPIRY`] and less than half of the lifetime is left. Without the second condition,
+    /// every run would renew a short-lived certificate.
     pub fn expires_soon(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now) < NEAR_EXPIRY.min(self.not_after.duration_since(self.not_before) / 2)
     }
@@ -93,10 +95,10 @@ impl LeafState {
     }
 }
 
-/// The steps that bring renewed leaves into use, in components that are not restarted anyway.
+/// Returns the steps that make components use their renewed certificates. Components in `restarted` need none.
 pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step> {
     let step = |LeafState { leaf, .. }: &&LeafState| {
-        // The servers pick up a new file by themselves. A kubeconfig is read only at the start.
+        // The API server and etcd reload a serving certificate by themselves. A kubeconfig is read only at startup.
         let (component, rereads) = match leaf.name.as_str() {
             "apiserver" => (Component::ApiServer, true),
             "etcd-server" => (Component::Etcd, true),
@@ -114,7 +116,8 @@ pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step
     renewed.iter().filter_map(step).collect()
 }
 
-/// The leaves on a control plane. Those of an external etcd are not kubeadm's.
+/// Lists the certificates and CAs on a control plane. With an external etcd, etcd's are left out because kubeadm does
+/// not manage them.
 pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Inventory> {
     let (mut inventory, mut signers) = (Inventory::default(), BTreeMap::new());
     for (name, file, authority) in LEAVES.into_iter().filter(|(.., authority)| local_etcd || *authority != "etcd/ca") {
@@ -131,14 +134,14 @@ pub fn inventory(disk: &Disk, folder: &Path, local_etcd: bool) -> Result<Invento
                 .authorities
                 .push((leaf.authority.clone(), summarise(&first_certificate(&pem, &leaf.authority)?)?));
         }
-        // Loading a key proves it, which is slow.
+        // Each CA key is loaded only once, because loading validates the key, which is slow.
         let signer = signers.entry(leaf.authority.clone()).or_insert_with(|| Signer::load(disk, &leaf.authority));
         inventory.leaves.push(state(disk, leaf, signer)?);
     }
     Ok(inventory)
 }
 
-/// The kubelet's client certificate, if that is how it authenticates.
+/// Returns the kubelet's client certificate, or `None` if the kubelet authenticates in another way.
 pub fn kubelet_credential(disk: &Disk, folder: &Path) -> Result<Option<LeafState>> {
     let authority = folder.join("ca.crt");
     kubeconfig_leaf(disk, KUBELET, &authority)?
@@ -184,7 +187,7 @@ fn pem_in(leaf: &Leaf, text: &str) -> Result<String> {
 pub fn first_certificate(pem: &str, path: &Path) -> Result<Vec<u8>> {
     let certificate = CertificateDer::from_pem_slice(pem.trim_start_matches('\u{feff}').as_bytes());
     certificate.map(|der| der.to_vec()).map_err(|_| {
-        Error::invalid(format!("{} holds no certificate", path.display())).hint("restore it from a backup")
+        Error::invalid(format!("{} contains no certificate", path.display())).hint("restore it from a backup")
     })
 }
 
@@ -208,7 +211,7 @@ pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration) -> Result<()> 
     let text = disk.require(&leaf.path)?;
     let mut pem = pem_in(leaf, &text)?;
     let signer = Signer::load(disk, &leaf.authority)?
-        .ok_or_else(|| Error::failed(format!("the key of {} has gone", leaf.authority.display())))?;
+        .ok_or_else(|| Error::failed(format!("the private key of {} no longer exists", leaf.authority.display())))?;
     let renewed =
         signer.reissue(&first_certificate(&pem, &leaf.path)?, valid_for).map_err(|e| e.within(leaf.path.display()))?;
     if let (Some(start), Some(end)) = (pem.find("-----BEGIN CERTIFICATE-----"), pem.find(END))

@@ -26,7 +26,7 @@ use x509_cert::{Certificate, TbsCertificate};
 use crate::error::{Error, Result};
 use crate::host::Disk;
 
-/// Allows for a clock that is a little behind this one.
+/// How far `notBefore` is set in the past, so that a node whose clock is slightly behind accepts the certificate.
 const BACKDATING: SignedDuration = SignedDuration::from_mins(5);
 
 const ALGORITHMS: [(SignatureScheme, &str); 5] = [
@@ -39,37 +39,38 @@ const ALGORITHMS: [(SignatureScheme, &str); 5] = [
 
 type AnyError = Box<dyn std::error::Error>;
 
-/// An authority whose key is on this node.
+/// A CA whose private key is on this node.
 pub struct Signer {
     key: Arc<dyn SigningKey>,
     certificate: Certificate,
-    /// Every subject in the authority's file, which holds several during a rotation.
+    /// The subject of each certificate in the CA file, which has several during a CA rotation.
     trusted: Vec<Name>,
 }
 
 impl Signer {
-    /// `None` if the key is kept elsewhere.
-    pub fn load(disk: &Disk, authority: &Path) -> Result<Option<Self>> {
-        let key_path = authority.with_extension("key");
+    /// Loads a CA's certificate and key. Returns `None` if the key is not on this node, as with an external CA.
+    pub fn load(disk: &Disk, ca_path: &Path) -> Result<Option<Self>> {
+        let key_path = ca_path.with_extension("key");
         let Some(key) = disk.read(&key_path)? else { return Ok(None) };
         let key = PrivateKeyDer::from_pem_slice(key.as_bytes()).ok();
         let key = key
             .and_then(|key| rustls::crypto::aws_lc_rs::sign::any_supported_type(&key).ok())
-            .ok_or_else(|| Error::failed(format!("{} holds no usable private key", key_path.display())))?;
-        let bundle: Vec<Certificate> = CertificateDer::pem_slice_iter(disk.require(authority)?.as_bytes())
+            .ok_or_else(|| Error::failed(format!("{} contains no usable private key", key_path.display())))?;
+        let bundle: Vec<Certificate> = CertificateDer::pem_slice_iter(disk.require(ca_path)?.as_bytes())
             .filter_map(|der| Certificate::from_der(&der.ok()?).ok())
             .collect();
         let public = key.public_key().map(|public| public.to_vec());
         let certificate = bundle
             .iter()
             .find(|certificate| certificate.tbs_certificate().subject_public_key_info().to_der().ok() == public)
-            .ok_or_else(|| Error::failed(format!("{} is not the key of {}", key_path.display(), authority.display())))?
+            .ok_or_else(|| Error::failed(format!("{} is not the key of {}", key_path.display(), ca_path.display())))?
             .clone();
         let trusted = bundle.iter().map(|certificate| certificate.tbs_certificate().subject().clone()).collect();
         Ok(Some(Self { key, certificate, trusted }))
     }
 
-    /// A leaf from another issuer was put there by an operator, and clients may trust only that issuer.
+    /// Whether this CA issued the certificate. One from another issuer must not be renewed: an operator installed it,
+    /// and clients may trust only that issuer.
     pub fn may_renew(&self, leaf: &[u8]) -> bool {
         Certificate::from_der(leaf).is_ok_and(|leaf| self.trusted.contains(leaf.tbs_certificate().issuer()))
     }
@@ -82,7 +83,7 @@ impl Signer {
     fn try_reissue(&self, leaf: &[u8], valid_for: SignedDuration) -> Result<String, AnyError> {
         let old = Certificate::from_der(leaf)?;
         let old = old.tbs_certificate();
-        let profile = Copy {
+        let profile = ExactProfile {
             issuer: self.certificate.tbs_certificate().subject().clone(),
             subject: old.subject().clone(),
             extensions: self.extensions_for(old)?,
@@ -109,27 +110,27 @@ impl Signer {
         Ok(builder.assemble(BitString::from_bytes(&signature)?, &issuer)?.to_pem(LineEnding::LF)?)
     }
 
-    /// The old extensions. Only the pointer to the authority's key moves, in case that was rotated.
+    /// Returns the old extensions with only the Authority Key Identifier updated, in case the CA was rotated.
     fn extensions_for(&self, old: &TbsCertificate) -> Result<Vec<Extension>, AnyError> {
         let identifier = self.certificate.tbs_certificate().get_extension::<SubjectKeyIdentifier>()?;
         let mut extensions = old.extensions().cloned().unwrap_or_default();
         for extension in extensions.iter_mut().filter(|extension| extension.extn_id == AuthorityKeyIdentifier::OID) {
             let key_identifier = identifier.as_ref().map(|(_, identifier)| identifier.0.clone());
-            let pointer = AuthorityKeyIdentifier { key_identifier, ..Default::default() };
-            extension.extn_value = OctetString::new(pointer.to_der()?)?;
+            let authority_key_id = AuthorityKeyIdentifier { key_identifier, ..Default::default() };
+            extension.extn_value = OctetString::new(authority_key_id.to_der()?)?;
         }
         Ok(extensions)
     }
 }
 
-/// Tells the builder to add nothing of its own.
-struct Copy {
+/// A builder profile that uses exactly these fields, so that the builder adds no extensions of its own.
+struct ExactProfile {
     issuer: Name,
     subject: Name,
     extensions: Vec<Extension>,
 }
 
-impl BuilderProfile for Copy {
+impl BuilderProfile for ExactProfile {
     fn get_issuer(&self, _: &Name) -> Name {
         self.issuer.clone()
     }
@@ -148,7 +149,7 @@ impl BuilderProfile for Copy {
     }
 }
 
-/// What the builder asks of a signer. The signing itself is done by rustls.
+/// The CA's public key and signature algorithm, which the builder requires. rustls does the actual signing.
 struct Issuer {
     public_key: PublicKey,
     algorithm: AlgorithmIdentifierOwned,

@@ -1,4 +1,4 @@
-//! Local edits, in words.
+//! Formats local edits for display.
 
 use serde_json::{Value, json};
 
@@ -6,10 +6,10 @@ use crate::kubeadm::meaning;
 use crate::kubeadm::merge::Edit;
 use crate::redact;
 
-/// A file does not say how an edit got there.
+/// The heading for kept edits. It names both origins, because a file does not show how an edit was made.
 pub const KEPT: &str = "Kept local edits, made by hand or by earlier patches";
 
-/// A value on one line, masked if the place's name says that it is a secret.
+/// Formats a value on one line, and masks it if the field's name suggests a secret.
 pub fn value(edit: &Edit, value: &Value) -> String {
     let name =
         edit.path.trim_end_matches(".value").trim_end_matches(']').rsplit(['.', '[', ' ']).next().unwrap_or_default();
@@ -25,7 +25,7 @@ pub fn value(edit: &Edit, value: &Value) -> String {
     }
 }
 
-/// The place, without the levels that every place in a pod has.
+/// Returns the edit's path without the common `spec.template.` and `spec.containers[NAME].` prefixes.
 pub fn place(edit: &Edit) -> &str {
     let inner = edit.path.trim_start_matches("spec.template.");
     inner.strip_prefix("spec.containers[").and_then(|rest| Some(rest.split_once("].")?.1)).unwrap_or(inner)

@@ -1,7 +1,7 @@
-//! The live lines at the foot of a terminal.
+//! Draws the progress lines at the bottom of a terminal.
 //!
-//! indicatif pads each line to the full width, which leaves stale rows when the window narrows, and it cuts
-//! a long line without a mark. So it composes the lines, and they are drawn here.
+//! indicatif composes the lines, but this module draws them. indicatif pads each line to the full width, which leaves
+//! stale rows when the window gets narrower, and it truncates a long line without an ellipsis.
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -9,9 +9,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use console::{Term, measure_text_width, truncate_str};
 use indicatif::{ProgressDrawTarget, TermLike};
 
-/// What indicatif is told, so that it cuts nothing.
-const AMPLE_WIDTH: u16 = 1000;
-/// Room for the echo of a Ctrl-C, which would otherwise wrap.
+/// The terminal width reported to indicatif. It is large so that indicatif truncates nothing.
+const REPORTED_WIDTH: u16 = 1000;
+/// Columns left free for the `^C` that the terminal echoes, which would otherwise wrap the line.
 const MARGIN: usize = 3;
 
 pub fn target() -> ProgressDrawTarget {
@@ -26,7 +26,8 @@ struct Frames {
 }
 
 impl Frames {
-    /// The text that replaces what is shown. A terminal that has narrowed has wrapped those lines.
+    /// Returns the output that erases the shown lines and draws the next ones. If the terminal got narrower, the shown
+    /// lines have wrapped, so their rows are counted at the current width.
     fn advance(&mut self, width: usize) -> String {
         let erase = match self.shown.iter().map(|line| measure_text_width(line).div_ceil(width.max(1))).sum() {
             0 => String::new(),
@@ -49,14 +50,14 @@ impl Footer {
 
 impl TermLike for Footer {
     fn width(&self) -> u16 {
-        AMPLE_WIDTH
+        REPORTED_WIDTH
     }
 
     fn height(&self) -> u16 {
         Term::stderr().size().0
     }
 
-    /// Each line comes in one piece, and then its padding.
+    /// Collects a line for the next frame. indicatif writes each line in one call, and its padding in another.
     fn write_str(&self, text: &str) -> io::Result<()> {
         if !text.trim().is_empty() {
             self.frames().next.push(text.trim_end().to_owned());
@@ -96,7 +97,7 @@ impl TermLike for Footer {
 
 #[cfg(test)]
 #[test]
-fn a_long_line_is_marked_and_a_narrowed_window_is_wiped_whole() {
+fn a_long_line_is_truncated_and_wrapped_rows_are_erased() {
     let mut frames = Frames { shown: vec![], next: vec!["drain: waiting for a pod".into(), "1/2".into()] };
     assert_eq!(frames.advance(20), "drain: waiting f…\n1/2");
     assert_eq!(frames.advance(10), "\r\x1b[2K\x1b[A\x1b[2K\x1b[A\x1b[2K");

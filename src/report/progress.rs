@@ -1,4 +1,4 @@
-//! Work in progress: live lines on a terminal, plain ones in a pipe.
+//! Progress output: lines that update in place on a terminal, and plain lines in a pipe.
 
 use std::cell::RefCell;
 use std::sync::{LazyLock, OnceLock};
@@ -8,12 +8,12 @@ use console::style;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(|| MultiProgress::with_draw_target(super::footer::target()));
-/// In a pipe, a long wait says this often what it is waiting for.
-const REMINDER: Duration = Duration::from_secs(10);
+/// How often a waiting task prints its status when the output is not a terminal.
+const STATUS_INTERVAL: Duration = Duration::from_secs(10);
 
 static STATUS_FILE: OnceLock<&str> = OnceLock::new();
 
-/// Keeps the newest live line in a file too, for someone who watches from elsewhere.
+/// Also writes the latest status line to a file, so that another process can show the progress.
 pub fn copy_status_to(file: &'static str) {
     let _ = STATUS_FILE.set(file);
 }
@@ -35,7 +35,7 @@ pub struct Task {
     label: String,
     bar: ProgressBar,
     started: Instant,
-    reminded: RefCell<Instant>,
+    last_printed: RefCell<Instant>,
 }
 
 impl Task {
@@ -43,7 +43,7 @@ impl Task {
         let (label, started) = (label.into(), Instant::now());
         super::detail(format!("start: {label}"));
         let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{msg:.dim}", &label);
-        let task = Self { label, bar, started, reminded: RefCell::new(started) };
+        let task = Self { label, bar, started, last_printed: RefCell::new(started) };
         task.copy_status();
         task
     }
@@ -62,8 +62,8 @@ impl Task {
             self.bar.set_message(message);
             self.copy_status();
         }
-        if BARS.is_hidden() && self.reminded.borrow().elapsed() > REMINDER {
-            self.reminded.replace(Instant::now());
+        if BARS.is_hidden() && self.last_printed.borrow().elapsed() > STATUS_INTERVAL {
+            self.last_printed.replace(Instant::now());
             super::note(format!("  {:5.1}s {}{}", self.seconds(), self.label, self.bar.message()));
         }
     }
@@ -87,7 +87,7 @@ impl Task {
     }
 }
 
-/// How many of a known number are done. It shows only on a terminal.
+/// A progress bar for a known number of items. It is shown only on a terminal.
 pub struct ProgressCount(ProgressBar);
 
 impl ProgressCount {

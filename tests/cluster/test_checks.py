@@ -1,4 +1,4 @@
-"""Each blocker is found, and named, before the first change. Field cases are cited by number."""
+"""Preflight checks find and name each blocker before the first change."""
 
 import base64
 import gzip
@@ -55,7 +55,7 @@ def existing(lab: Lab, *objects: object) -> Iterator[None]:
         lab.kubectl("delete", "-f", "-", stdin="\n".join(map(json.dumps, objects)))
 
 
-def test_stock_cluster_gives_no_noise(shared: Lab) -> None:
+def test_default_cluster_has_no_blockers_or_warnings(shared: Lab) -> None:
     assert [one for one in findings(shared) if one["severity"] != "advice"] == []
     assert shared.kubewinch("upgrade", "plan", f"v{NEW}", "--strict").succeeded().stderr == ""
 
@@ -77,13 +77,12 @@ def test_stock_cluster_gives_no_noise(shared: Lab) -> None:
 def test_setting_that_the_target_rejects(
     shared: Lab, component: str, name: str, value: str, culprit: str
 ) -> None:
-    """F20."""
     with configured(shared, **{component: {"extraArgs": [{"name": name, "value": value}]}}):
         assert culprit in last_lines_of_refusal(shared)
 
 
 def test_kubelet_flag_that_a_later_release_rejects(shared: Lab) -> None:
-    """F21, F23: the flag in kubeadm's own file is migrated, and the operator's is not."""
+    """A flag in kubeadm-flags.env is migrated; one in the operator's own file is a blocker."""
     assert "pod-infra" not in found(shared, "ComponentFlags", "blocker", "1.35.0")
     with shared.temporarily(
         "/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--pod-infra-container-image=x\n"
@@ -95,18 +94,19 @@ def test_kubelet_flag_that_a_later_release_rejects(shared: Lab) -> None:
 
 
 def test_shared_resolv_conf_that_this_node_lacks(shared: Lab) -> None:
-    """F04."""
     with shared.restoring("kubelet-config"):
         text = shared.get("cm/kubelet-config")["data"]["kubelet"]
         shared.set_data("kubelet-config", {"kubelet": text + "resolvConf: /etc/absent.conf\n"})
         assert "/etc/absent.conf" in shared.kubewinch("upgrade", "node", node="w1").failed(REFUSED)
 
 
-def test_budget_that_would_block_a_drain(shared: Lab) -> None:
-    """F25."""
+def test_pod_disruption_budget_that_would_block_a_drain(shared: Lab) -> None:
     deploy(shared, "lone", replicas=1, min_available=1)
     try:
-        wait_for("the budget's status", lambda: found(shared, "DisruptionBudgets", "warning"))
+        wait_for(
+            "the PodDisruptionBudget's status",
+            lambda: found(shared, "DisruptionBudgets", "warning"),
+        )
         assert "default/lone allows no eviction of lone-" in found(
             shared, "DisruptionBudgets", "warning"
         )
@@ -114,8 +114,7 @@ def test_budget_that_would_block_a_drain(shared: Lab) -> None:
         shared.kubectl("delete", "deployment,pdb,service", "lone", "--cascade=foreground")
 
 
-def test_dead_webhook_and_denying_policy(shared: Lab) -> None:
-    """F49."""
+def test_unavailable_webhook_and_denying_policy(shared: Lab) -> None:
     api = "admissionregistration.k8s.io/v1"
     rules = [
         {
@@ -149,7 +148,7 @@ def test_dead_webhook_and_denying_policy(shared: Lab) -> None:
     ):
         touch = ("annotate", "-n", "kube-system", "ds/kube-proxy", "a=b", "--dry-run=server")
         wait_for("the policy to act", lambda: attempt(*shared.kubectl_argv(*touch)).returncode)
-        assert "policy guard will judge" in shared.kubewinch(*DRY_RUN).succeeded().stderr
+        assert "policy guard may reject" in shared.kubewinch(*DRY_RUN).succeeded().stderr
         with nothing_changes(shared):
             assert "ValidatingAdmissionPolicy 'guard'" in shared.kubewinch(*APPLY).failed(REFUSED)
 
@@ -176,7 +175,6 @@ def test_helm_release_with_a_removed_api(shared: Lab) -> None:
 
 
 def test_plan_needs_no_schedulable_node(shared: Lab) -> None:
-    """F48."""
     shared.kubectl("cordon", f"cp1{SUFFIX}", f"w1{SUFFIX}")
     try:
         shared.kubewinch("upgrade", "plan", f"v{NEW}", "--strict").succeeded()
@@ -197,7 +195,6 @@ def test_plan_on_a_workstation_says_what_it_could_not_check(shared: Lab) -> None
 
 
 def test_flags_may_be_mixed_with_a_config_file_and_win(shared: Lab) -> None:
-    """F50, F51."""
     document = kubeadm_document("UpgradeConfiguration", apply={"dryRun": True, "etcdUpgrade": True})
     config = shared.write("/root/mixed.yaml", document)
     flags = (
@@ -213,7 +210,6 @@ def test_flags_may_be_mixed_with_a_config_file_and_win(shared: Lab) -> None:
 
 
 def test_missing_images_are_listed_when_pulling_is_off(shared: Lab) -> None:
-    """F58."""
     config = shared.write(
         "/root/offline.yaml",
         kubeadm_document("UpgradeConfiguration", apply={"imagePullPolicy": "Never"}),
@@ -225,14 +221,12 @@ def test_missing_images_are_listed_when_pulling_is_off(shared: Lab) -> None:
 
 
 def test_mirror_repository_without_the_coredns_path(shared: Lab) -> None:
-    """F59."""
     with configured(shared, imageRepository="10.77.0.1:5000/absent"), nothing_changes(shared):
         assert "dns.imageRepository" in shared.kubewinch(*APPLY).failed(REFUSED, within=45)
 
 
 @pytest.mark.parametrize("how", ["disabled", "no ConfigMap"])
 def test_add_on_that_was_opted_out_of(shared: Lab, how: str) -> None:
-    """F31."""
     with configured(shared, proxy={"disabled": how == "disabled"}), shared.restoring("kube-proxy"):
         if how != "disabled":
             shared.kubectl("delete", "-n", "kube-system", "cm/kube-proxy")
@@ -241,8 +235,7 @@ def test_add_on_that_was_opted_out_of(shared: Lab, how: str) -> None:
     assert "DaemonSet" not in output
 
 
-def test_lost_kubeadm_config_can_be_supplied(shared: Lab) -> None:
-    """F42."""
+def test_missing_kubeadm_config_can_be_supplied(shared: Lab) -> None:
     config = shared.write("/root/supplied.yaml", shared.stored_config())
     with shared.restoring("kubeadm-config"):
         shared.kubectl("delete", "-n", "kube-system", "cm/kubeadm-config")
@@ -251,7 +244,6 @@ def test_lost_kubeadm_config_can_be_supplied(shared: Lab) -> None:
 
 
 def test_etcd_is_never_downgraded(shared: Lab) -> None:
-    """F19."""
     with configured(shared, etcd={"local": {"imageTag": "3.5.16-0"}}):
         output = shared.kubewinch(*DRY_RUN).succeeded().stdout
     assert "v3.5.21-0 is newer" in output
@@ -269,7 +261,6 @@ def test_kubelet_files_as_an_editor_on_windows_saves_them(shared: Lab) -> None:
 
 
 def test_kubelets_out_of_skew_are_named(shared: Lab) -> None:
-    """F55."""
     status = {"nodeInfo": {"kubeletVersion": "v1.30.3"}}
     with existing(
         shared,
@@ -318,8 +309,7 @@ def test_kubeadm_reproduces_seeded_edits_from_their_exported_patches(shared: Lab
         assert_same(generated(f"--patches={folder}"), expected)
 
 
-def test_backup_in_the_manifests_folder(shared: Lab) -> None:
-    """F05, F07."""
+def test_backup_copy_in_the_manifests_folder_is_a_blocker(shared: Lab) -> None:
     text = shared.path("cp1", f"{MANIFESTS}/kube-scheduler.yaml").read_text()
     # Removing the copy makes the kubelet restart that pod.
     shared.stop_sharing()

@@ -24,7 +24,8 @@ pub struct Row {
     pub node_name: String,
 }
 
-/// In kubeadm's order. What a run would leave alone is shown as staying.
+/// Returns the components' current and target versions, in kubeadm's order. A component that the run would not change
+/// has its current version as the target.
 pub fn rows(upgrade: &Upgrade, target: &Release) -> Vec<Row> {
     let (facts, config, version) = (upgrade.facts, upgrade.config(), target.version.to_string());
     let tag = |image: &str| Image::parse(image).tag().to_owned();
@@ -42,7 +43,7 @@ pub fn rows(upgrade: &Upgrade, target: &Release) -> Vec<Row> {
             node_name,
         }));
     };
-    // A mirror pod lags behind a manifest that has been put back.
+    // Prefer the manifest on disk, because the mirror pod is out of date for a while after a rollback.
     let on_disk =
         |component, name: &str| facts.node.as_ref().filter(|node| node.name == name)?.manifest(component).ok();
     let pods = |component| {

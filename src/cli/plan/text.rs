@@ -1,4 +1,4 @@
-//! The plan, for a person.
+//! The text output of `upgrade plan`.
 
 use console::style;
 
@@ -44,7 +44,7 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
     parts.join("\n")
 }
 
-/// Nodes that share a version share a line, so that the table stays short in a large cluster.
+/// Renders the table of versions. Nodes with the same version share a row, to keep it short in a large cluster.
 fn versions(upgrade: &Upgrade, target: &Release) -> String {
     let rows = rows(upgrade, target);
     let line = |group: &[Row]| {
@@ -73,7 +73,7 @@ fn next_commands(upgrade: &Upgrade, offers: &[Release], is_blocked: bool) -> Str
     } else if is_blocked {
         "Next: apply the fixes under Blockers, and plan again.".to_owned()
     } else if due.is_empty() && running == last {
-        "Every component runs it already.".to_owned()
+        "Every component already runs that version.".to_owned()
     } else if running == last && due.iter().all(|row| row.name == "kubelet") {
         format!("Only kubelets are left:  kubewinch upgrade cluster {last}")
     } else {

@@ -28,7 +28,8 @@ pub struct Filtered {
     pub filter: Option<Filter>,
 }
 
-/// Only one of the two is ever set, since each number means something else in the other request.
+/// The filter of both `ListPodSandbox` and `ListContainers`. Set only the field for the request at hand, because each
+/// field number has a different meaning in the other request.
 #[derive(Clone, PartialEq, Message)]
 pub struct Filter {
     #[prost(map = "string, string", tag = "3")]

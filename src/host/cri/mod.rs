@@ -25,7 +25,7 @@ pub struct Runtime {
     client: Client,
 }
 
-/// How a container ended, and its last words.
+/// A container's exit status and its last log lines.
 #[derive(Clone, Debug, Default)]
 pub struct ContainerExit {
     pub exit_code: i32,
@@ -49,14 +49,15 @@ impl Runtime {
         })
     }
 
-    /// Its name and version.
+    /// Returns the runtime's name and version.
     pub async fn describe(&self) -> Result<String> {
         let reply: messages::RuntimeVersion =
             self.call("/runtime.v1.RuntimeService/Version", Nothing {}, CALL_TIMEOUT).await?;
         Ok(format!("{} {}", reply.name, reply.version))
     }
 
-    /// Whether it can tell the kubelet its cgroup driver, which containerd 1.x cannot.
+    /// Whether the runtime implements `RuntimeConfig`, which tells the kubelet its cgroup driver. containerd 1.x does
+    /// not.
     pub async fn has_runtime_config(&self) -> bool {
         self.call::<_, Nothing>("/runtime.v1.RuntimeService/RuntimeConfig", Nothing {}, CALL_TIMEOUT).await.is_ok()
     }
@@ -94,7 +95,7 @@ impl Runtime {
         Ok(reply.status.unwrap_or_default())
     }
 
-    /// Runtimes name a container's image by any of its tags, a digest or its id.
+    /// Whether a container runs this image. Runtimes may report the image by any of its tags, a digest or its ID.
     pub async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
         let status = self.status(container).await?;
         let used = [status.image.unwrap_or_default().name, status.image_ref];

@@ -25,7 +25,7 @@ impl Flags {
 }
 
 impl Renderer<'_> {
-    /// An extra argument displaces every default of its name.
+    /// Returns the component's command line. An `extraArgs` entry replaces every default flag of the same name.
     pub(super) fn command(&self, component: Component) -> Vec<String> {
         let mut defaults = Flags::default();
         match component {
@@ -78,7 +78,8 @@ impl Renderer<'_> {
         }
     }
 
-    /// etcd 3.5 knows only the experimental names, 3.6 knows both, and 3.7 only the new ones.
+    /// Whether to use `--feature-gates` instead of the `--experimental-*` flags. etcd 3.5 accepts only the experimental
+    /// flags, 3.6 accepts both, and 3.7 only the new ones.
     fn etcd_takes_feature_gates(&self) -> bool {
         let image = self.config.image(Component::Etcd, self.release);
         match Image::parse(&image).version().map(|version| version.series()) {

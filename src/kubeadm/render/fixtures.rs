@@ -1,4 +1,4 @@
-//! Holds rendering to what real kubeadm wrote, as recorded by `scripts/record-fixtures`.
+//! Tests that rendering matches the output of real kubeadm, as recorded by `scripts/record-fixtures`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use crate::yaml;
 
 pub const VERSIONS: [&str; 6] = ["v1.29.4", "v1.30.3", "v1.31.4", "v1.32.3", "v1.33.4", "v1.34.3"];
 
-/// One configuration, and what one kubeadm made of it.
+/// One test configuration, and the objects that one kubeadm version generated from it.
 pub struct Fixture {
     pub name: String,
     pub release: Release,
@@ -113,7 +113,7 @@ fn manifests_equal_kubeadms() {
                 };
                 let pod = fixture.patches.apply(component.name(), &Renderer { config, release, site }.pod(component));
                 let (mut pod, mut recorded) = (pod.unwrap(), recorded.clone());
-                // Before it sorted them, kubeadm wrote the variables in a random order.
+                // Releases without `SortedEnv` write the environment variables in a random order.
                 for pod in [&mut pod, &mut recorded].into_iter().filter(|_| !release.has(Change::SortedEnv)) {
                     if let Some(Value::Array(variables)) = pod.pointer_mut("/spec/containers/0/env") {
                         variables.sort_by_key(|variable| variable.text("/name").to_owned());

@@ -19,7 +19,7 @@ use super::shape::flag_name;
 use crate::model::Component;
 use crate::model::json::JsonExt;
 
-/// What rendering takes from the node.
+/// The node-specific inputs to rendering.
 #[derive(Clone, Debug)]
 pub struct Site {
     pub node_name: String,
@@ -96,7 +96,7 @@ impl Renderer<'_> {
         format!("https://{}", SocketAddr::new(self.site.endpoint.ip(), port))
     }
 
-    /// Loopback, in the family of the node's address.
+    /// Returns the loopback address in the same IP family as the node's address.
     fn loopback(&self, port: u16) -> SocketAddr {
         let address: IpAddr =
             if self.site.endpoint.is_ipv6() { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
@@ -157,6 +157,7 @@ impl Renderer<'_> {
         }
     }
 
+    /// Returns the startup probe's `failureThreshold`: the startup timeout divided by the probe's period of 10 s.
     fn startup_failures(&self) -> u64 {
         let configured = super::go_duration(&self.config.api_server.timeout_for_control_plane);
         let configured = configured.filter(|_| self.release.has(Change::TimeoutForControlPlane));
@@ -188,7 +189,8 @@ impl Renderer<'_> {
     }
 }
 
-/// A member's name, its way into the cluster and the place of its data belong to the member, not to the configuration.
+/// Copies etcd's `--name`, `--data-dir` and `--initial-cluster*` flags and its data volume from the live manifest. They
+/// are specific to this member, so the ClusterConfiguration must not change them.
 pub fn keep_etcd_identity(pod: &mut Value, live: &Manifest) {
     let is_own = |name: &str| matches!(name, "name" | "data-dir") || name.starts_with("initial-cluster");
     let container = &mut pod["spec"]["containers"][0];

@@ -13,7 +13,7 @@ use crate::model::{Component, paths};
 const SYSTEM_CERTIFICATES: &str = "/etc/ssl/certs";
 const FLEX_VOLUMES: &str = "/usr/libexec/kubernetes/kubelet-plugins/volume/exec";
 
-/// Folders that links in the system's certificate store lead to. Each is mounted if it exists.
+/// Directories that symlinks in the system's CA certificate store point into. Each is mounted if it exists.
 pub const CA_FOLDERS: [&str; 6] = [
     "/etc/pki",
     "/etc/pki/ca-trust",
@@ -49,7 +49,7 @@ impl Renderer<'_> {
             mounts.push(entry);
         }
         if component == Component::Etcd {
-            // Its data comes before its certificates.
+            // kubeadm lists the etcd-data mount before etcd-certs.
             mounts.reverse();
         }
         (volumes, mounts)
