@@ -1,7 +1,7 @@
-"""Measures the outage that no upgrade of a lone control plane can avoid.
+"""Measures the minimum API outage of any upgrade of a single control plane.
 
-That is the time etcd, and then the API server, need from process start to ready. They run here as
-bare processes with their manifests' flags and the cluster's data, without kubelet or runtime.
+That is the time that etcd, and then the API server, need from process start to ready. They run here
+as plain processes with their manifests' flags and the cluster's data, without kubelet or runtime.
 """
 
 import http.client
@@ -60,7 +60,7 @@ def time_start(
 
 
 def measure_floor(cluster: Cluster, node: str, version: str) -> Floor:
-    """Leaves the node without a kubelet, so the cluster is of no use afterwards."""
+    """Times the start of etcd and the API server. Stops the kubelet, so the cluster is unusable."""
     programs = {
         "etcd": compiled("etcd-flags"),
         "etcd-3.5": trixie("etcd"),

@@ -22,8 +22,8 @@ from kubelab.process import LabError, run
 CASES = Path(__file__).resolve().parents[1] / "testdata/render"
 VERSIONS = ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
 CONFIG = "--config=/config.yaml"
-# Rendering looks at the host, so kubeadm gets a root folder with only what the case names.
-# Without --config it also wants a default route, which here leads nowhere.
+# kubeadm's output depends on the host, so it runs in a chroot with only the case's paths. Without
+# --config it also needs a default route, so it gets a dummy one.
 ENTER = """
 root=$1 && shift
 ip link add br0 up type bridge && ip addr add 10.77.0.11/24 dev br0
@@ -98,7 +98,7 @@ class Kubeadm:
         options = {"coredns": [CONFIG], "kube-proxy": [CONFIG]}
         if minor(self.version) < 32:
             if "dns" in self.cluster or any(self.root.glob("patches/corednsdeployment*")):
-                return []  # No flag stands for these settings.
+                return []  # These settings have no equivalent flag.
             options = addon_flags(self.host, self.cluster)
         printed = "".join(
             self.phase("addon", addon, "--print-manifest", *flags)
@@ -110,7 +110,7 @@ class Kubeadm:
     def pods(self) -> list[str]:
         ca_key = self.cluster.get("certificatesDir", "/etc/kubernetes/pki") + "/ca.key"
         if ca_key not in self.host["existingPaths"]:
-            # kubeadm believes in an external CA only if everything that it signs is in place.
+            # kubeadm detects an external CA only if all certificates and kubeconfigs exist.
             self.phase("certs", "all", CONFIG)
             self.phase("kubeconfig", "all", CONFIG)
             (self.root / ca_key[1:]).unlink()

@@ -1,7 +1,7 @@
 """Asks each release's real binaries which settings they accept, and stores the answers.
 
 A missing entry would be a false blocker, and `--help` omits hidden flags and every gate that is
-stable or deprecated. So candidates are gathered widely, and the binary judges each one.
+stable or deprecated. So candidates come from several sources, and each is tried on the binary.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from kubelab.process import LabError, attempt, run, wait_for
 
 ACCEPTED = Path(__file__).resolve().parents[1] / "src/kubeadm/accepted"
 VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
-# These three judge their gates before they print their version.
+# These three validate --feature-gates before they handle --version.
 CONTROL_PLANE = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 COMPONENTS = (*CONTROL_PLANE, "kubelet", "kube-proxy")
 PAGE = 4096
@@ -40,7 +40,7 @@ class Memory:
         self.segments: dict[int, bytes] = {}
         self.heap: list[bytes] = []
         reader, writer = os.pipe()
-        # The help is longer than the pipe, so the program waits here until it is killed.
+        # The help text overflows the pipe's buffer, so the process blocks until it is killed.
         fcntl.fcntl(writer, fcntl.F_SETPIPE_SZ, PAGE)
         with subprocess.Popen([program, "--help"], stdout=writer) as child:
             os.close(writer)
@@ -75,7 +75,7 @@ class Memory:
                 yield start + found.start()
 
     def flag_names(self) -> set[str]:
-        """Whatever looks like a pflag.Flag: a name, a short name, a usage text and a value."""
+        """The names of heap objects laid out like a pflag.Flag: name, shorthand, usage, value."""
         names = set()
         for segment in self.heap:
             words = memoryview(segment).cast("Q")
@@ -108,7 +108,7 @@ class Memory:
 
 def flags(version: str, component: str, memory: Memory) -> set[str]:
     def accepts(name: str) -> bool:
-        # The flag may take the first of these for its value. The second ends the program.
+        # The flag may consume the first --absent as its value. The second makes the binary exit.
         done = attempt(kubernetes(version) / component, f"--{name}", "--absent", "--absent")
         return not re.search(f'unknown flag: --{name}[\n"]', done.stdout + done.stderr)
 
@@ -151,7 +151,7 @@ def reported_gates(version: str) -> set[str]:
 
 
 def settable(program: Path, candidates: set[str], value: str) -> set[str]:
-    """Drops the gates that an error names, until the program takes all the rest at once."""
+    """The gates that accept `value`, found by dropping rejected ones until the binary succeeds."""
     left = set(candidates)
     while left:
         gates = ",".join(f"{name}={value}" for name in sorted(left))
@@ -167,7 +167,7 @@ def settable(program: Path, candidates: set[str], value: str) -> set[str]:
 
 
 def gates(version: str) -> tuple[set[str], dict[str, str]]:
-    """The gates that can be set either way, and the others with their one value."""
+    """Returns the gates that accept both values, and the locked gates with their value."""
     shown = shown_gates(version)
     earlier = (shown_gates(one) for one in VERSIONS if minor(one) < minor(version))
     hidden = reported_gates(version).union(*earlier) - shown
@@ -185,7 +185,7 @@ def admission_plugins(version: str) -> list[str]:
 
 
 def flow(key: str, entries: Iterable[str], indent: str = "", brackets: str = "[]") -> str:
-    # An entry's own space is hidden from the wrapping.
+    # Spaces inside an entry are NUL during wrapping, so that no entry is split across lines.
     text = ", ".join(entry.replace(" ", "\0") for entry in sorted(entries))
     lines = textwrap.wrap(text, 118 - len(indent), break_on_hyphens=False)
     body = "".join(f"{indent}  {line}\n" for line in lines).replace("\0", " ")

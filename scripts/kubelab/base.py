@@ -22,14 +22,14 @@ class Base:
     before_init: Callable[[Cluster], None] | None = None
 
     def saved_name(self) -> str:
-        """Depends on the recipe, so that an edited base is built again."""
+        """The name of the saved copy. It hashes the definition, so an edited base is rebuilt."""
         recipe = kubeadm.init_config(self.shape) + repr(self.shape)
         if self.before_init:
             recipe += inspect.getsource(self.before_init)
         return f"{self.name}-{hashlib.sha256(recipe.encode()).hexdigest()[:8]}"
 
     def build(self, cluster: Cluster) -> Path:
-        """Returns the saved copy. Building it, the first time, takes `cluster` down."""
+        """Returns the saved copy's path. If the copy must be built first, `cluster` is stopped."""
         prepare([self.shape.version, *self.targets])
         saved = SAVED / self.saved_name()
         with locked(HOME / "locks" / saved.name):

@@ -57,7 +57,7 @@ class Cluster:
         return self.state / "nodes" / node
 
     def path(self, node: str, inside: str) -> Path:
-        """Where this machine sees a running node's file. Its /run and /tmp are not there."""
+        """The host's path to a running node's file. Does not work under its /run and /tmp."""
         return self.folder(node) / "root" / inside.lstrip("/")
 
     def runc_argv(self, *argv: object) -> list[str]:
@@ -91,11 +91,11 @@ class Cluster:
         return running & set(ctr("containers", "ls", "-q", *filters).split())
 
     def install(self, program: Path, name: str = "") -> None:
-        """Puts a program on every node's PATH."""
+        """Installs a binary on every node's PATH."""
         run("install", "-m", "755", program, self.state / "bin" / (name or program.name))
 
     def daemon(self, name: str, *argv: object) -> None:
-        """Runs a program on the bridge until the cluster stops."""
+        """Runs a background process in the lab's network namespace until the cluster stops."""
         with (self.state / f"{name}.log").open("w") as log:
             child = subprocess.Popen(
                 self.net_argv(*argv),
@@ -108,12 +108,12 @@ class Cluster:
         (self.state / f"{name}.pid").write_text(str(child.pid))
 
     def start_network(self) -> None:
-        """A bridge in a namespace of its own with no uplink: no packet can leave the lab."""
+        """Creates a bridge in its own network namespace, with no uplink: no packet can leave."""
         run("ip", "netns", "add", self.netns.name)
         self.net("ip", "link", "set", "lo", "up")
         self.net("ip", "link", "add", "br0", "up", "type", "bridge")
         self.net("ip", "addr", "add", f"{GATEWAY}/24", "dev", "br0")
-        # Unthrottled ICMP makes name look-ups, which nothing here answers, fail at once.
+        # Turn off ICMP rate limiting so that DNS lookups, which nothing here answers, fail at once.
         self.net("sh", "-c", "cd /proc/sys/net/ipv4 && echo 1 >ip_forward && echo 0 >icmp_ratemask")
         self.daemon("registry", sys.executable, "-m", "kubelab.serve")
         servers = (f"  server {n} {address(n)}:{API_PORT}\n" for n in self.control_planes())
@@ -194,7 +194,7 @@ class Cluster:
         for node in self.nodes():
             self.halt(node)
             attempt("umount", self.folder(node) / "root")
-        # Only while the namespace still holds them: a recorded id may be another process's by now.
+        # Kill a recorded PID only if it is still in the lab's namespace: it may have been reused.
         inside = attempt("ip", "netns", "pids", self.netns.name).stdout.split()
         for record in self.state.glob("*.pid"):
             if record.read_text() in inside:

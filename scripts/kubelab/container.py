@@ -1,4 +1,4 @@
-"""The runc container that plays one node."""
+"""The runc container that acts as one node."""
 
 from pathlib import Path
 
@@ -48,7 +48,8 @@ def spec(node: str, folder: Path, programs: Path, cgroup: str) -> dict[str, obje
             mount("/dev/pts", "devpts", "newinstance", "ptmxmode=0666", "gid=5"),
             mount("/run", "tmpfs", "mode=755"),
             mount("/tmp", "tmpfs"),
-            # An overlay cannot be the upper layer of another overlay.
+            # A bind mount, because containerd's overlay cannot have its upper layer on the node's
+            # overlay.
             bind("/var/lib/containerd", folder / "containerd"),
             bind("/lab/release", RELEASES, "ro"),
             bind("/lab/bin", programs, "ro"),

@@ -1,4 +1,4 @@
-"""Node objects with no machine behind them, to give a real API server a large cluster."""
+"""Simulated Node objects with no machine behind them, to load a real API server."""
 
 import http.client
 import json
@@ -15,7 +15,7 @@ CLIENTS = 8
 
 
 class Client:
-    """One connection that stays open. Its thread must be in the lab's network."""
+    """A persistent API connection. Use it only from a thread in the lab's network namespace."""
 
     def __init__(self, cluster: Cluster) -> None:
         self.link = http.client.HTTPSConnection(GATEWAY, API_PORT, timeout=60, context=tls(cluster))
@@ -34,7 +34,7 @@ def name_of(index: int) -> str:
 
 
 def simulated(model: Any, index: int, kubelet: str) -> dict[str, object]:
-    """A real worker's status under another name. Its address is an unused loopback one."""
+    """A Node with a real worker's status, a new name and an unused loopback address."""
     address = {"type": "InternalIP", "address": f"127.1.{index // 250}.{index % 250 + 1}"}
     info = model["status"]["nodeInfo"] | {"kubeletVersion": f"v{kubelet}"}
     return {
@@ -59,7 +59,7 @@ def for_each(cluster: Cluster, indices: Iterable[int], act: Callable[[Client, in
 
 
 def add_nodes(cluster: Cluster, indices: Iterable[int], kubelet: str) -> None:
-    """Admission taints a new Node as not ready, and so no pod is sent to these."""
+    """Creates simulated Nodes. Admission taints them as not ready, so no pod is scheduled there."""
     real = json.loads(cluster.kubectl("get", "nodes", "-l", "!simulated", "-o", "json"))["items"]
     for_each(
         cluster,
@@ -79,7 +79,7 @@ def patch_nodes(cluster: Cluster, indices: Iterable[int], part: str, patch: obje
 
 
 def quieten_controllers(cluster: Cluster) -> None:
-    """Keeps the controllers from declaring these Nodes dead and from giving each a kube-proxy."""
+    """Disables the controllers that would mark these Nodes NotReady or give each a kube-proxy."""
     manifest = cluster.path("cp1", "/etc/kubernetes/manifests/kube-controller-manager.yaml")
     old = cluster.containers("cp1", "kube-controller-manager")
     off = "-node-lifecycle-controller,-daemonset-controller,-node-ipam-controller,-ttl-controller"

@@ -42,7 +42,7 @@ class Shape:
 
 
 def furnish(cluster: Cluster, node: str, version: str) -> None:
-    """Writes what makes this node differ from the others, before its first boot."""
+    """Writes a node's own files and binaries into its overlay, before its first boot."""
     upper = cluster.folder(node) / "upper"
     ipam = {
         "type": "host-local",
@@ -132,7 +132,7 @@ def up(
 
 
 def replace_kubelet(cluster: Cluster, name: str, version: str) -> None:
-    """Puts the Node `name` on another release's programs, as a package upgrade would."""
+    """Installs another release's binaries on the Node `name`, as a package upgrade would."""
     host = name.split(".", maxsplit=1)[0]
     cluster.on(host, "install", *(released(version, one) for one in NODE_PROGRAMS), "/usr/bin/")
     cluster.on(host, "systemctl", "restart", "kubelet")

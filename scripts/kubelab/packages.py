@@ -1,4 +1,4 @@
-"""Fetches the programs that the lab is made of, from Debian, Kubernetes and conda-forge."""
+"""Fetches the lab's binaries from Debian, the Kubernetes release server and conda-forge."""
 
 import hashlib
 import os
@@ -93,7 +93,10 @@ def conda(package: str, version: str, *more: str) -> Path:
 
 
 def kubernetes(version: str) -> Path:
-    """From the release server if one is named and answers, else conda-forge's build."""
+    """Returns the directory with a release's binaries.
+
+    They come from the release server if one is set and responds, and otherwise from conda-forge.
+    """
     folder, url = HOME / "official" / version, f"{RELEASE_SERVER}/v{version}/bin/linux/amd64"
 
     def download(out: Path) -> None:

@@ -72,13 +72,13 @@ def publish_channels() -> None:
         for channel in ("stable", f"stable-{major}.{minor}")
     }
     for file, version in newest.items():
-        # Another cluster may be reading it.
+        # Write only on a change, because another cluster may be reading the file.
         if not file.exists() or file.read_text() != version:
             file.write_text(version)
 
 
 def check_host() -> None:
-    """Says at once, and not minutes into a build, what this host cannot do."""
+    """Checks the host's requirements first, so that a build does not fail after several minutes."""
     trial = HOME / "trial"
     for name in ("lower", "upper", "work"):
         (trial / name).mkdir(parents=True, exist_ok=True)

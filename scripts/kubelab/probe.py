@@ -1,4 +1,4 @@
-"""Writes to a cluster's API ten times a second while something happens, as a client would."""
+"""Measures API availability by writing ten times a second while an action runs."""
 
 import base64
 import ctypes
@@ -27,7 +27,7 @@ ATTEMPT_TIMEOUT_S = 1
 OUTAGE_THRESHOLD_S = 1
 RECOVERY_LIMIT_S = 120
 MAX_ATTEMPTS = 36_000
-# A retry meets its own object when the first attempt was stored but its answer was lost.
+# A retry gets 409 Conflict if the first attempt was stored but its response was lost.
 ACKNOWLEDGED = (HTTPStatus.CREATED, HTTPStatus.CONFLICT)
 
 
@@ -57,7 +57,7 @@ def tls(cluster: Cluster) -> ssl.SSLContext:
 
 
 def enter_network(netns: Path) -> None:
-    """Moves the calling thread alone into a network namespace."""
+    """Moves only the calling thread into a network namespace."""
     with netns.open() as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -83,7 +83,7 @@ class Writer:
             link.close()
 
     def write(self) -> float:
-        """Goes on until a write succeeds after `finish`, and returns when that was."""
+        """Writes until a write succeeds after `finish`, and returns the time of that write."""
         first_attempt = now = time.monotonic()
         for _ in range(MAX_ATTEMPTS):
             name = f"{self.label}-{len(self.acknowledged)}"

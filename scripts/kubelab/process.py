@@ -1,4 +1,4 @@
-"""Running programs, and waiting for them to give the right answer."""
+"""Helpers to run commands, poll for conditions and build things once."""
 
 import fcntl
 import subprocess
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 class LabError(Exception):
-    """A failure whose message is all that the user needs."""
+    """A failure that is shown to the user as a message, without a traceback."""
 
 
 def attempt(
@@ -27,7 +27,7 @@ def run(*argv: object, stdin: str = "", env: Mapping[str, str] | None = None) ->
 
 
 def wait_for(what: str, holds: Callable[[], object], seconds: float = 240) -> None:
-    """Polls until `holds` answers something true. A command that fails inside it means not yet."""
+    """Polls until `holds` returns a true value. A LabError from it counts as false."""
     deadline = time.monotonic() + seconds
     while True:
         last = ""
@@ -55,7 +55,7 @@ def locked(file: Path) -> Iterator[None]:
 
 
 def once(target: Path, build: Callable[[Path], object]) -> Path:
-    """Builds beside `target` and renames, so that an interrupted build is never taken for whole."""
+    """Builds `target` unless it exists. A final rename keeps a partial build from being used."""
     if not target.exists():
         partial = target.with_name(target.name + ".partial")
         remove(partial)

@@ -1,4 +1,4 @@
-"""The bridge as an operator's workstation, from which a whole cluster is rolled."""
+"""Uses the lab's network namespace as an operator's workstation, to run `upgrade cluster`."""
 
 import http.client
 import json
@@ -30,7 +30,7 @@ def ssh_config(cluster: Cluster) -> Path:
 
 
 def roll_flags(cluster: Cluster) -> list[str]:
-    """What `upgrade cluster` needs to reach the lab, and only the lab."""
+    """The flags that point `upgrade cluster` at the lab and at nothing outside it."""
     return [
         f"--kubeconfig={cluster.kubeconfig}",
         f"--ssh-config={ssh_config(cluster)}",
@@ -45,9 +45,9 @@ def roll_argv(cluster: Cluster, binary: Path, version: str, *more: str) -> list[
 
 
 def web_service(name: str, replicas: int, min_available: int, **pod: object) -> str:
-    """A Deployment on the workers, with a Service on a node port and a disruption budget."""
+    """A Deployment on the workers, with a NodePort Service and a PodDisruptionBudget."""
     labels, meta = {"app": name}, {"name": name, "namespace": "default"}
-    # The pause lets kube-proxy stop sending to a pod before that pod stops answering.
+    # The sleep on SIGTERM lets kube-proxy remove the endpoint before the pod stops answering.
     script = "trap 'sleep 2; exit' TERM; mkdir /w; echo ok >/w/index.html; httpd -p 80 -h /w; "
     container = {
         "name": name,
@@ -93,7 +93,7 @@ class Calls:
 
 @contextmanager
 def calling(cluster: Cluster, node: str) -> Iterator[Calls]:
-    """Calls the Service through this node ten times a second. No call is tried twice."""
+    """Calls the Service through this node ten times a second, without retries."""
     calls, over = Calls(), threading.Event()
 
     def call() -> None:

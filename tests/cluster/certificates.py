@@ -9,7 +9,7 @@ from functools import partial
 from driver import PKI, Lab
 from kubelab.process import attempt
 
-# Each certificate that kubeadm renews, and its signer.
+# Each certificate that kubeadm renews, and its CA.
 LEAVES = {
     "apiserver.crt": "ca",
     "apiserver-kubelet-client.crt": "ca",
@@ -60,7 +60,8 @@ def read_all(lab: Lab) -> dict[str, Certificate]:
 
 def served(lab: Lab, endpoint: str) -> Certificate:
     client = lab.exec_argv("cp1", "openssl", "s_client", "-connect", endpoint)
-    # etcd shows its certificate and then refuses a client that has none.
+    # etcd sends its certificate and then rejects a client without one, so openssl's status is
+    # ignored.
     return parse(lab, attempt(*client).stdout)
 
 

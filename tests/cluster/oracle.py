@@ -1,4 +1,4 @@
-"""What real kubeadm makes of a copy of the single-control-plane base. Recorded once."""
+"""The reference result: real kubeadm's upgrade of the single-control-plane base, recorded once."""
 
 import hashlib
 import json
@@ -30,7 +30,8 @@ def record(lab: Lab, out: Path) -> None:
 
 
 def load(lab: Lab) -> Oracle:
-    # Kept inside the saved base, whose keys and addresses it holds, so that both go together.
+    # Stored inside the saved base, so that it is deleted with it: it has that base's keys and
+    # addresses.
     base = SINGLE.build(lab)
     observer = hashlib.sha256(Path(observe.__file__).read_bytes()).hexdigest()[:8]
     with locked(HOME / "locks/oracle"):

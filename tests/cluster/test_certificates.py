@@ -1,4 +1,4 @@
-"""Certificates that cannot be renewed, must not be, or have run out."""
+"""Certificates that cannot be renewed, must not be renewed, or have expired."""
 
 import certificates
 from bases import NEW, OLD
@@ -15,7 +15,7 @@ def renewed_by(lab: Lab, *argv: str) -> set[str]:
     return {leaf for leaf, now in certificates.read_all(lab).items() if now != before[leaf]}
 
 
-def test_leaves_of_a_ca_without_its_key_are_left_alone(fresh: Lab) -> None:
+def test_certificates_of_a_ca_without_its_key_are_not_renewed(fresh: Lab) -> None:
     fresh.path("cp1", f"{PKI}/ca.key").unlink()
     assert renewed_by(fresh, *APPLY) == {leaf for leaf, ca in LEAVES.items() if ca != "ca"}
     fresh.assert_runs(NEW)
@@ -33,7 +33,7 @@ def test_renewal_and_the_etcd_upgrade_can_be_switched_off(fresh: Lab) -> None:
 def test_expired_certificates_are_diagnosed_and_repaired_without_the_api(fresh: Lab) -> None:
     for leaf in (*EXPIRED, "scheduler.conf"):
         certificates.expire(fresh, leaf)
-    # Established connections would outlive their certificates.
+    # Reboot, because established connections keep working after their certificates expire.
     fresh.halt("cp1")
     fresh.boot("cp1")
 

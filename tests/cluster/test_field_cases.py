@@ -1,4 +1,4 @@
-"""Upgrades under conditions in which they have failed for people."""
+"""Upgrades under conditions that have made real users' upgrades fail."""
 
 import os
 import re
@@ -18,7 +18,7 @@ LINK = "../../../srv/kube-scheduler.yaml"
 
 
 def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) -> None:
-    """F08, F39, F52 and F53 in one run, since none of them affects another."""
+    """Combines independent conditions, including a kubelet client certificate with no group."""
     fresh.on(
         "cp1",
         "sh",
@@ -68,8 +68,7 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
     )
 
 
-def test_slow_etcd_is_given_time_and_a_lost_load_balancer_is_no_matter(fresh: Lab) -> None:
-    """F09, F47."""
+def test_upgrade_succeeds_with_slow_etcd_and_a_hung_load_balancer(fresh: Lab) -> None:
     old = fresh.containers("cp1", "kube-apiserver")
     balancer = int((fresh.state / "haproxy.pid").read_text())
     run = fresh.spawn("cp1", "kubewinch", *APPLY, "--etcd-upgrade=false")
@@ -88,8 +87,7 @@ def test_slow_etcd_is_given_time_and_a_lost_load_balancer_is_no_matter(fresh: La
     assert fresh.stored_config()["kubernetesVersion"] == f"v{NEW}"
 
 
-def test_certificate_near_its_end_is_renewed_with_no_restart(fresh: Lab) -> None:
-    """F35."""
+def test_expiring_certificate_is_renewed_without_a_restart(fresh: Lab) -> None:
     certificates.expire(fresh, "etcd/server.crt", days=2)
     containers = fresh.containers("cp1")
     fresh.on("cp1", "openssl", "x509", "-in", f"{PKI}/etcd/server.crt", "-checkend", "3600")
@@ -102,7 +100,6 @@ def test_certificate_near_its_end_is_renewed_with_no_restart(fresh: Lab) -> None
 
 
 def test_etcd_alarm_is_refused(fresh: Lab) -> None:
-    """F15."""
     fresh.edit_pod(
         "etcd",
         lambda pod: pod["spec"]["containers"][0]["command"].append("--quota-backend-bytes=1000"),

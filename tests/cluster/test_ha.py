@@ -20,7 +20,7 @@ NODE = ("upgrade", "node", LAB_ETCD)
 class Roll:
     initial_cluster_flags: dict[str, list[str]]
     addons: list[dict[str, str]] = field(default_factory=list)
-    """Their tags before the first run, and after each."""
+    """The add-ons' image tags before the first run, and after each run."""
     report: Report = field(init=False)
 
 
@@ -58,7 +58,7 @@ def test_every_control_plane_is_upgraded(lab: Lab) -> None:
     assert [member["health"] for member in health] == [True] * 3
 
 
-def test_addons_move_once_at_the_end(lab: Lab, roll: Roll) -> None:
+def test_addons_are_upgraded_once_after_the_last_control_plane(lab: Lab, roll: Roll) -> None:
     old = {"coredns": "v1.12.0", "kube-proxy": f"v{OLD}"}
     assert roll.addons == [old, old, old, {"coredns": "v1.12.1", "kube-proxy": f"v{NEW}"}]
     assert lab.get("ds/kube-proxy")["metadata"]["generation"] == 2
@@ -81,7 +81,7 @@ def test_degraded_etcd_is_refused_naming_the_node(lab: Lab) -> None:
     lab.fresh(HA)
     lab.path("cp3", f"{MANIFESTS}/etcd.yaml").unlink()
     wait_for("cp3's etcd to stop", lambda: not lab.containers("cp3", "etcd"))
-    # Until then a request of the test's own can reach cp3's API server, and hang there.
+    # Until the load balancer drops cp3, the test's own requests can reach its API server and hang.
     wait_for("the load balancer to drop cp3", lambda: not is_balanced_to(lab, "cp3"))
     # cp3 is left out because its own components now fail and restart.
     with nothing_changes(lab, nodes=["cp1", "cp2"]):

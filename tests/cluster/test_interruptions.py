@@ -1,4 +1,4 @@
-"""However a run is stopped, the cluster serves without help and the same command finishes."""
+"""After any interruption, the API recovers by itself and the same command finishes the upgrade."""
 
 import random
 import signal
@@ -14,7 +14,8 @@ from observe import assert_same, cluster_state
 from oracle import Oracle
 
 API_SERVER = f"{MANIFESTS}/kube-apiserver.yaml"
-# The stages of a run, in order: files that change during each, and how long it goes on after them.
+# The stages of a run, in order: the files that change in each, and the most seconds that the stage
+# continues after such a change.
 PREPARING = ([f"{STATE_DIR}/journal.json", f"{STATE_DIR}/backups", f"{PKI}/apiserver.crt"], 0.3)
 SWAPPING = ([f"{MANIFESTS}/etcd.yaml", API_SERVER], 3.5)
 CONTROLLERS = ([f"{MANIFESTS}/kube-{one}.yaml" for one in ("controller-manager", "scheduler")], 1.0)
@@ -22,7 +23,7 @@ FINISHING = ([f"{STATE_DIR}/records/kube-scheduler.json"], 0.04)
 
 
 def change_of(lab: Lab, path: str) -> Callable[[], bool]:
-    """Tells whether the file has been written since this call."""
+    """Returns a function that tells whether the file has been written since this call."""
 
     def stamp() -> int | None:
         file = lab.path("cp1", path)
@@ -40,7 +41,7 @@ def apply_until(lab: Lab, happened: Callable[[], bool], delay: float = 0) -> Run
 
 
 def wait_until_serving(lab: Lab, seconds: float = 240) -> None:
-    """The API server on disk, not an old one that is about to stop, is up and takes writes."""
+    """Waits until the API server version in the manifest, not the old one, accepts writes."""
 
     def serving() -> bool:
         current = lab.served_version() == lab.manifest_tag("kube-apiserver")
@@ -62,7 +63,7 @@ def finish(lab: Lab, kubeadm: Oracle) -> None:
 def draw(
     lab: Lab, seed: str, *stages: tuple[list[str], float]
 ) -> list[tuple[Callable[[], bool], float]]:
-    """One moment in each stage: a file's change, and a delay after it."""
+    """Picks a random moment in each stage: a file to watch, and a delay after it changes."""
     dice = random.Random(seed)
     moments = [(dice.choice(paths), dice.uniform(0, longest)) for paths, longest in stages]
     print("moments:", moments)
@@ -103,7 +104,7 @@ def test_ctrl_c_stops_at_a_safe_point(kubeadm: Oracle, fresh: Lab) -> None:
     finish(fresh, kubeadm)
 
 
-def test_hang_up_does_not_stop_a_swap(kubeadm: Oracle, fresh: Lab) -> None:
+def test_sighup_does_not_stop_a_swap(kubeadm: Oracle, fresh: Lab) -> None:
     run = apply_until(fresh, change_of(fresh, API_SERVER))
     run.send(signal.SIGHUP)
     run.wait()
@@ -119,7 +120,7 @@ def test_closed_pipe_does_not_stop_a_swap(kubeadm: Oracle, fresh: Lab) -> None:
     finish(fresh, kubeadm)
 
 
-def test_second_run_beside_the_first_is_refused(fresh: Lab) -> None:
+def test_concurrent_second_run_is_refused(fresh: Lab) -> None:
     first = apply_until(fresh, change_of(fresh, API_SERVER))
     holder = fresh.on("cp1", "pidof", "kubewinch").strip()
     second = fresh.kubewinch(*APPLY)

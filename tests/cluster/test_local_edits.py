@@ -1,4 +1,4 @@
-"""An operator's changes outlive an upgrade, judged by what runs afterwards."""
+"""An operator's local edits survive an upgrade, as checked on the running components."""
 
 import base64
 import json
@@ -138,7 +138,7 @@ def test_edits_are_listed_without_their_secrets(upgraded: Customised) -> None:
 
 
 @pytest.mark.usefixtures("upgraded")
-def test_capture_holds_no_secret_and_rehearses_alike_without_root(lab: Lab) -> None:
+def test_capture_has_no_secret_and_gives_the_same_dry_run_without_root(lab: Lab) -> None:
     capture = lab.path("cp1", "/root/capture/capture.json").read_text()
     for secret in ("s3cret", "PRIVATE KEY", "key-data", base64.b64encode(b"k" * 32).decode()):
         assert secret not in capture

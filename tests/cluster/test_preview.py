@@ -1,4 +1,4 @@
-"""plan, diff and the dry run tell what would happen, and write nothing."""
+"""plan, diff and --dry-run show what would happen, and write nothing."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.quick
 
 
 def restricted(ours: Any, theirs: Any) -> Any:
-    """Leaves out the fields that kubewinch adds to a document of kubeadm's."""
+    """Removes the fields that kubewinch adds to kubeadm's document."""
     if isinstance(ours, dict) and isinstance(theirs, dict):
         return {key: restricted(ours[key], theirs[key]) for key in ours.keys() & theirs.keys()}
     if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
@@ -91,7 +91,7 @@ def test_prompt_without_a_yes_changes_nothing(shared: Lab, answer: str) -> None:
 
 @pytest.mark.parametrize("kind", ["Upgrade", "Init", "Cluster"])
 def test_node_is_found_whatever_the_config_file_holds(shared: Lab, kind: str) -> None:
-    """kubernetes/kubeadm#1801: with --config, kubeadm took the host's name for the Node's."""
+    """kubernetes/kubeadm#1801: with --config, kubeadm used the host name as the Node name."""
     documents = {
         "Upgrade": kubeadm_document("UpgradeConfiguration"),
         "Init": kubeadm_document("InitConfiguration", "v1beta3"),
@@ -108,7 +108,7 @@ def test_worker_is_found_with_only_its_kubelets_rights(shared: Lab) -> None:
 
 
 def test_file_that_built_the_cluster_is_accepted(shared: Lab) -> None:
-    """It lacks the defaults that kubeadm stored, and holds kinds that an upgrade ignores."""
+    """The `kubeadm init` file lacks the stored defaults, and has kinds that an upgrade ignores."""
     result = shared.kubewinch(*DRY_RUN, "--config=/root/kubeadm.yaml").succeeded()
     assert "KubeProxyConfiguration" in result.stderr
 

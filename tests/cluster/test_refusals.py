@@ -1,4 +1,4 @@
-"""Bad input and unsafe conditions end in seconds, with a cause and a hint and nothing changed."""
+"""Bad input and unsafe conditions fail within seconds, with a cause, a hint and no change."""
 
 import pytest
 

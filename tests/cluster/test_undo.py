@@ -1,4 +1,4 @@
-"""A release that does not come up is taken back, and a finished upgrade can be."""
+"""Automatic rollback when a release does not start, and manual rollback after an upgrade."""
 
 import json
 
@@ -11,7 +11,7 @@ from observe import assert_same, cluster_state, nothing_changes
 
 
 @pytest.mark.quick
-def test_crashing_api_server_is_undone_with_its_own_error(fresh: Lab) -> None:
+def test_crashing_api_server_is_rolled_back_and_its_error_is_shown(fresh: Lab) -> None:
     path = f"{MANIFESTS}/kube-apiserver.yaml"
     fresh.write(path, "# Ours\n" + fresh.path("cp1", path).read_text())
     manifest, addons = fresh.manifest("kube-apiserver"), fresh.addon_tags()
@@ -30,7 +30,7 @@ def test_crashing_api_server_is_undone_with_its_own_error(fresh: Lab) -> None:
     assert fresh.path("cp1", path).read_text().startswith("# Ours\n")
 
 
-def test_new_etcd_minor_stays_under_the_old_api_server(lab: Lab) -> None:
+def test_new_etcd_minor_is_kept_when_the_api_server_is_rolled_back(lab: Lab) -> None:
     def etcd_version() -> str:
         return str(lab.etcdctl("endpoint", "status")[0]["Status"]["version"])
 

@@ -54,7 +54,7 @@ def test_no_acknowledged_write_is_lost(upgrade: Upgrade) -> None:
 
 
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_certificate_is_renewed_as_it_was(lab: Lab, upgrade: Upgrade, leaf: str) -> None:
+def test_renewed_certificate_keeps_its_identity(lab: Lab, upgrade: Upgrade, leaf: str) -> None:
     old, new = upgrade.old_certificates[leaf], certificates.read(lab, leaf)
     assert new.identity == old.identity
     assert new.expiry > old.expiry
@@ -112,7 +112,7 @@ def test_absent_empty_and_defaulted_values_are_no_change(lab: Lab) -> None:
     pod, old = lab.manifest("kube-scheduler"), lab.containers("cp1", "kube-scheduler")
     pod["spec"] |= {"dnsPolicy": "ClusterFirst", "restartPolicy": "Always", "tolerations": []}
     pod["spec"]["containers"][0] |= {"env": [], "args": None, "imagePullPolicy": "IfNotPresent"}
-    # The kubelet may take that edit for a change itself, so it restarts the pod now, once.
+    # The kubelet may treat this edit as a change, so restart the pod now, before the test's run.
     lab.path("cp1", f"{MANIFESTS}/kube-scheduler.yaml").unlink()
     wait_for("the scheduler to stop", lambda: not lab.containers("cp1", "kube-scheduler"))
     lab.write(f"{MANIFESTS}/kube-scheduler.yaml", pod)
