@@ -16,7 +16,7 @@ use crate::report::some_of;
 use crate::yaml;
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
-    let behind = servers_behind(upgrade);
+    let behind = if upgrade.request.api_servers_are_upgraded { Vec::new() } else { servers_behind(upgrade) };
     for addon in
         Addon::ALL.into_iter().filter(|addon| upgrade.request.selection.plans(&format!("addon/{}", addon.name())))
     {
@@ -51,11 +51,6 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-/// Whether this phase has work now, or may have once every API server is seen at the target.
-pub fn is_pending(upgrade: &Upgrade, plan: &Plan) -> bool {
-    plan.by_phase().any(|(phase, steps)| phase == "addon" && (!steps.is_empty() || !servers_behind(upgrade).is_empty()))
-}
-
 /// The control planes whose API server will not run the target when this phase comes.
 fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
     let (mut versions, target) = (upgrade.facts.api_server_versions(), &upgrade.target.version);
@@ -63,7 +58,7 @@ fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
         let own = if upgrade.request.selection.plans("control-plane") { target } else { &upgrade.running.version };
         versions.insert(&node.name, own.clone());
     }
-    // Admission can hide a mirror pod. Where the kubelet is as new as the target, the API server must be too.
+    // Admission may have refused a mirror pod. That node's API server counts as upgraded only if its kubelet is.
     let unseen =
         upgrade.facts.nodes().iter().filter(|node| node.control_plane && !versions.contains_key(node.name.as_str()));
     let unseen = unseen
@@ -81,11 +76,12 @@ fn tag_version(addon: Addon, workload: &Value) -> Option<Version> {
     Image::parse(addon.container(workload).text("/image")).version()
 }
 
-/// The live workload as it should be: the very same value if nothing needs to change.
+/// Returns the workload as it should be. It equals `live` if nothing needs to change.
 fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> Result<Value> {
-    let local = addons::authored(live);
+    let local = addons::authored_fields(live);
     let proxies = proxy_variables(addon.container(live));
-    let render = |config: &ClusterConfig, release: &Release| addons::authored(&addon.render(config, release, &proxies));
+    let render =
+        |config: &ClusterConfig, release: &Release| addons::authored_fields(&addon.render(config, release, &proxies));
     let running_tag = Image::parse(addon.container(live).text("/image")).tag();
 
     let mut config = upgrade.config().clone();
@@ -110,15 +106,16 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
     }
     candidates.dedup();
     let base = closest(&candidates, &local);
-    // The default registry is no edit, even if the configuration now names a mirror.
+    // An image from the default registry is not a local edit, even if the configuration now names a mirror.
     let mut from_default_registry = base.clone();
-    addons::set_image(
-        &mut from_default_registry,
-        addon.container(&render(&stored.bare(), &upgrade.running)).text("/image"),
-    );
+    let default_image =
+        addon.container(&render(&stored.without_customisations(), &upgrade.running)).text("/image").to_owned();
+    let default_image = Image::parse(&default_image);
+    let tag = if tag_version(addon, live).is_some() { running_tag } else { default_image.tag() };
+    addons::set_image(&mut from_default_registry, &format!("{}:{tag}", default_image.repository));
     let sides = Sides { base, stock: vec![from_default_registry], local: local.clone(), target, unpatched };
     let merged = plan.merge(addon.workload(), addon.patch_target(), sides, upgrade.request.policy);
-    Ok(if meaning::same(&merged, &local) { live.clone() } else { addons::reauthored(live, &merged) })
+    Ok(if meaning::same(&merged, &local) { live.clone() } else { addons::with_authored_fields(live, &merged) })
 }
 
 fn configuration(upgrade: &Upgrade, addon: Addon, config_map: &Value, minor_changes: bool) -> Option<Value> {

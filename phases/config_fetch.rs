@@ -23,7 +23,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     }
     let settings = settings(&discovery.facts, discovery.request)?;
     if let Some(node) = discovery.facts.node.as_mut().filter(|_| settings.cluster.etcd.external.is_some()) {
-        node.disown_etcd();
+        node.ignore_local_etcd();
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::kubeadm::kubelet_config::{self, CRI_SOCKET_ANNOTATION, RUNTIME_ENDPOINT};
 use crate::kubeadm::merge::Sides;
-use crate::kubeadm::release::NODE_LOCAL_CRI_SOCKET;
+use crate::kubeadm::release::{NODE_LOCAL_CRI_SOCKET, Release};
 use crate::kubeadm::{comments, kubelet_flags, meaning, patches};
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
@@ -64,6 +64,9 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
         json_patch::merge(&mut config, instance);
         config
     };
+    // In a roll the API server is upgraded long before the file, which is still the one for the running kubelet.
+    let kubelet = node.kubelet.reported.as_ref().filter(|_| request.kubelet_binaries.is_some());
+    let running = &kubelet.map_or_else(|| running.clone(), Release::nearest);
     let recorded = record::base(node, RECORD, "", request.patches.touch(patches::KUBELET));
     let sides = Sides {
         base: recorded.unwrap_or_else(|| kubelet_config::stock(&settings.cluster, running)),

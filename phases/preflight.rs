@@ -1,11 +1,11 @@
-//! This host and the API are usable.
+//! Checks that this host is a kubeadm node, reads its files, and connects to the API.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use jiff::Timestamp;
 
 use crate::api::Api;
-use crate::api::kubeconfig::{self, Document};
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::checks::{PRIVILEGED_USER, is_ignored};
 use crate::error::{Error, Result};
 use crate::facts::{self, Node};
@@ -21,7 +21,7 @@ pub fn require_root() -> Result<()> {
     Err(Error::refused(format!("[{PRIVILEGED_USER}] this command must run as root")).hint("run it with sudo"))
 }
 
-/// A command that changes the node holds this from before it reads anything.
+/// Takes the host's lock. A command that changes the node calls this before it reads anything.
 pub async fn lock_host(command: &str) -> Result<HostLock> {
     require_root()?;
     HostLock::take(&Disk::system(), command).await
@@ -41,10 +41,10 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     discovery.facts.now = Timestamp::now();
     let (node, (api, server_time));
     if request.command == Command::Plan {
-        discovery.kubeconfig = request.kubeconfig.clone().unwrap_or_else(kubeconfig::of_the_user);
+        discovery.kubeconfig = KubeconfigRef::of_the_user(request.kubeconfig.clone(), request.context.clone());
         let is_here = system::is_root() && is_for_this_node(&discovery.kubeconfig);
         let read = async { if is_here { read_node().await.map(Some) } else { Ok(None) } };
-        ((api, server_time), node) = tokio::try_join!(greet(&discovery.kubeconfig), read)?;
+        ((api, server_time), node) = tokio::try_join!(connect(&discovery.kubeconfig), read)?;
         discovery.facts.node = node.filter(|node| node.control_plane);
     } else {
         if !is_ignored(PRIVILEGED_USER, &request.ignored_checks) {
@@ -52,8 +52,9 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         }
         let node = discovery.facts.node.insert(read_node().await?);
         let default = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
-        discovery.kubeconfig = request.kubeconfig.clone().unwrap_or_else(|| PathBuf::from(default));
-        (api, server_time) = greet(&discovery.kubeconfig).await?;
+        let path = request.kubeconfig.clone().unwrap_or_else(|| default.into());
+        discovery.kubeconfig = KubeconfigRef { path, context: request.context.clone() };
+        (api, server_time) = connect(&discovery.kubeconfig).await?;
     }
     let server_time = server_time.map_err(|error| diagnose(discovery, error))?;
     if let Some((node, time)) = discovery.facts.node.as_mut().zip(server_time) {
@@ -64,23 +65,23 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
 }
 
 /// The client, and the server's time or the reason why it did not answer.
-async fn greet(kubeconfig: &Path) -> Result<(Api, Result<Option<Timestamp>>)> {
+async fn connect(kubeconfig: &KubeconfigRef) -> Result<(Api, Result<Option<Timestamp>>)> {
     let api = Api::connect(kubeconfig).await?;
     let time = api.time().await;
     Ok((api, time))
 }
 
-/// A plan may be asked on one cluster's node about another cluster.
-fn is_for_this_node(kubeconfig: &Path) -> bool {
-    let authority = |path: &Path| {
-        let document = Document::parse(path, &Disk::system().read(path).ok()??).ok()?;
-        Some(document.get("cluster", "certificate-authority-data").to_owned())
+/// Whether the kubeconfig has this node's CA. `upgrade plan` may be run on one cluster's node about another cluster.
+fn is_for_this_node(kubeconfig: &KubeconfigRef) -> bool {
+    let ca = |kubeconfig: &KubeconfigRef| {
+        Some(kubeconfig.read().ok()?.get("cluster", "certificate-authority-data").to_owned())
     };
-    let own = authority(Path::new(paths::KUBELET_CONF));
-    own.is_some() && (kubeconfig == Path::new(paths::ADMIN_CONF) || own == authority(kubeconfig))
+    let own = ca(&KubeconfigRef::at(paths::KUBELET_CONF));
+    let is_admin_conf = kubeconfig.path == Path::new(paths::ADMIN_CONF) && kubeconfig.context.is_none();
+    own.is_some() && (is_admin_conf || own == ca(kubeconfig))
 }
 
-/// Expired certificates show only as a refused connection, so they are looked for in the files.
+/// Names expired certificates on disk as the cause, since the client sees only a refused connection.
 fn diagnose(discovery: &Discovery, error: Error) -> Error {
     let Some(node) = &discovery.facts.node else { return error };
     let leaves = node.certificates.leaves.iter().chain(&node.kubelet.credential);

@@ -1,5 +1,6 @@
-//! The last stop before a change: the rest of the facts, the checks, the images, and a trial of each write.
+//! Reads the remaining facts, runs the checks, pulls the images, and tries each API write as a server-side dry run.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use futures::{StreamExt, stream};
@@ -7,7 +8,7 @@ use futures::{StreamExt, stream};
 use super::config_fetch;
 use crate::api::{Api, WriteMode};
 use crate::checks::{self, CheckContext, Finding, Severity};
-use crate::engine::{lease, objects};
+use crate::engine::objects;
 use crate::error::Result;
 use crate::facts::node::ExamineOptions;
 use crate::facts::{self, cluster};
@@ -19,7 +20,7 @@ use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::{kubelet_config, patches, rbac};
 use crate::model::{ObjectRef, paths};
-use crate::pipeline::{Command, Discovery, Plan, Upgrade};
+use crate::pipeline::{Command, Discovery, Plan, Request, Upgrade};
 use crate::report::{self, Task, edits};
 use crate::yaml;
 
@@ -27,7 +28,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let (api, request) = (discovery.api()?.clone(), discovery.request);
     let settings = config_fetch::settings(&discovery.facts, request)?;
     let sees_cluster = discovery.facts.node.as_ref().is_none_or(|node| node.control_plane);
-    let horizon = match (&request.version, request.command) {
+    let last_minor = match (&request.version, request.command) {
         (Some(version), _) => version.minor(),
         (None, Command::Plan | Command::Capture) => Release::newest().version.minor(),
         (None, _) => {
@@ -36,11 +37,11 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     };
     let of_cluster = async {
         let addons = Addon::ALL.into_iter().flat_map(|addon| [addon.workload(), addon.config_map()]);
-        let others = [ObjectRef::namespace("kube-system"), lease::object()];
+        let others = [ObjectRef::namespace("kube-system")];
         let grants = if request.plans_grants() { rbac::all() } else { Vec::new() };
         let wanted = addons.chain(others).chain(grants.iter().map(ObjectRef::of));
         if sees_cluster {
-            tokio::try_join!(cluster::objects(&api, wanted), cluster::read(&api, horizon)).map(Some)
+            tokio::try_join!(cluster::objects(&api, wanted), cluster::read(&api, last_minor)).map(Some)
         } else {
             Ok(None)
         }
@@ -65,7 +66,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Conflicts count even where the checks are skipped: going on would mean guessing.
+/// Runs the checks. Merge conflicts block even if preflight is skipped, since either side could be the wrong one.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
     let Upgrade { request, facts, settings, running, target, destination } = upgrade;
     let mut found = Vec::new();
@@ -75,7 +76,7 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
             found.push(Finding::blocker(checks::LOCAL_EDITS, edits::conflict(&merge.subject, edit), fix));
         }
     }
-    let subject = CheckContext {
+    let context = CheckContext {
         facts,
         config: &settings.cluster,
         kubelet_config: &settings.kubelet,
@@ -93,41 +94,40 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
         is_preview: request.is_preview(),
     };
     if request.selection.runs("preflight") {
-        found.extend(checks::run(&subject, &request.ignored_checks));
+        found.extend(checks::run(&context, &request.ignored_checks));
     }
     found
 }
 
-/// Pulls the images and has the API server judge each write, storing nothing.
-pub async fn prepare(upgrade: &Upgrade<'_>, plan: &Plan, api: &Api, pull: PullPolicy, at_once: usize) -> Result<()> {
-    let request = upgrade.request;
-    let (mut found, refused) =
-        tokio::try_join!(pull_images(upgrade, plan, pull, at_once), async { Ok(try_writes(plan, api).await) })?;
-    found.extend(refused);
-    for finding in &mut found {
-        if checks::is_ignored(&finding.check, &request.ignored_checks)
-            || request.selection.skipped.contains(&"preflight".into())
-        {
-            finding.severity = Severity::Warning;
-            report::warn(finding);
-        }
-    }
+/// Pulls the images, and sends each write to the API server as a dry run so that admission can refuse it early.
+pub async fn prepare(upgrade: &Upgrade<'_>, plan: &Plan, api: &Api) -> Result<()> {
+    let Some(node) = upgrade.node() else { return Ok(()) };
+    let pulls = pull_images(upgrade.request, &node.cri_socket, &plan.images);
+    let (mut found, refused) = tokio::try_join!(pulls, async { Ok(try_writes(plan, api).await) })?;
+    found.extend(refused.into_iter().map(|finding| waive_if_ignored(finding, upgrade.request)));
+    found.iter().filter(|finding| finding.severity == Severity::Warning).for_each(report::warn);
     checks::enforce(&found)
 }
 
-async fn pull_images(upgrade: &Upgrade<'_>, plan: &Plan, policy: PullPolicy, at_once: usize) -> Result<Vec<Finding>> {
-    let Some(node) = upgrade.node() else { return Ok(Vec::new()) };
-    let runtime = Runtime::at(&node.cri_socket)?;
+fn waive_if_ignored(finding: Finding, request: &Request) -> Finding {
+    let is_ignored = checks::is_ignored(&finding.check, &request.ignored_checks)
+        || request.selection.skipped.contains(&"preflight".into());
+    if is_ignored { finding.with_severity(Severity::Warning) } else { finding }
+}
+
+/// Pulls by the request's `imagePullPolicy`, and returns a finding for each image that is still missing.
+pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<String>) -> Result<Vec<Finding>> {
+    let runtime = Runtime::at(cri_socket)?;
     let fetch = async |image: &String| {
         let is_present = runtime.has_image(image).await;
-        let reason = match policy {
+        let reason = match request.pull_policy {
             PullPolicy::IfNotPresent | PullPolicy::Never if is_present => return None,
             PullPolicy::Never => "it is not on the node, and imagePullPolicy is Never".to_owned(),
             _ => Task::run(format!("pull {image}"), async |_| runtime.pull(image).await).await.err()?.cause,
         };
-        Some(checks::image_pull::failure(image, &reason))
+        Some(waive_if_ignored(checks::image_pull::failure(image, &reason), request))
     };
-    Ok(stream::iter(&plan.images).map(fetch).buffered(at_once).filter_map(std::future::ready).collect().await)
+    Ok(stream::iter(images).map(fetch).buffered(request.parallel_pulls).filter_map(std::future::ready).collect().await)
 }
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {

@@ -18,6 +18,7 @@ from floor import Floor, measure_floor
 from kubelab import kubeadm, workstation
 from kubelab.base import Base
 from kubelab.cluster import Cluster
+from kubelab.earlier import kubewinch_at
 from kubelab.kubeadm import LAB_ETCD, Shape
 from kubelab.layout import HOME, released
 from kubelab.probe import Report, probe
@@ -45,7 +46,9 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     def action() -> int:
         with log.open("w") as out:
             for node, words in commands:
-                argv = cluster.exec_argv(node, TOOLS[tool], "upgrade", *words, *flags)
+                argv = cluster.exec_argv(
+                    node, TOOLS.get(tool, "kubewinch"), "upgrade", *words, *flags
+                )
                 if subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out):
                     raise LabError(f"{tool} failed on {node}; see {log}")
         return 0
@@ -77,13 +80,15 @@ def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
 
 
 def measure(
-    cluster: Cluster, scenario: str, tools: dict[str, int], binary: Path
+    cluster: Cluster, scenario: str, tools: dict[str, int], current: Path
 ) -> tuple[Results, list[Floor]]:
+    """`tools` has the number of runs of kubeadm, of kubewinch, and of any earlier commit."""
     results: Results = {tool: [] for tool in tools}
     floors, runs = [], max(tools.values())
     for count in range(1, runs + 1):
         # The tools take turns, so that a drift in the machine's speed hits both.
         for tool in (tool for tool, wanted in tools.items() if count <= wanted):
+            binary = current if tool in TOOLS else kubewinch_at(tool)
             SCENARIOS[scenario].start(cluster)
             cluster.install(binary, "kubewinch")
             log = LOGS / f"{scenario}-{tool}-{count}.log"
@@ -119,10 +124,10 @@ def print_comparison(results: Results) -> None:
         lost = sum(report.lost_writes or 0 for report in reports)
         writes = sum(report.writes for report in reports)
         print(f"| {tool} | {' | '.join(map(spread, columns))} | {lost} of {writes} |")
-    if medians.keys() == TOOLS.keys():
-        pairs = zip(medians["kubeadm"], medians["kubewinch"], strict=True)
-        ratios = (f"{theirs / ours:.1f}" if ours else "-" for theirs, ours in pairs)
-        print(f"| kubeadm / kubewinch | {' | '.join(ratios)} | |")
+    for tool in (tool for tool in medians if tool != "kubewinch" and "kubewinch" in medians):
+        pairs = zip(medians[tool], medians["kubewinch"], strict=True)
+        ratios = (f"{theirs / ours:.2f}" if ours else "-" for theirs, ours in pairs)
+        print(f"| {tool} / kubewinch | {' | '.join(ratios)} | |")
 
 
 def print_floor(floors: list[Floor], results: Results) -> None:
@@ -142,6 +147,7 @@ def main() -> None:
     parser.add_argument("--scenario", choices=[*SCENARIOS, *AT_SCALE], help="only this scenario")
     parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
     parser.add_argument("--tool", choices=TOOLS, help="only this tool")
+    parser.add_argument("--baseline", metavar="COMMIT", help="also run kubewinch as of this commit")
     args = parser.parse_args()
     if args.runs < 1:
         parser.error("--runs must be at least 1")
@@ -149,6 +155,9 @@ def main() -> None:
     binary = binary.resolve()
     runs = {"kubeadm": args.kubeadm_runs or args.runs, "kubewinch": args.runs}
     tools = {tool: count for tool, count in runs.items() if args.tool in (None, tool)}
+    if args.baseline:
+        kubewinch_at(args.baseline)
+        tools[args.baseline] = args.runs
     LOGS.mkdir(parents=True, exist_ok=True)
     cluster = Cluster("bench")
     try:

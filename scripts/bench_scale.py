@@ -21,19 +21,19 @@ from kubelab.workstation import roll_argv
 SIZES = (500, 5000)
 # From the first of these on, as many nodes are in flight as a roll allows.
 ROLL_SIZES = (1000, 2500, 5000)
-# It answers as a node would. Asked to replace a kubelet, it tells `act_as_kubelets` to report that.
+# Stands in for ssh and answers as a worker would. A job is passed on to `act_as_kubelets`.
 SIMULATED_SSH = """#!/bin/sh
 for word; do address=$script; script=$word; done
 case $address in 127.1.*) ;; *) exec /usr/bin/ssh "$@" ;; esac
 case $script in
-  *uname*) printf 'machine x86_64\\n%s /var/lib/kubewinch/roll/kubewinch\\n' "$AGENT_SUM"; exit ;;
+  *uname*) printf 'machine x86_64\\n%s /var/lib/kubewinch/roll/agent\\n' "$AGENT_SUM"; exit ;;
   *serve*) read -r call ;;
   *) exit ;;
 esac
 case $call in
-  *'"describe"'*) echo "$MARK"'{"Ok":{}}' ;;
-  *'"stage"'*) echo "$MARK"'{"Ok":[]}' ;;
-  *) echo "$address" >"$KUBELETS"; echo "$MARK"'{"Ok":{"id":"","error":null,"intact":false}}' ;;
+  '{"call":"inspect"'*) printf '%s%s\\n' "$PREFIX" "$REPORT" ;;
+  '{"call":"stage"'*) echo "$PREFIX"'{"Ok":[]}' ;;
+  *) echo "$address" >"$KUBELETS"; echo "$PREFIX"'{"Ok":{"id":"","kubelet_is_intact":true}}' ;;
 esac
 """
 
@@ -72,7 +72,7 @@ def plan(cluster: Cluster, binary: Path, old: str, new: str, runs: int, logs: Pa
     present = 0
     for size in (0, *SIZES):
         if size == SIZES[0]:
-            crowd.quieten_controllers(cluster)
+            crowd.disable_node_controllers(cluster)
         if size:
             crowd.add_nodes(cluster, range(present, size), old)
             crowd.patch_nodes(cluster, [0], "/status", crowd.reporting("1.30.3"))
@@ -104,29 +104,56 @@ def act_as_kubelets(cluster: Cluster, pipe: Path, version: str) -> None:
 
 
 def api_calls(cluster: Cluster) -> int:
-    """Calls on Nodes, Pods and Leases, from anyone: the coordinator makes nearly all of them."""
+    """Calls on the kinds that a roll uses, from anyone. The coordinator makes nearly all."""
     metrics = cluster.kubectl("get", "--raw", "/metrics")
-    pattern = r'(?m)^apiserver_request_total\{.*resource="(?:nodes|pods|leases)".*\} (\S+)$'
+    kinds = "nodes|pods|leases|events|configmaps|daemonsets"
+    pattern = rf'(?m)^apiserver_request_total\{{.*resource="(?:{kinds})".*\}} (\S+)$'
     return int(sum(map(float, re.findall(pattern, metrics))))
+
+
+def worker_report(cluster: Cluster, binary: Path, new: str) -> str:
+    """A real worker's reply to an inspection, so that simulated ones are as large as real ones."""
+    cluster.install(binary, "kubewinch")
+    inputs = {"reconfigure": False, "on_conflict": "stop", "ignored_checks": []}
+    call = {"call": "inspect", "node": "w1", "inputs": inputs, "hops": [new], "kubelet": new}
+    reply = cluster.on("w1", "kubewinch", "agent", "serve", stdin=json.dumps(call))
+    return reply.strip()
+
+
+def record_and_status(cluster: Cluster, binary: Path, size: int, logs: Path) -> str:
+    """The size of the newest roll's record, and the median time of `cluster status`."""
+    argv = cluster.net_argv(binary, "cluster", "status", f"--kubeconfig={cluster.kubeconfig}")
+    usages = [timed([*argv, "-o", "json"], logs / f"status-{size}.log") for _ in range(3)]
+    status = json.loads(usages[0].output)
+    if sum(node["state"] == "passed" for node in status["nodes"]) != size:
+        raise LabError("the record does not list every simulated worker as passed")
+    name = f"configmap/kubewinch-roll-{status['run']}"
+    record = cluster.kubectl("get", "-n", "kube-system", name, "-o", "json")
+    return f"{len(record) / 1024:.0f} KiB | {median(one.seconds for one in usages):.2f} s"
 
 
 def simulated_roll(cluster: Cluster, binary: Path, old: str, new: str, logs: Path) -> None:
     """The real nodes are rolled first. Then only simulated workers are left to do."""
+    prefix, _, reply = worker_report(cluster, binary, new).partition(":")
+    report = json.loads(reply)
+    # A simulated worker has no files to upload to.
+    report["Ok"]["kubelet"]["unpackaged"] = []
     timed(roll_argv(cluster, binary, new, "--yes"), logs / "simulated-setup.log")
-    crowd.quieten_controllers(cluster)
+    crowd.disable_node_controllers(cluster)
     folder = cluster.state / "simulation"
     folder.mkdir()
     (folder / "ssh").write_text(SIMULATED_SSH)
     (folder / "ssh").chmod(0o755)
     os.mkfifo(folder / "kubelets")
-    version = json.loads(subprocess.check_output([binary, "version", "-o", "json"]))["version"]
     env = os.environ | {
         "PATH": f"{folder}:{os.environ['PATH']}",
         "KUBELETS": str(folder / "kubelets"),
         "AGENT_SUM": hashlib.sha256(binary.read_bytes()).hexdigest(),
-        "MARK": f"kubewinch-agent-{version[1:]}:",
+        "PREFIX": f"{prefix}:",
+        "REPORT": json.dumps(report),
     }
-    print("| Simulated workers | Time | API calls | Coordinator's memory |\n|---|---|---|---|")
+    print("| Simulated workers | Time | API calls | Coordinator's memory | Record | Status |")
+    print("|---|---|---|---|---|---|")
     present = 0
     arguments = (cluster, folder / "kubelets", new)
     threading.Thread(target=act_as_kubelets, args=arguments, daemon=True).start()
@@ -139,6 +166,7 @@ def simulated_roll(cluster: Cluster, binary: Path, old: str, new: str, logs: Pat
         if len(json.loads(usage.output.splitlines()[-1])["kubelets"]) != size:
             raise LabError("not every simulated worker was rolled")
         calls = api_calls(cluster) - calls
+        cells = f"{usage.seconds:.0f} s | {calls} | {usage.mebibytes:.0f} MiB"
         print(
-            f"| {size} | {usage.seconds:.0f} s | {calls} | {usage.mebibytes:.0f} MiB |", flush=True
+            f"| {size} | {cells} | {record_and_status(cluster, binary, size, logs)} |", flush=True
         )

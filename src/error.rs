@@ -3,17 +3,19 @@
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a command ended. The numbers are kubeadm's exit statuses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Failed = 1,
     Refused = 2,
     Invalid = 3,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     pub kind: Kind,
     pub cause: String,
@@ -25,7 +27,7 @@ impl Error {
         Self::new(Kind::Failed, cause)
     }
 
-    /// A check said no, and nothing was changed.
+    /// A check or a lock refused the command before it changed anything.
     pub fn refused(cause: impl Display) -> Self {
         Self::new(Kind::Refused, cause)
     }
@@ -44,11 +46,12 @@ impl Error {
         self
     }
 
-    /// Gives advice unless a caller nearer to the fault already has.
+    /// Sets the hint, unless code closer to the failure has already set one.
     pub fn or_hint(self, hint: impl Display) -> Self {
         if self.hint.is_some() { self } else { self.hint(hint) }
     }
 
+    /// Prefixes the cause with the file, node or action that it concerns.
     pub fn within(mut self, subject: impl Display) -> Self {
         self.cause = format!("{subject}: {}", self.cause);
         self
@@ -85,7 +88,7 @@ pub async fn within<T>(timeout: Duration, call: impl Future<Output = Result<T>>)
     tokio::time::timeout(timeout, call).await.unwrap_or_else(late)
 }
 
-/// The innermost error: the outer ones of a network stack say only "client error".
+/// Returns the innermost error's text, because the outer errors of a network stack say only "client error".
 pub fn root_cause(error: &dyn std::error::Error) -> String {
     let mut innermost = error;
     while let Some(source) = innermost.source() {

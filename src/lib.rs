@@ -8,19 +8,21 @@ mod api;
 mod assets;
 mod checks;
 mod cli;
+mod cluster;
 mod engine;
 mod error;
 mod facts;
-mod fleet;
 mod host;
 mod kubeadm;
 mod model;
+mod node;
 #[path = "../phases/mod.rs"]
 mod phases;
 mod pipeline;
 mod pki;
 mod redact;
 mod report;
+mod transport;
 mod yaml;
 
 pub use cli::run;

@@ -201,3 +201,47 @@ fn a_run_that_keeps_the_version_says_so() {
     let said = transcript("upgrade apply v1.33.4 --dry-run", Path::new(CAPTURE));
     assert!(said.contains("(control plane): staying at v1.33.4\n"), "{said}");
 }
+
+#[test]
+fn a_diff_in_json_has_the_same_changes_as_the_text() {
+    let run = |form: &str| kubewinch(&format!("upgrade diff v1.34.3 --from {CAPTURE} -o {form}")).stdout;
+    let (text, document) = (run("text"), serde_json::from_str::<Value>(&run("json")).unwrap());
+    let changes = document["changes"].as_array().unwrap();
+    assert_eq!(changes.len(), text.lines().filter(|line| line.starts_with("+++ ")).count());
+    for change in changes {
+        assert!(text.contains(&format!(
+            "+++ {}\n{}\n",
+            change["subject"].as_str().unwrap(),
+            change["diff"].as_str().unwrap()
+        )));
+    }
+    assert_eq!(document["localEdits"][0]["outcome"], "kept");
+}
+
+#[test]
+fn an_older_patch_is_called_a_downgrade() {
+    let said = transcript("upgrade apply v1.33.1 --dry-run", Path::new(CAPTURE));
+    assert!(said.starts_with("status: 0") && said.contains("v1.33.4 → v1.33.1, a downgrade\n"), "{said}");
+    assert!(said.contains("[VersionSkew] v1.33.1 is a downgrade"), "{said}");
+}
+
+#[test]
+fn the_context_flag_chooses_among_a_kubeconfigs_contexts() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let context = |name: &str| format!("{{name: {name}, context: {{cluster: {name}}}}}");
+    let cluster = |name: &str, port: u16| format!("{{name: {name}, cluster: {{server: 'http://127.0.0.1:{port}'}}}}");
+    // The listeners are closed again at once, so both ports refuse connections.
+    let ports =
+        [0, 1].map(|_| std::net::TcpListener::bind("127.0.0.1:0").unwrap()).map(|one| one.local_addr().unwrap().port());
+    let (contexts, clusters) =
+        ([context("a"), context("b")].join(", "), [cluster("a", ports[0]), cluster("b", ports[1])].join(", "));
+    fs::write(&file, format!("current-context: a\ncontexts: [{contexts}]\nclusters: [{clusters}]")).unwrap();
+    let run = |command: &str, name: &str| {
+        kubewinch(&format!("{command} --kubeconfig {} --context {name}", file.path().display()))
+    };
+    for command in ["cluster status", "upgrade plan"] {
+        assert!(run(command, "b").stderr.contains(&format!("127.0.0.1:{}", ports[1])), "{command}");
+        let unknown = run(command, "c");
+        assert!(unknown.status == 3 && unknown.stderr.contains("its contexts are: a, b"), "{}", unknown.stderr);
+    }
+}

@@ -1,6 +1,6 @@
 //! Dependencies point one way: down the table in docs/architecture.md.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -11,14 +11,14 @@ fn sources(path: &Path) -> Vec<PathBuf> {
     }
 }
 
-/// The top-level modules after each `crate::`.
-fn used_by(source: &str) -> Vec<&str> {
-    let paths = source.split("crate::").skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+/// The module names that follow each occurrence of a path prefix, such as `crate::`.
+fn names_after<'a>(prefix: &str, source: &'a str) -> Vec<&'a str> {
+    let paths = source.split(prefix).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
         Some(group) => group.split('}').next().unwrap().split(',').map(str::trim).collect(),
         None => vec![rest],
     });
     paths
-        .map(|path| path.split(|c: char| !c.is_alphanumeric()).next().unwrap())
+        .map(|path| path.split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap())
         .filter(|name| !name.is_empty())
         .collect()
 }
@@ -48,11 +48,43 @@ fn a_module_uses_only_those_below_it() {
         let source = fs::read_to_string(&file).unwrap();
         let is_allowed = |used: &&str| ["lib", "main", used].contains(&module) || depths[used] > depths[module];
         upward.extend(
-            used_by(&source)
+            names_after("crate::", &source)
                 .into_iter()
                 .filter(|used| !is_allowed(used))
                 .map(|used| format!("{} uses {used}", inside.display())),
         );
     }
     assert_eq!(upward, [""; 0]);
+}
+
+/// The sibling modules that a file names through `super::`, outside its tests.
+fn siblings_used_by(source: &str) -> BTreeSet<&str> {
+    let source = source.split("#[cfg(test)]").next().unwrap();
+    names_after("super::", source).into_iter().collect()
+}
+
+#[test]
+fn the_files_of_a_module_do_not_import_each_other_in_a_circle() {
+    for module in ["cli", "cli/args", "cli/roll", "cluster", "engine", "node"] {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("src").join(module);
+        let files = sources(&folder).into_iter().filter(|file| file.parent() == Some(&folder));
+        let texts: BTreeMap<_, _> = files
+            .map(|file| (file.file_stem().unwrap().to_str().unwrap().to_owned(), fs::read_to_string(file).unwrap()))
+            .filter(|(name, _)| name != "mod")
+            .collect();
+        let mut left: BTreeMap<_, _> =
+            texts.iter().map(|(name, text)| (name.as_str(), siblings_used_by(text))).collect();
+        for (name, used) in &left {
+            // mod.rs imports its files, so importing an item from it closes a circle too.
+            let is_module = |used: &&str| texts.contains_key(*used) || folder.join(used).is_dir();
+            assert!(used.iter().all(is_module), "{module}/{name} imports {used:?}");
+        }
+        // Files that import none of the others are removed until none is left.
+        while let Some(leaf) =
+            left.iter().find(|(_, used)| !used.iter().any(|used| left.contains_key(used))).map(|(name, _)| *name)
+        {
+            left.remove(leaf);
+        }
+        assert_eq!(left.keys().collect::<Vec<_>>(), [&""; 0], "in {module}");
+    }
 }

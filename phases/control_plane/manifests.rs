@@ -107,7 +107,8 @@ fn unrecorded_bases(upgrade: &Upgrade, site: &Site, live: &Manifest) -> (Value, 
     let running =
         live.version().filter(|_| !is_etcd).map_or(upgrade.running.clone(), |version| Release::nearest(&version));
     let site = Site { startup_timeout: None, ..site.clone() };
-    let (config, mut bare) = (upgrade.settings.stored.as_ref().unwrap_or(upgrade.config()), upgrade.config().bare());
+    let (config, mut bare) =
+        (upgrade.settings.stored.as_ref().unwrap_or(upgrade.config()), upgrade.config().without_customisations());
     if is_etcd && live.version().is_some() {
         bare.etcd.local.image_tag = Image::parse(live.image()).tag().to_owned();
     }

@@ -78,7 +78,7 @@ def patch_nodes(cluster: Cluster, indices: Iterable[int], part: str, patch: obje
     )
 
 
-def quieten_controllers(cluster: Cluster) -> None:
+def disable_node_controllers(cluster: Cluster) -> None:
     """Disables the controllers that would mark these Nodes NotReady or give each a kube-proxy."""
     manifest = cluster.path("cp1", "/etc/kubernetes/manifests/kube-controller-manager.yaml")
     old = cluster.containers("cp1", "kube-controller-manager")

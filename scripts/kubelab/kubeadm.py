@@ -41,7 +41,7 @@ class Shape:
         return control_planes + [f"w{i + 1}" for i in range(self.workers)]
 
 
-def furnish(cluster: Cluster, node: str, version: str) -> None:
+def create_node(cluster: Cluster, node: str, version: str) -> None:
     """Writes a node's own files and binaries into its overlay, before its first boot."""
     upper = cluster.folder(node) / "upper"
     ipam = {
@@ -117,7 +117,7 @@ def up(
     prepare([shape.version])
     cluster.down()
     for node in shape.nodes():
-        furnish(cluster, node, shape.version)
+        create_node(cluster, node, shape.version)
     shutil.copy2(kubernetes(shape.version) / "kubectl", cluster.state)
     cluster.start()
     if before_init:

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Method, Request, Response, StatusCode};
-use serde_json::Value;
+use serde_json::{Value, json};
 use tower::{Layer, Service, ServiceExt};
 
 use super::SELF_REVIEW;
@@ -87,7 +87,7 @@ where
                 }
                 (_, unchanged) => unchanged,
             };
-            let response = answer(StatusCode::OK, stored.as_ref().unwrap_or(&Value::Null));
+            let response = answer(StatusCode::OK, stored.as_ref().unwrap_or(&json!({"kind": "Status"})));
             layer.overlay().insert(path, stored);
             Ok(response)
         })
@@ -114,7 +114,7 @@ mod tests {
         api.patch(&old, &json!({"spec": {"unschedulable": true}}), WriteMode::Store).await.unwrap();
         assert_eq!(api.require(&ObjectRef::node("old")).await.unwrap()["spec"]["unschedulable"], true);
         assert_eq!(api.require(&ObjectRef::node("new")).await.unwrap(), object("new"));
-        api.delete(&old).await.unwrap();
+        api.all::<k8s_openapi::api::core::v1::Node>().delete("old", &Default::default()).await.unwrap();
         assert_eq!(api.require(&ObjectRef::node("old")).await.unwrap_err().cause, "Node old was not found");
 
         assert_eq!(server.writes(), 0);

@@ -6,8 +6,53 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::Value;
 
 use crate::error::{Error, Result};
+use crate::host::Disk;
 use crate::model::json::JsonExt;
+use crate::model::paths;
 use crate::yaml;
+
+/// A kubeconfig file, and the context to use in place of its current one.
+#[derive(Clone, Debug, Default)]
+pub struct KubeconfigRef {
+    pub path: PathBuf,
+    pub context: Option<String>,
+}
+
+impl KubeconfigRef {
+    pub fn at(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), context: None }
+    }
+
+    /// Uses `--kubeconfig`, else `$KUBECONFIG`, else a control plane's admin.conf, else `~/.kube/config`.
+    /// Of several files in `$KUBECONFIG`, it takes the first that defines the context.
+    pub fn of_the_user(path: Option<PathBuf>, context: Option<String>) -> Self {
+        let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
+        let listed: Vec<_> = std::env::split_paths(&listed).filter(|path| !path.as_os_str().is_empty()).collect();
+        let has_context = |path: &&PathBuf| {
+            context.is_some() && Self { path: (*path).clone(), context: context.clone() }.read().is_ok()
+        };
+        let named = || listed.iter().find(has_context).or(listed.first()).cloned();
+        let admin = || Some(PathBuf::from(paths::ADMIN_CONF)).filter(|path| std::fs::File::open(path).is_ok());
+        let home = || std::env::home_dir().unwrap_or_default().join(".kube/config");
+        Self { path: path.or_else(named).or_else(admin).unwrap_or_else(home), context }
+    }
+
+    pub fn read(&self) -> Result<Document> {
+        let text = Disk::system().require(&self.path).map_err(|error| {
+            error.hint("name a kubeconfig with --kubeconfig; the ones in /etc/kubernetes can be read only by root")
+        })?;
+        let mut document = Document::parse(&self.path, &text)?;
+        if let Some(context) = &self.context {
+            let names: Vec<_> = document.value.items("/contexts").iter().map(|entry| entry.text("/name")).collect();
+            if !names.contains(&context.as_str()) {
+                return Err(Error::invalid(format!("{} has no context named {context:?}", self.path.display()))
+                    .hint(format!("its contexts are: {}", names.join(", "))));
+            }
+            document.value["current-context"] = context.as_str().into();
+        }
+        Ok(document)
+    }
+}
 
 /// A kubeconfig, seen through its current context.
 pub struct Document {
@@ -52,20 +97,10 @@ impl Document {
     }
 }
 
-/// `$KUBECONFIG`, else a control plane's admin.conf, else `~/.kube/config`.
-pub fn of_the_user() -> PathBuf {
-    let listed = std::env::var_os("KUBECONFIG").unwrap_or_default();
-    let named = std::env::split_paths(&listed).find(|path| !path.as_os_str().is_empty());
-    let admin =
-        || Some(PathBuf::from(crate::model::paths::ADMIN_CONF)).filter(|path| std::fs::File::open(path).is_ok());
-    named.or_else(admin).unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".kube/config"))
-}
-
-pub async fn load(path: &Path) -> Result<kube::Config> {
-    let text = crate::host::Disk::system().require(path).map_err(|error| {
-        error.hint("name a kubeconfig with --kubeconfig; the ones in /etc/kubernetes can be read only by root")
-    })?;
-    let mut document = Document::parse(path, &text)?;
+/// Returns the client's settings, and the name of the context that they come from.
+pub async fn load(kubeconfig: &KubeconfigRef) -> Result<(kube::Config, String)> {
+    let (path, mut document) = (&kubeconfig.path, kubeconfig.read()?);
+    let context = document.value.text("/current-context").to_owned();
     let files = [
         ("cluster", "certificate-authority"),
         ("user", "client-certificate"),
@@ -83,11 +118,12 @@ pub async fn load(path: &Path) -> Result<kube::Config> {
             .hint("restore it from a backup, or name another with --kubeconfig")
     };
     if document.get("cluster", "server").is_empty() {
-        return Err(unusable("its current context leads to no server"));
+        return Err(unusable("its context leads to no server"));
     }
     let parsed: Kubeconfig = serde_path_to_error::deserialize(document.value)
         .map_err(|error| unusable(&format!("{} has the wrong form", error.path())))?;
     kube::Config::from_custom_kubeconfig(parsed, &KubeConfigOptions::default())
         .await
+        .map(|config| (config, context))
         .map_err(|_| unusable("its server address or certificate authority cannot be read"))
 }

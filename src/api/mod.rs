@@ -1,16 +1,18 @@
 //! The Kubernetes API: kube's client under a retry layer and, in a dry run, an overlay.
 //!
-//! Objects travel as JSON values, so that fields which k8s-openapi does not know survive an edit.
+//! Objects that are edited travel as JSON values, so that fields which k8s-openapi does not know survive. Those
+//! that are only read or merge-patched go through kube's typed API; see [`typed`].
 
 mod dry_run;
 #[cfg(test)]
 pub mod fake;
 pub mod kubeconfig;
+pub mod lease;
 mod retry;
 pub mod transport;
+pub mod typed;
 pub mod web;
 
-use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +23,7 @@ use serde_json::{Value, json};
 use tower::{ServiceBuilder, ServiceExt};
 
 use self::dry_run::DryRunLayer;
+use self::kubeconfig::KubeconfigRef;
 use self::retry::RetryLayer;
 use self::transport::Transport;
 use crate::error::{Context, Error, Result};
@@ -28,7 +31,7 @@ use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 
 const SELF_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-/// Before any change, a fault is reported rather than waited out.
+/// Before any change, a failure is reported quickly instead of being retried for long.
 const SHORT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -36,7 +39,10 @@ pub struct Api {
     server: String,
     /// Absent when no real server stands behind the transport.
     config: Option<kube::Config>,
+    context: String,
     transport: Transport,
+    /// Serves watches, whose responses never end and so cannot pass through the layers.
+    watch_client: Option<kube::Client>,
     retry_timeout: Duration,
     dry_run: Option<DryRunLayer>,
 }
@@ -56,17 +62,29 @@ pub enum WriteMode {
 }
 
 impl Api {
-    pub async fn connect(kubeconfig: &Path) -> Result<Self> {
-        let config = kubeconfig::load(kubeconfig).await?;
-        let transport = transport::connect(config.clone()).map_err(|error| {
-            error.within(kubeconfig.display()).hint("check the certificates and keys that this kubeconfig names")
+    pub async fn connect(kubeconfig: &KubeconfigRef) -> Result<Self> {
+        let (config, context) = kubeconfig::load(kubeconfig).await?;
+        let client = transport::client(config.clone()).map_err(|error| {
+            error.within(kubeconfig.path.display()).hint("check the certificates and keys that this kubeconfig names")
         })?;
         let server = config.cluster_url.to_string();
-        Ok(Self { config: Some(config), ..Self::over(transport, server.trim_end_matches('/')) })
+        Ok(Self { config: Some(config), context, ..Self::over_client(client, server.trim_end_matches('/')) })
+    }
+
+    pub fn over_client(client: kube::Client, server: &str) -> Self {
+        Self { watch_client: Some(client.clone()), ..Self::over(transport::over(client), server) }
     }
 
     pub fn over(transport: Transport, server: &str) -> Self {
-        Self { server: server.to_owned(), config: None, transport, retry_timeout: SHORT_RETRY_TIMEOUT, dry_run: None }
+        Self {
+            server: server.to_owned(),
+            config: None,
+            context: String::new(),
+            transport,
+            watch_client: None,
+            retry_timeout: SHORT_RETRY_TIMEOUT,
+            dry_run: None,
+        }
     }
 
     /// From here on no write reaches the server.
@@ -74,7 +92,7 @@ impl Api {
         Self { dry_run: Some(DryRunLayer::default()), ..self }
     }
 
-    /// How long a fault that can pass is retried.
+    /// Sets how long a temporary failure is retried.
     pub fn with_retry_timeout(&self, retry_timeout: Duration) -> Self {
         Self { retry_timeout, ..self.clone() }
     }
@@ -87,7 +105,12 @@ impl Api {
         config.proxy_url = None;
         // Every API server's certificate has this name; not all have every address.
         config.tls_server_name = Some("kubernetes".into());
-        Ok(Self { server, transport: transport::connect(config)?, retry_timeout: Duration::ZERO, ..self.clone() })
+        Ok(Self {
+            server,
+            transport: transport::over(transport::client(config)?),
+            retry_timeout: Duration::ZERO,
+            ..self.clone()
+        })
     }
 
     /// Tries this node's own server first: a load balancer takes a while to see that it is back.
@@ -99,6 +122,11 @@ impl Api {
         &self.server
     }
 
+    /// Names the cluster for a prompt, by its kubeconfig context and its server.
+    pub fn cluster_name(&self) -> String {
+        format!("{} ({})", self.context, self.server)
+    }
+
     async fn send(&self, method: Method, path: &str, body: Option<&Value>) -> Result<Response<Bytes>> {
         let media_type = if method == Method::PATCH { "application/merge-patch+json" } else { "application/json" };
         let request = Request::builder().method(method).uri(path).header("content-type", media_type);
@@ -106,19 +134,25 @@ impl Api {
     }
 
     async fn call(&self, request: Request<Bytes>) -> Result<Response<Bytes>> {
-        let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.retry_timeout)).service(self.transport.clone());
-        let answer = match &self.dry_run {
-            Some(overlay) => ServiceBuilder::new().layer(overlay).service(retrying).oneshot(request).await,
-            None => retrying.oneshot(request).await,
-        };
-        answer.map_err(|error| {
-            error
-                .within(format!("cannot reach the API server at {}", self.server))
-                .or_hint("check that the control plane is running, and the server in the kubeconfig")
-        })
+        self.layered().oneshot(request).await
     }
 
-    /// An optional read: absent is an answer.
+    /// The transport under the retry layer and, in a dry run, under the overlay.
+    fn layered(&self) -> Transport {
+        let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.retry_timeout)).service(self.transport.clone());
+        let layered = match &self.dry_run {
+            Some(overlay) => Transport::new(ServiceBuilder::new().layer(overlay).service(retrying)),
+            None => Transport::new(retrying),
+        };
+        let unreachable = format!("cannot reach the API server at {}", self.server);
+        Transport::new(layered.map_err(move |error| {
+            error
+                .within(unreachable)
+                .or_hint("check that the control plane is running, and the server in the kubeconfig")
+        }))
+    }
+
+    /// Reads an object that may not exist.
     pub async fn get(&self, object: &ObjectRef) -> Result<Option<Value>> {
         let response = self.send(Method::GET, &object.path(), None).await?;
         if response.status() == StatusCode::NOT_FOUND {
@@ -129,7 +163,7 @@ impl Api {
         Ok(Some(found))
     }
 
-    /// A required read: NotFound is an error at once.
+    /// Reads an object that must exist. NotFound is an error at once.
     pub async fn require(&self, object: &ObjectRef) -> Result<Value> {
         self.get(object).await?.ok_or_else(|| {
             Error::failed(format!("{object} was not found")).hint("check that the kubeconfig is for the right cluster")
@@ -215,28 +249,6 @@ impl Api {
         self.write(Method::PATCH, object.path(), &patch, mode, &format!("update {object}")).await
     }
 
-    /// Asks once for a pod's eviction. The error says what stands against it, such as a budget.
-    pub async fn evict(&self, namespace: &str, name: &str, uid: &str) -> Result<()> {
-        let options = json!({"preconditions": {"uid": uid}});
-        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}, "deleteOptions": options});
-        let path = format!("{}/eviction", ObjectRef::new("v1", "Pod", namespace, name).path());
-        let response = self.with_retry_timeout(Duration::ZERO).send(Method::POST, &path, Some(&eviction)).await?;
-        if response.status().is_success() || [StatusCode::NOT_FOUND, StatusCode::CONFLICT].contains(&response.status())
-        {
-            return Ok(());
-        }
-        let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
-        let cause = status.pointer("/details/causes/0/message").and_then(Value::as_str);
-        Err(cause.map_or_else(|| refusal(&response, "evict it"), Error::failed))
-    }
-
-    /// Deletes an object, provided that it is still as it was read.
-    pub async fn delete(&self, read: &Value) -> Result<Written> {
-        let object = ObjectRef::of(read);
-        let options = json!({"preconditions": {"resourceVersion": read["metadata"]["resourceVersion"]}});
-        self.write(Method::DELETE, object.path(), &options, WriteMode::Store, &format!("delete {object}")).await
-    }
-
     async fn write(
         &self,
         method: Method,
@@ -273,7 +285,11 @@ fn refusal(response: &Response<Bytes>, action: &str) -> Error {
             body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect::<Vec<_>>().join(", ")
         }
     };
-    Error::failed(format!("cannot {action}: {}: {reason}", response.status())).hint(match response.status() {
+    status_error(response.status(), &reason, action)
+}
+
+fn status_error(status: StatusCode, reason: &str, action: &str) -> Error {
+    Error::failed(format!("cannot {action}: {status}: {reason}")).hint(match status {
         StatusCode::UNAUTHORIZED => "the credential was not accepted; see `kubewinch certs check-expiration`",
         StatusCode::FORBIDDEN => "use a kubeconfig that has this right, or lift the policy that is named",
         _ => "check the API server's health and log",

@@ -1,4 +1,4 @@
-//! Gives every call a deadline, and retries only what can pass.
+//! Gives every call a deadline, and retries only temporary failures.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -9,7 +9,7 @@ use http::{Request, Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, Service, ServiceExt};
 
-use super::transport::Transport;
+use super::transport::{Transport, retry_after};
 use crate::error::{Error, Result};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(12);
@@ -57,13 +57,14 @@ impl Service<Request<Bytes>> for Retry {
             loop {
                 let outcome = attempt(inner.clone(), request.clone()).await;
                 let status = outcome.as_ref().map(Response::status);
-                let can_pass = match status {
+                let is_temporary = match status {
                     // A server that has just started says Forbidden until it has loaded its roles.
                     Ok(StatusCode::FORBIDDEN) => !server_is_ready,
                     Ok(status) => status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
                     Err(error) => !error.cause.to_lowercase().contains("certificate"),
                 };
-                if !can_pass || Instant::now() + pause > deadline {
+                let delay = outcome.as_ref().ok().and_then(retry_after).unwrap_or_default().max(pause);
+                if !is_temporary || Instant::now() + delay > deadline {
                     return outcome;
                 }
                 if status == Ok(StatusCode::FORBIDDEN) {
@@ -73,7 +74,7 @@ impl Service<Request<Bytes>> for Retry {
                         attempt(inner.clone(), probe).await.is_ok_and(|ready| ready.status().is_success());
                 }
                 if !server_is_ready || status != Ok(StatusCode::FORBIDDEN) {
-                    sleep(pause).await;
+                    sleep(delay).await;
                     pause = LONGEST_PAUSE.min(pause * 2);
                 }
             }
@@ -124,7 +125,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn passing_faults_are_retried_a_few_times() {
+    async fn temporary_failures_are_retried_a_few_times() {
         assert_eq!(calls_made(&[503, 429, 200]).await, 3);
         assert_eq!(calls_made(&[503]).await, 5);
     }

@@ -1,4 +1,4 @@
-//! The bottom of the stack: one request in, one whole response out.
+//! The lowest layer of the API client: it sends one request and reads the whole response.
 
 use std::time::Duration;
 
@@ -19,21 +19,20 @@ pub fn failure(error: kube::Error) -> Error {
 }
 
 pub fn client(mut config: kube::Config) -> Result<kube::Client> {
-    // kube's own retries can hide minutes inside one call.
+    // Turns off kube's own retries, which can make one call take minutes.
     config.default_retry = false;
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     kube::Client::try_from(config).map_err(failure)
 }
 
-pub fn connect(config: kube::Config) -> Result<Transport> {
-    let client = client(config)?;
-    Ok(Transport::new(service_fn(move |request: Request<Bytes>| {
+pub fn over(client: kube::Client) -> Transport {
+    Transport::new(service_fn(move |request: Request<Bytes>| {
         let client = client.clone();
         async move {
             let (head, body) = client.send(request.map(Into::into)).await.map_err(failure)?.into_parts();
             Ok(Response::from_parts(head, body.collect_bytes().await.map_err(failure)?))
         }
-    })))
+    }))
 }
 
 /// Uses the second transport whenever the first cannot connect or is not serving.
@@ -50,13 +49,22 @@ pub fn fall_back(first: Transport, second: Transport) -> Transport {
     }))
 }
 
-/// An answer made up on this side of the wire.
+/// Builds a response that no server sent.
 pub fn answer(status: StatusCode, body: &Value) -> Response<Bytes> {
     let mut response = Response::new(body.to_string().into());
     *response.status_mut() = status;
     response
 }
 
+/// The delay that a response's `Retry-After` header asks for.
+pub fn retry_after(response: &Response<Bytes>) -> Option<Duration> {
+    response.headers().get("retry-after")?.to_str().ok()?.parse::<u32>().ok().map(u64::from).map(Duration::from_secs)
+}
+
 pub fn refuse(status: StatusCode) -> Response<Bytes> {
-    answer(status, &json!({"kind": "Status", "message": status.canonical_reason()}))
+    let reason = status.canonical_reason().unwrap_or_default();
+    answer(
+        status,
+        &json!({"kind": "Status", "code": status.as_u16(), "reason": reason.replace(' ', ""), "message": reason}),
+    )
 }

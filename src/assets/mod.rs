@@ -12,10 +12,13 @@ use crate::api::web::{self, Trust};
 use crate::error::{Error, Result};
 use crate::host::{Disk, each_chunk, sha256};
 use crate::kubeadm::hex;
+use crate::kubeadm::release::Release;
 use crate::model::Version;
+use crate::report;
 
 pub const DEFAULT_SOURCE: &str = "https://dl.k8s.io/release";
-pub const PROGRAMS: [&str; 3] = ["kubelet", "kubeadm", "kubectl"];
+
+const LOOKUP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
 /// Several times the largest release file. It bounds what a wrong server can make us store.
 const LARGEST_FILE: u64 = 1 << 30;
 
@@ -44,8 +47,8 @@ pub fn default_cache() -> PathBuf {
     home.unwrap_or_else(|| std::env::home_dir().unwrap_or_default().join(".cache")).join("kubewinch")
 }
 
-pub fn release_path(version: &Version, architecture: &str, program: &str) -> String {
-    format!("{version}/bin/linux/{architecture}/{program}")
+pub fn release_path(version: &Version, architecture: &str, binary: &str) -> String {
+    format!("{version}/bin/linux/{architecture}/{binary}")
 }
 
 impl Source {
@@ -151,4 +154,21 @@ impl Asset {
 
 fn open(path: &Path) -> Result<File> {
     File::open(path).map_err(Error::failed)
+}
+
+/// Returns the newest patch of the running minor and of the next, from the source or else the built-in tables.
+pub async fn newer_releases(running: &Version, source: Option<&Source>) -> Vec<Release> {
+    let newest = async |known: Release| {
+        let Some(source) = source else { return Ok(known) };
+        let answer = tokio::time::timeout(LOOKUP_TIMEOUT, source.stable(known.version.minor())).await;
+        answer.ok().and_then(|version| Release::find(&version.ok()?)).ok_or(known)
+    };
+    let candidates =
+        Release::all().filter(|known| (running.minor()..=running.minor() + 1).contains(&known.version.minor()));
+    let answers = futures::future::join_all(candidates.map(newest)).await;
+    if answers.iter().any(Result::is_err) {
+        report::note("note: the release source did not answer, so the newest versions are from the built-in tables");
+    }
+    let releases = answers.into_iter().map(|answer| answer.unwrap_or_else(|known| known));
+    releases.filter(|release| release.version > *running && Release::target(&release.version).is_ok()).collect()
 }

@@ -1,4 +1,4 @@
-//! Named checks, one a file. Each is a pure function of the facts and of the steps that are planned.
+//! Named checks, one in each file. Each is a pure function of the facts and of the steps that are planned.
 
 mod admission_plugins;
 mod admission_webhooks;
@@ -90,6 +90,14 @@ impl Finding {
         let message = crate::redact::text(&message.to_string());
         Self { check: check.into(), severity: Severity::Blocker, message, fix: fix.to_string() }
     }
+
+    pub fn warning(check: &str, message: impl ToString, fix: impl ToString) -> Self {
+        Self::blocker(check, message, fix).with_severity(Severity::Warning)
+    }
+
+    pub fn with_severity(self, severity: Severity) -> Self {
+        Self { severity, ..self }
+    }
 }
 
 impl std::fmt::Display for Finding {
@@ -106,7 +114,7 @@ pub struct Findings {
 
 impl Findings {
     fn add(&mut self, severity: Severity, message: impl ToString, fix: impl ToString) {
-        let finding = Finding { severity, ..Finding::blocker(self.check, message, fix) };
+        let finding = Finding::blocker(self.check, message, fix).with_severity(severity);
         if !self.found.contains(&finding) {
             self.found.push(finding);
         }
@@ -124,7 +132,7 @@ impl Findings {
         self.add(Severity::Advice, message, fix);
     }
 
-    /// The fact, if it could be learnt.
+    /// Returns the fact. If it could not be read, adds an `unchecked` finding and returns `None`.
     fn given<'a, T>(&mut self, fact: &'a crate::facts::Known<T>) -> Option<&'a T> {
         fact.as_ref()
             .inspect_err(|reason| self.add(Severity::Unchecked, reason, "use a kubeconfig with more rights"))
@@ -157,7 +165,7 @@ pub fn run(context: &CheckContext, ignored: &[String]) -> Vec<Finding> {
     all
 }
 
-/// Tells of a finding that does not stop the run.
+/// Prints a finding that does not stop the run.
 pub fn mention(finding: &Finding) {
     match finding.severity {
         Severity::Blocker => {}

@@ -12,6 +12,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         let fix =
             "use `kubewinch upgrade rollback`, or --force; objects that the newer release stored may be unreadable";
         findings.add(forceable, format!("{target} is a minor older than the running {running}"), fix);
+    } else if target.numbers() < running.numbers() {
+        let fix = format!("check the version; `kubewinch upgrade cluster {target}` takes the kubelets back first");
+        findings.warn(format!("{target} is a downgrade from the running {running}"), fix);
     }
     match target.pre_release() {
         "" => {}

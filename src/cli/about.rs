@@ -4,8 +4,9 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::args::VersionForm;
 use super::args::shared::Form;
+use super::args::{VersionForm, definition};
+use super::output;
 use crate::error::{Context, Result};
 use crate::kubeadm::release::Release;
 use crate::report;
@@ -32,19 +33,19 @@ pub fn version(form: VersionForm) -> Result<()> {
         VersionForm::Yaml => Form::Yaml,
         VersionForm::Text | VersionForm::Short => Form::Text,
     };
-    super::print(form, &document, text);
+    output::print(form, &document, text);
     Ok(())
 }
 
 pub fn completion(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut super::definition(), "kubewinch", &mut script);
+    clap_complete::generate(shell, &mut definition(), "kubewinch", &mut script);
     report::result(String::from_utf8_lossy(&script));
     Ok(())
 }
 
 pub fn man_pages(folder: &Path) -> Result<()> {
     std::fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(super::definition(), folder))
+        .and_then(|()| clap_mangen::generate_to(definition(), folder))
         .context(folder.display())
 }

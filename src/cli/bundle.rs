@@ -3,23 +3,24 @@
 use std::collections::BTreeSet;
 
 use super::args::Bundle;
-use crate::assets::{self, PROGRAMS, bundle};
+use crate::assets::{self, bundle};
 use crate::error::Result;
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::release::Release;
-use crate::model::Component;
+use crate::model::{BINARIES, Component};
 use crate::report::{self, Task};
 
 pub async fn run(args: Bundle) -> Result<()> {
     let releases =
         args.versions.iter().collect::<BTreeSet<_>>().into_iter().map(Release::target).collect::<Result<Vec<_>>>()?;
     let (source, cache) = (args.source.open()?, args.source.cache());
-    let (mut files, mut images, stock) = (Vec::new(), BTreeSet::new(), ClusterConfig::default().bare());
+    let (mut files, mut images, stock) =
+        (Vec::new(), BTreeSet::new(), ClusterConfig::default().without_customisations());
     for release in &releases {
         for path in args
             .arch
             .iter()
-            .flat_map(|arch| PROGRAMS.map(|program| assets::release_path(&release.version, arch, program)))
+            .flat_map(|arch| BINARIES.map(|binary| assets::release_path(&release.version, arch, binary)))
         {
             let asset = Task::run(format!("fetch {path}"), async |_| source.fetch(&path, &cache).await).await?;
             files.push((path, asset));

@@ -2,16 +2,20 @@
 
 use std::path::Path;
 
-use super::apply::Proposal;
-use super::args::shared::Generation;
+use serde_json::json;
+
+use super::args::shared::{Form, Generation};
 use super::args::{Capture, upgrade};
-use super::{preview, recovery, request};
+use super::plan::document::local_edits;
+use super::{output, request};
 use crate::checks::{self, LOCAL_EDITS};
 use crate::error::{Error, Result};
 use crate::facts::capture;
 use crate::host::Disk;
 use crate::kubeadm::export;
 use crate::kubeadm::merge::Outcome;
+use crate::node::proposal::Proposal;
+use crate::node::{preview, recovery};
 use crate::phases::{self, config_fetch};
 use crate::pipeline::{Command, Discovery, Plan};
 use crate::report::diff::Change;
@@ -20,18 +24,27 @@ use crate::{report, yaml};
 pub async fn run(args: upgrade::Diff) -> Result<()> {
     let mut request = request::base(Command::Diff, args.version, args.connection, args.generation)?;
     request.capture = args.rehearsal.capture;
-    recovery::mention_unfinished(&request);
+    recovery::warn_if_unfinished(&request);
     let discovery = Discovery::run(&phases::ORDER, &request).await?;
-    let Proposal { plan, mut findings, .. } = Proposal::new(&discovery, request.version.as_ref())?;
+    let Proposal { upgrade, plan, mut findings } = Proposal::new(&request, &discovery.facts, request.version.as_ref())?;
     let context =
         args.context_lines.map(usize::from).or(request.file.upgrade.diff.context_lines).unwrap_or(3).min(1 << 16);
     let changes: Vec<_> = plan.steps.iter().flat_map(Change::all_in).collect();
-    changes.iter().for_each(|change| report::result(change.unified(context)));
-    if changes.is_empty() {
-        report::note("Nothing to change.");
-    }
-    preview::untouched(&plan).into_iter().for_each(report::result);
     findings.retain(|finding| finding.check == LOCAL_EDITS);
+    if args.output.form == Form::Text {
+        changes.iter().for_each(|change| report::result(change.unified(context)));
+        if changes.is_empty() {
+            report::note("Nothing to change.");
+        }
+        preview::untouched(&plan).into_iter().for_each(report::result);
+    } else {
+        let changes = changes.iter().map(|change| json!({"subject": change.subject, "diff": change.hunks(context)}));
+        let document = json!({
+            "node": upgrade.node().map(|node| &node.name), "from": upgrade.running.version, "version": upgrade.target.version,
+            "changes": changes.collect::<Vec<_>>(), "localEdits": local_edits(&plan), "leftAlone": plan.notes, "findings": findings,
+        });
+        output::print(args.output.form, &document, String::new);
+    }
     checks::enforce(&findings)?;
     args.export_patches.map_or(Ok(()), |folder| export_patches(&plan, &folder))
 }

@@ -1,27 +1,27 @@
-//! Arguments in, exit status out.
+//! Turns flags into requests, and results into terminal output and an exit status. It decides nothing else.
 
 mod about;
-mod agent;
-mod apply;
 mod args;
 mod bundle;
 mod certs;
-mod cluster;
 mod diff;
+mod history;
+mod output;
 mod plan;
-mod preview;
-mod recovery;
 mod request;
+mod roll;
+mod status;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, FromArgMatches};
+use clap::FromArgMatches;
 
-use self::args::shared::Form;
-use self::args::{Certs, Cli, Command, upgrade};
+use self::args::{Agent, Certs, Cli, Cluster, Command, definition, upgrade};
 use crate::error::{Context, Result};
-use crate::{report, yaml};
+use crate::node::recovery::RollbackOptions;
+use crate::node::upgrade::Caller;
+use crate::{node, report};
 
 /// Runs one command line, whose first word is the program's name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
@@ -40,10 +40,6 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
             ExitCode::from(error.kind as u8)
         }
     }
-}
-
-fn definition() -> clap::Command {
-    Cli::command().args(args::ignored_flags())
 }
 
 fn start(cli: Cli) -> Result<()> {
@@ -67,28 +63,29 @@ async fn dispatch(command: Command) -> Result<()> {
         Command::Upgrade(command) => match *command {
             upgrade::Command::Plan(args) => plan::run(args).await,
             upgrade::Command::Diff(args) => diff::run(args).await,
-            upgrade::Command::Apply(args) => apply::run(request::for_apply(args)?).await,
-            upgrade::Command::Node(args) => apply::run(request::for_node(args)?).await,
-            upgrade::Command::Cluster(args) => cluster::run(args).await,
-            upgrade::Command::Status(output) => recovery::status(output.form),
-            upgrade::Command::Rollback(args) => recovery::rollback(args).await,
+            upgrade::Command::Apply(args) => {
+                let (request, asks_first) = request::for_apply(args)?;
+                node::upgrade::run(&request, Caller::Operator { asks_first }).await
+            }
+            upgrade::Command::Node(args) => {
+                node::upgrade::run(&request::for_node(args)?, Caller::Operator { asks_first: false }).await
+            }
+            upgrade::Command::Cluster(args) => roll::run(args).await,
+            upgrade::Command::Status(output) => status::run(output.form),
+            upgrade::Command::Rollback(upgrade::Rollback { yes, dry_run, force }) => {
+                node::recovery::rollback(RollbackOptions { force, dry_run, asks_first: !yes }).await
+            }
         },
+        Command::Cluster(Cluster::Status(args)) => history::status(args).await,
+        Command::Cluster(Cluster::History(args)) => history::history(args).await,
         Command::Certs(Certs::CheckExpiration { output }) => certs::check_expiration(output.form).await,
-        Command::Certs(Certs::Renew { names }) => certs::renew(&names).await,
+        Command::Certs(Certs::Renew { names }) => node::certs::renew(&names).await,
         Command::Capture(args) => diff::capture(args).await,
         Command::Bundle(args) => bundle::run(args).await,
         Command::Version { output } => about::version(output),
         Command::Completion { shell } => about::completion(shell),
-        Command::Agent { role } => agent::run(role).await,
+        Command::Agent { role: Agent::Serve } => node::agent::serve().await,
+        Command::Agent { role: Agent::Work } => node::agent::work().await,
         Command::Man { folder } => about::man_pages(&folder),
     }
-}
-
-/// Prints a result for programs, or else the text for people.
-fn print(form: Form, document: &serde_json::Value, text: impl FnOnce() -> String) {
-    report::result(match form {
-        Form::Text => text(),
-        Form::Json => format!("{document:#}"),
-        Form::Yaml => yaml::to_string(document).trim_end().to_owned(),
-    });
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use jiff::Timestamp;
+use serde_json::json;
 use tokio::time::Instant;
 
 use super::machine::Machine;
@@ -16,7 +17,9 @@ use crate::error::{Error, Result};
 use crate::host::cri::ContainerExit;
 use crate::host::{Disk, Draft};
 use crate::kubeadm::manifest::Manifest;
-use crate::model::{Component, Container, ContainerState, EtcdAccess, EtcdMember, EtcdStatus, Sandbox, Version};
+use crate::model::{
+    Binary, Component, Container, ContainerState, EtcdAccess, EtcdMember, EtcdStatus, ObjectRef, Sandbox, Version,
+};
 
 /// A container with this flag exits as it starts.
 pub const BAD_FLAG: &str = "--poison";
@@ -28,7 +31,7 @@ pub struct FakeMachine {
     /// Each component's sandboxes, with the text of the manifest that each came from.
     pods: RefCell<BTreeMap<Component, Vec<(String, Sandbox)>>>,
     parsed: RefCell<BTreeMap<String, Manifest>>,
-    /// Once this many more calls have been made, none returns: the process is dead.
+    /// Simulates a kill: after this many more calls, none returns.
     pub calls_left: Cell<usize>,
     /// The other etcd members' states.
     pub peers: RefCell<Vec<EtcdMember>>,
@@ -38,9 +41,22 @@ pub struct FakeMachine {
     pub ignores_manifests: Cell<bool>,
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
     pub is_slow: Cell<bool>,
+    /// The installed kubelet binary, its backup, and the one that was last started.
+    pub kubelet: RefCell<Kubelet>,
     pub leader: Cell<u64>,
     /// The controllers have lost their leases, and the kubelet holds them back until then.
     pub controllers_return: Cell<Option<Instant>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Kubelet {
+    pub installed: String,
+    pub backup: Option<String>,
+    pub running: String,
+    /// This version exits as it starts.
+    pub crashes: Option<&'static str>,
+    /// This version starts, and never reports to the API server.
+    pub stays_silent: Option<&'static str>,
 }
 
 pub fn member(id: u64, version: &str) -> EtcdMember {
@@ -61,6 +77,7 @@ impl FakeMachine {
             leader,
             pods: <_>::default(),
             peers: <_>::default(),
+            kubelet: <_>::default(),
             member_list_fails: <_>::default(),
             ignores_manifests: <_>::default(),
             is_slow: <_>::default(),
@@ -209,11 +226,45 @@ impl Machine for FakeMachine {
     async fn restart_kubelet(&self) -> Result<()> {
         self.call().await;
         self.ignores_manifests.set(false);
+        let mut kubelet = self.kubelet.borrow_mut();
+        kubelet.running = kubelet.installed.clone();
+        if kubelet.crashes == Some(&kubelet.running) {
+            return Err(Error::failed("the kubelet did not come up"));
+        }
+        if kubelet.stays_silent != Some(&kubelet.running) {
+            let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now()});
+            let status = json!({"status": {"conditions": [ready], "nodeInfo": {"kubeletVersion": kubelet.running}}});
+            self.server.all("Node").iter().for_each(|node| self.server.edit(&ObjectRef::of(node), &status));
+        }
         Ok(())
     }
 
     async fn kubelet_log(&self) -> String {
         String::new()
+    }
+
+    async fn kubelet_errors(&self) -> String {
+        String::new()
+    }
+
+    async fn back_up_binaries(&self, _: &[Binary], _: &Version) -> Result<()> {
+        self.call().await;
+        let kubelet = &mut *self.kubelet.borrow_mut();
+        kubelet.backup.get_or_insert(kubelet.installed.clone());
+        Ok(())
+    }
+
+    async fn install_binaries(&self, _: &[Binary], version: &Version) -> Result<()> {
+        self.kubelet.borrow_mut().installed = version.to_string();
+        self.call().await;
+        Ok(())
+    }
+
+    async fn restore_binaries(&self, _: &Version) -> Result<Option<String>> {
+        self.call().await;
+        let kubelet = &mut *self.kubelet.borrow_mut();
+        kubelet.installed = kubelet.backup.clone().unwrap();
+        Ok(None)
     }
 
     async fn etcd_members(&self, _: &EtcdAccess) -> Result<Vec<EtcdMember>> {

@@ -33,21 +33,21 @@ pub fn same_manifest(component: Component, a: &str, b: &str) -> bool {
     pods.is_some_and(|(a, b)| meaning::same(&a.pod, &b.pod))
 }
 
-/// The first file that is neither as one of these steps expects it nor as one would leave it.
+/// Returns the first file that someone else has changed: it matches no step's `before` and no step's `after`.
 pub fn first_changed_by_others<'a>(disk: &Disk, steps: impl Iterator<Item = &'a Step> + 'a) -> Option<PathBuf> {
-    let mut verdicts: Vec<(PathBuf, bool)> = Vec::new();
+    let mut files: Vec<(PathBuf, bool)> = Vec::new();
     for step in steps.filter(|step| step.is_change()) {
         if let Step::WriteFile { path, before, after } = step {
-            verdicts.push((path.clone(), disk.read(path).is_ok_and(|text| text == *before || text == *after)));
+            files.push((path.clone(), disk.read(path).is_ok_and(|text| text == *before || text == *after)));
         }
         for pod in step.swaps() {
             let text = disk.require(pod.component.manifest()).unwrap_or_default();
             let known = [&pod.before, &pod.after].iter().any(|form| same_manifest(pod.component, form, &text));
-            verdicts.push((pod.component.manifest(), known));
+            files.push((pod.component.manifest(), known));
         }
     }
-    let is_known = |path: &PathBuf| verdicts.iter().any(|(other, known)| other == path && *known);
-    verdicts.iter().map(|(path, _)| path).find(|path| !is_known(path)).cloned()
+    let is_known = |path: &PathBuf| files.iter().any(|(other, known)| other == path && *known);
+    files.iter().map(|(path, _)| path).find(|path| !is_known(path)).cloned()
 }
 
 pub fn set_server(disk: &Disk, path: &Path, server: &str) -> Result<()> {
@@ -66,7 +66,7 @@ pub fn renew(disk: &Disk, leaf: &Leaf, planned_serial: &str, valid_for_seconds: 
     pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds))
 }
 
-/// Older snapshots go only once the new one is verified.
+/// Takes a snapshot, and deletes older ones only after the new one is verified.
 pub async fn snapshot(machine: &dyn Machine, etcd: &EtcdAccess, directory: &Path, keep: usize) -> Result<()> {
     const NAME: &str = "etcd-%Y%m%dT%H%M%SZ.db";
     let disk = machine.disk();

@@ -1,6 +1,6 @@
-//! The write-ahead record of a run. docs/automation.md describes the stored form, which is a promise.
+//! The write-ahead record of a run. docs/automation.md describes the stored format, which is stable.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -8,40 +8,30 @@ use serde_json::Value;
 
 use crate::error::{Context, Error, Result};
 use crate::host::Disk;
-use crate::model::{Component, Step, Version, paths};
+use crate::model::{Component, NodeAccess, PodSwap, Step, Version, paths};
 
-const FORMAT: u64 = 1;
+/// Format 2 adds the steps that replace a kubelet. A journal without them is still written as format 1.
+const NEWEST_FORMAT: u64 = 2;
+const KEPT_JOURNALS: usize = 20;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Journal {
     format: u64,
     pub state: State,
+    /// The id of the roll that this run is part of.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
     pub node: NodeAccess,
     pub from: Version,
     pub to: Version,
     pub started: Timestamp,
     pub updated: Timestamp,
-    /// Why the run failed, or why it is turning back.
+    /// Why the run failed, or why it is being undone.
     pub error: Option<String>,
     pub steps: Vec<Entry>,
     /// Once this has entries, they are what is left to do.
     pub undo: Vec<Entry>,
-}
-
-/// What it takes to work on the node without asking the API.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct NodeAccess {
-    pub name: String,
-    pub cri_socket: String,
-    pub kubeconfig: PathBuf,
-}
-
-impl NodeAccess {
-    pub fn of(node: &crate::facts::Node, kubeconfig: PathBuf) -> Self {
-        Self { name: node.name.clone(), cri_socket: node.cri_socket.clone(), kubeconfig }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -76,8 +66,9 @@ impl Journal {
     pub fn new(node: NodeAccess, from: Version, to: Version, steps: Vec<Step>) -> Self {
         let (started, steps) = (Timestamp::now(), pending(steps));
         Self {
-            format: FORMAT,
+            format: 1,
             state: State::Open,
+            run: None,
             node,
             from,
             to,
@@ -89,50 +80,80 @@ impl Journal {
         }
     }
 
-    /// Takes over what an earlier attempt at the same upgrade, or an earlier part of it, achieved, so that a
-    /// rollback undoes both.
-    pub fn after(mut self, earlier: Option<Self>) -> Self {
-        let is_continued = |earlier: &Self| match earlier.state {
-            // With more than one step to undo, it was a rollback that failed.
-            State::Failed => earlier.undo.len() <= 1,
-            State::Done => self.from == self.to,
-            State::Open | State::RolledBack => false,
-        };
-        if let Some(earlier) = earlier.filter(|earlier| earlier.to == self.to && is_continued(earlier)) {
-            let is_overtaken = |file: &PathBuf, left: &Option<String>| {
-                let first = self.steps.iter().find_map(|entry| match &entry.step {
-                    Step::WriteFile { path, before, .. } if path == file => Some(before),
-                    _ => None,
-                });
-                first.is_some_and(|found| found != left)
-            };
-            let undone: Vec<_> =
-                earlier.undo.iter().flat_map(|entry| entry.step.swaps()).map(|pod| pod.component).collect();
-            let lasting = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
-                (_, Step::WriteFile { path, after, .. }) if is_overtaken(path, after) => None,
-                (Progress::Done, _) => Some(entry),
-                (Progress::Started, Step::SwapPods { pods, .. }) if !undone.is_empty() => {
-                    pods.retain(|pod| !undone.contains(&pod.component));
-                    (!pods.is_empty()).then_some(Entry { progress: Progress::Done, ..entry })
-                }
-                _ => None,
-            });
-            let lasting: Vec<_> = lasting.collect();
-            self.steps.splice(0..0, lasting);
-            (self.from, self.started) = (earlier.from, earlier.started);
+    /// Makes this the node's current journal. The previous one is merged into it if it is part of the same upgrade,
+    /// and is otherwise moved to the archive.
+    pub fn begin(mut self, disk: &Disk) -> Result<Self> {
+        match Self::load(disk)? {
+            Some(earlier) if self.continues(&earlier) => self.merge(earlier),
+            Some(earlier) => earlier.archive(disk)?,
+            None => {}
         }
-        self
+        self.save(disk).map(|()| self)
     }
 
+    fn continues(&self, earlier: &Self) -> bool {
+        earlier.to == self.to
+            && match earlier.state {
+                // An undo of several steps is a rollback that failed, unless it put a kubelet back.
+                State::Failed if earlier.kubelet_upgrade().is_some() => !earlier.is_kubelet_half_upgraded(),
+                State::Failed => earlier.undo.len() <= 1,
+                // A roll comes to a control plane several times for one upgrade, and may follow an `apply`.
+                State::Done if earlier.run.is_some() => self.run == earlier.run,
+                State::Done => self.run.is_some() && self.from == self.to,
+                State::Open | State::RolledBack => false,
+            }
+    }
+
+    /// Puts the steps that are still in effect from an earlier journal first, so that a rollback undoes both.
+    fn merge(&mut self, mut earlier: Self) {
+        let undone: Vec<_> = earlier.undone_swaps().map(|pod| pod.component).collect();
+        earlier.steps.truncate(earlier.steps.len() - earlier.kubelet_upgrade().map_or(0, <[_]>::len));
+        let was_edited_since = |file: &PathBuf, written: &Option<String>| {
+            let first = self.steps.iter().find_map(|entry| match &entry.step {
+                Step::WriteFile { path, before, .. } if path == file => Some(before),
+                _ => None,
+            });
+            first.is_some_and(|found| found != written)
+        };
+        let in_effect = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
+            (_, Step::WriteFile { path, after, .. }) if was_edited_since(path, after) => None,
+            (Progress::Done, _) => Some(entry),
+            (Progress::Started, Step::SwapPods { pods, .. }) if !undone.is_empty() => {
+                pods.retain(|pod| !undone.contains(&pod.component));
+                (!pods.is_empty()).then_some(Entry { progress: Progress::Done, ..entry })
+            }
+            _ => None,
+        });
+        let in_effect: Vec<_> = in_effect.collect();
+        self.steps.splice(0..0, in_effect);
+        (self.from, self.started) = (earlier.from, earlier.started);
+    }
+
+    fn archive(&self, disk: &Disk) -> Result<()> {
+        let name = format!("{}-{}.json", self.started.strftime("%Y%m%dT%H%M%S%.6fZ"), self.to);
+        self.write(disk, &Path::new(paths::JOURNALS).join(name))?;
+        disk.list(paths::JOURNALS)?.iter().rev().skip(KEPT_JOURNALS).try_for_each(|old| disk.remove(old))
+    }
+
+    /// Reads the journal of the latest run.
     pub fn load(disk: &Disk) -> Result<Option<Self>> {
-        let Some(text) = disk.read(paths::JOURNAL)? else { return Ok(None) };
+        Self::read(disk, paths::JOURNAL.as_ref())
+    }
+
+    /// Reads the journals of one roll, oldest first. A damaged one in the archive is left out.
+    pub fn of_run(disk: &Disk, run: &str) -> Result<Vec<Self>> {
+        let archived = disk.list(paths::JOURNALS)?.into_iter().filter_map(|path| Self::read(disk, &path).ok()?);
+        Ok(archived.chain(Self::load(disk)?).filter(|journal| journal.run.as_deref() == Some(run)).collect())
+    }
+
+    fn read(disk: &Disk, path: &Path) -> Result<Option<Self>> {
+        let Some(text) = disk.read(path)? else { return Ok(None) };
         let damaged = |error: serde_json::Error| {
-            Error::failed(format!("{} is damaged at line {}", paths::JOURNAL, error.line()))
+            Error::failed(format!("{} is damaged at line {}", path.display(), error.line()))
                 .hint("check the control plane by hand (docs/recovery.md), then move that file away")
         };
-        let format = serde_json::from_str::<Value>(&text).map_err(damaged)?["format"].as_u64();
-        if format > Some(FORMAT) {
-            return Err(Error::failed(format!("{} was written by a newer kubewinch", paths::JOURNAL))
+        if serde_json::from_str::<Value>(&text).map_err(damaged)?["format"].as_u64() > Some(NEWEST_FORMAT) {
+            return Err(Error::failed(format!("{} was written by a newer kubewinch", path.display()))
                 .hint("use that kubewinch, or a later one"));
         }
         serde_json::from_str(&text).map(Some).map_err(damaged)
@@ -140,7 +161,14 @@ impl Journal {
 
     pub fn save(&mut self, disk: &Disk) -> Result<()> {
         self.updated = Timestamp::now();
-        disk.write(paths::JOURNAL, &(serde_json::to_string_pretty(self).context(paths::JOURNAL)? + "\n"), 0o600)
+        if self.steps.iter().any(|entry| matches!(entry.step, Step::BeginKubeletUpgrade { .. })) {
+            self.format = NEWEST_FORMAT;
+        }
+        self.write(disk, paths::JOURNAL.as_ref())
+    }
+
+    fn write(&self, disk: &Disk, path: &Path) -> Result<()> {
+        disk.write(path, &(serde_json::to_string_pretty(self).context(path.display())? + "\n"), 0o600)
     }
 
     /// Ends the run, and passes its error on.
@@ -158,13 +186,13 @@ impl Journal {
         !self.undo.is_empty()
     }
 
-    /// The steps of the direction in which the run is going.
-    pub fn course(&self) -> &[Entry] {
+    /// The undo steps while the run is being undone, and otherwise the forward steps.
+    fn active_entries(&self) -> &[Entry] {
         if self.is_undoing() { &self.undo } else { &self.steps }
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = &Entry> {
-        self.course().iter().filter(|entry| entry.progress != Progress::Done)
+        self.active_entries().iter().filter(|entry| entry.progress != Progress::Done)
     }
 
     pub fn next_entry(&self) -> Option<&Entry> {
@@ -173,24 +201,46 @@ impl Journal {
 
     /// Sets the progress of the next entry.
     pub fn mark(&mut self, progress: Progress) {
-        let course = if self.undo.is_empty() { &mut self.steps } else { &mut self.undo };
-        if let Some(entry) = course.iter_mut().find(|entry| entry.progress != Progress::Done) {
+        let active_entries = if self.undo.is_empty() { &mut self.steps } else { &mut self.undo };
+        if let Some(entry) = active_entries.iter_mut().find(|entry| entry.progress != Progress::Done) {
             entry.progress = progress;
         }
     }
 
     /// Whether the new API server has been ready, and so may have stored what the old one cannot read.
-    pub fn is_committed(&self) -> bool {
+    pub fn new_api_server_was_ready(&self) -> bool {
         let done = self.steps.iter().filter(|entry| entry.progress == Progress::Done);
         done.flat_map(|entry| entry.step.swaps()).any(|pod| pod.component == Component::ApiServer)
     }
 
     pub fn has_served_a_new_minor(&self) -> bool {
-        self.is_committed() && self.from.minor() < self.to.minor()
+        self.new_api_server_was_ready() && self.from.minor() < self.to.minor()
     }
 
-    /// A file that the rest of the run would replace, and that someone else has changed meanwhile.
-    pub fn file_changed_by_others(&self, disk: &Disk) -> Option<PathBuf> {
-        super::files::first_changed_by_others(disk, self.unfinished().map(|entry| &entry.step))
+    /// The manifests that the undo puts back.
+    pub fn undone_swaps(&self) -> impl Iterator<Item = &PodSwap> {
+        self.undo.iter().flat_map(|entry| entry.step.swaps())
+    }
+
+    pub fn is_fully_undone(&self) -> bool {
+        self.is_undoing() && self.next_entry().is_none()
+    }
+
+    /// The entries of a kubelet upgrade that has not succeeded, from its first step on.
+    pub fn kubelet_upgrade(&self) -> Option<&[Entry]> {
+        let first = self.steps.iter().rposition(|entry| matches!(entry.step, Step::BeginKubeletUpgrade { .. }))?;
+        let has_succeeded =
+            |entry: &Entry| matches!(entry.step, Step::StartKubelet { .. }) && entry.progress == Progress::Done;
+        Some(&self.steps[first..]).filter(|entries| !entries.iter().any(has_succeeded))
+    }
+
+    /// Whether a kubelet upgrade has made changes, and has been neither finished nor undone.
+    pub fn is_kubelet_half_upgraded(&self) -> bool {
+        // A write is atomic, so one that failed has changed nothing.
+        let has_changed = |entry: &Entry| match entry.step {
+            Step::WriteFile { .. } | Step::PutObject { .. } => entry.progress == Progress::Done,
+            _ => entry.progress != Progress::Pending,
+        };
+        self.kubelet_upgrade().is_some_and(|entries| entries[1..].iter().any(has_changed)) && !self.is_fully_undone()
     }
 }

@@ -1,24 +1,23 @@
-//! The engine's whole view of a node, so that tests can put a simulated one behind it.
+//! Everything that the engine does to a node, as a trait, so that tests can simulate the node.
 
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
-use std::path::Path;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::sync::OnceCell;
 
-use super::journal::NodeAccess;
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::api::{Api, web};
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::cri::{ContainerExit, Runtime};
 use crate::host::etcd::{self, Etcd};
-use crate::host::{Disk, Draft, system};
+use crate::host::{Disk, Draft, binaries, system};
 use crate::kubeadm::manifest::Manifest;
-use crate::model::{Component, EtcdAccess, EtcdMember, Sandbox, Version};
+use crate::model::{Binary, Component, EtcdAccess, EtcdMember, NodeAccess, Sandbox, Version};
 
-/// Once a change has been made, an API that is away is waited for.
+/// How long API calls are retried once the run has made a change, since the API server may be restarting.
 const WRITE_RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[async_trait(?Send)]
@@ -31,7 +30,7 @@ pub trait Machine {
     async fn container_exit(&self, container: &str) -> Result<ContainerExit>;
     async fn stop_container(&self, id: &str, grace: Duration) -> Result<()>;
     async fn stop_sandbox(&self, id: &str) -> Result<()>;
-    /// The kubelet makes a pod's control group first of all, and removes it last of all.
+    /// Returns the UIDs of the pods that have a cgroup. The kubelet creates it first and removes it last.
     fn pods_with_cgroups(&self) -> BTreeSet<String>;
 
     /// Asks the component itself, on this node.
@@ -42,6 +41,13 @@ pub trait Machine {
     /// Returns once the kubelet answers again.
     async fn restart_kubelet(&self) -> Result<()>;
     async fn kubelet_log(&self) -> String;
+    /// The last errors that the kubelet logged since it started.
+    async fn kubelet_errors(&self) -> String;
+
+    async fn back_up_binaries(&self, binaries: &[Binary], attempt: &Version) -> Result<()>;
+    async fn install_binaries(&self, binaries: &[Binary], version: &Version) -> Result<()>;
+    /// May return a note for the operator.
+    async fn restore_binaries(&self, attempt: &Version) -> Result<Option<String>>;
 
     async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>>;
     /// The version whose format the members have agreed on, if any of them answers.
@@ -64,8 +70,12 @@ impl ThisMachine {
         Ok(Self { node: node.clone(), disk: Disk::system(), runtime, api: OnceCell::new() })
     }
 
+    pub fn kubeconfig(&self) -> KubeconfigRef {
+        KubeconfigRef { path: self.node.kubeconfig.clone(), context: self.node.context.clone() }
+    }
+
     async fn connect(&self) -> Result<Api> {
-        let api = Api::connect(&self.node.kubeconfig).await?.with_retry_timeout(WRITE_RETRY_TIMEOUT);
+        let api = Api::connect(&self.kubeconfig()).await?.with_retry_timeout(WRITE_RETRY_TIMEOUT);
         let manifest = probe::manifest(&self.disk, Component::ApiServer).ok();
         match manifest.and_then(|manifest| manifest.listener()) {
             Some(local) => Ok(api.preferring(&api.direct(local)?)),
@@ -109,7 +119,7 @@ impl Machine for ThisMachine {
     }
 
     async fn health(&self, manifest: &Manifest) -> Result<()> {
-        probe::health(manifest, Path::new(&self.node.kubeconfig)).await
+        probe::health(manifest, &self.kubeconfig()).await
     }
 
     async fn is_listening(&self, address: SocketAddr) -> bool {
@@ -127,6 +137,22 @@ impl Machine for ThisMachine {
 
     async fn kubelet_log(&self) -> String {
         system::kubelet_log().await
+    }
+
+    async fn kubelet_errors(&self) -> String {
+        system::kubelet_errors().await
+    }
+
+    async fn back_up_binaries(&self, binaries: &[Binary], attempt: &Version) -> Result<()> {
+        binaries::back_up(binaries, attempt)
+    }
+
+    async fn install_binaries(&self, binaries: &[Binary], version: &Version) -> Result<()> {
+        binaries::install(binaries, version).await
+    }
+
+    async fn restore_binaries(&self, attempt: &Version) -> Result<Option<String>> {
+        binaries::restore(attempt).await
     }
 
     async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>> {

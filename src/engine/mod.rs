@@ -1,20 +1,19 @@
-//! Carries out steps. It is the only code that changes a node.
+//! Runs steps under a journal, and undoes those that fail. It is the only code that changes a node.
 //!
-//! Each step is judged by what is observed, not by what the journal says of it, so any step can be
-//! run again after a crash, while the API is down.
+//! Each step looks at the node to see what is left to do, and does not trust the journal for that. So any step can
+//! be run again after a crash, even while the API is down.
 
 #[cfg(test)]
 mod fake;
-mod files;
+pub mod files;
 pub mod journal;
-pub mod lease;
+mod kubelet;
 pub mod machine;
 pub mod objects;
 mod pod_waiter;
 mod quorum;
 pub mod signals;
 mod swap;
-mod takeover;
 #[cfg(test)]
 mod tests;
 pub mod undo;
@@ -25,14 +24,16 @@ use futures::future::try_join_all;
 
 use self::journal::{Entry, Journal, Progress, State};
 use self::machine::Machine;
+use self::pod_waiter::PodWaiter;
+use self::swap::Failure;
 use crate::api::WriteMode;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::{Component, EtcdAccess, Step};
 use crate::report::{self, Task, count};
 
-/// kubeadm's `upgradeManifests`.
+/// The default of kubeadm's `timeouts.upgradeManifests`.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
-/// Above the kubelet's third back-off, which is as far as an outage of a minute takes a component.
+/// Longer than the kubelet's third restart back-off, which is the most that an API outage of a minute causes.
 const CONTROLLERS_TIMEOUT: Duration = Duration::from_secs(60);
 /// A wait of fewer seconds gets no line of its own.
 const NOTICEABLE: f64 = 1.0;
@@ -43,84 +44,72 @@ pub struct Engine<'a> {
     pub timeout: Duration,
 }
 
-/// Why a step failed, and the components that it left broken.
-struct Failure {
-    error: Error,
-    broken: Vec<Component>,
-}
-
-impl From<Error> for Failure {
-    fn from(error: Error) -> Self {
-        Self { error, broken: Vec::new() }
-    }
-}
-
 impl Engine<'_> {
-    /// Takes a journal, new or interrupted, to its end. `stop` is asked between steps.
+    /// Runs a new or interrupted journal to its end. `stop` is asked between steps.
     pub async fn run(&self, journal: &mut Journal, stop: &dyn Fn() -> bool) -> Result<()> {
-        let disk = self.machine.disk();
-        while let Some(entry) = journal.next_entry() {
-            let step = entry.step.clone();
+        let (disk, mut kind) = (self.machine.disk(), Kind::Failed);
+        while let Some(Entry { progress, step }) = journal.next_entry().cloned() {
             if stop() && !journal.is_undoing() {
                 journal.save(disk)?;
-                return Err(Error::failed(format!(
-                    "interrupted at a safe point; the next step is to {}",
-                    step.describe()
-                ))
-                .hint("run the same command to finish, or `kubewinch upgrade rollback` to go back"));
+                let cause = format!("interrupted at a safe point; the next step is to {}", step.describe());
+                return Err(Error::failed(cause)
+                    .hint("run the same command to finish, or `kubewinch upgrade rollback` to go back"));
             }
             journal.mark(Progress::Started);
-            // A full disk must not keep a broken component from being put back.
+            // An undo goes on even if the journal cannot be written, as on a full disk.
             journal.save(disk).or_else(|error| if journal.is_undoing() { Ok(()) } else { Err(error) })?;
             match self.attempt(&step, label(&step, journal), journal.is_undoing()).await {
-                Ok(()) => journal.mark(Progress::Done),
+                Ok(note) => {
+                    journal.mark(Progress::Done);
+                    if let Some((cause, note)) = journal.error.as_mut().zip(note) {
+                        *cause = format!("{cause}\n{note}");
+                    }
+                }
                 Err(Failure { error, .. }) if journal.is_undoing() => {
                     let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
-                    let error = Error::failed(format!("{earlier}going back failed: {error}"))
+                    let error = Error::failed(format!("{earlier}the undo failed: {error}"))
                         .hint("fix the cause, then run `kubewinch upgrade rollback`; docs/recovery.md has more");
                     return journal.close(disk, State::Failed, Some(error));
                 }
                 Err(Failure { error, broken }) => {
-                    let Some(inverse) = undo::of_failed(self.machine, &step, &broken).await else {
-                        let error = error.or_hint("fix the cause and run the same command; it goes on from here");
-                        return journal.close(disk, State::Failed, Some(error));
+                    // A guard that refuses a step on its first attempt has kept it from doing anything.
+                    let was_refused = error.kind == Kind::Refused && progress == Progress::Pending;
+                    let undo = match journal.kubelet_upgrade() {
+                        Some(entries) => undo::of_kubelet_upgrade(entries, was_refused),
+                        None => undo::of_failed(self.machine, &step, &broken).await.into_iter().collect(),
                     };
-                    journal.start_undo(vec![inverse], Some(error.cause));
+                    if undo.is_empty() {
+                        let error = error.or_hint("fix the cause and run the same command; it continues from here");
+                        return journal.close(disk, State::Failed, Some(error));
+                    }
+                    kind = if was_refused { Kind::Refused } else { Kind::Failed };
+                    journal.start_undo(undo, Some(error.cause));
                 }
             }
         }
-        if journal.undo.iter().flat_map(|entry| entry.step.swaps()).any(|pod| pod.component == Component::ApiServer) {
+        if journal.undone_swaps().any(|pod| pod.component == Component::ApiServer) {
             self.await_controllers().await;
         }
-        match (journal.error.take(), journal.undo.first()) {
-            (Some(cause), Some(undone)) => {
-                let names: Vec<_> = undone.step.swaps().iter().map(|pod| pod.component.name()).collect();
-                let besides = if journal.is_committed() {
-                    ", and the other new components stay"
-                } else {
-                    ", and its controllers may restart once after the outage"
-                };
-                let hint = format!(
-                    "this node is back on its old {}{besides}; fix the cause and run the same command",
-                    names.join(" and ")
-                );
-                journal.close(disk, State::Failed, Some(Error::failed(cause).hint(hint)))
+        match journal.error.take().filter(|_| journal.is_undoing()) {
+            Some(cause) => {
+                let error = Error::failed(cause).of_kind(kind).hint(hint_after_undo(journal));
+                journal.close(disk, State::Failed, Some(error))
             }
-            (_, Some(_)) => journal.close(disk, State::RolledBack, None),
-            (_, None) => journal.close(disk, State::Done, None),
+            None if journal.is_undoing() => journal.close(disk, State::RolledBack, None),
+            None => journal.close(disk, State::Done, None),
         }
     }
 
-    /// Carries out one step with no journal and no undoing.
+    /// Runs one step with no journal and no undo.
     pub async fn perform(&self, step: &Step) -> Result<()> {
-        self.attempt(step, Some(step.describe()), false).await.map_err(|failure| failure.error)
+        self.attempt(step, Some(step.describe()), false).await.map(drop).map_err(|failure| failure.error)
     }
 
-    /// The controller manager and the scheduler exit when a long outage of the API costs them their leases.
+    /// Waits for the controller manager and the scheduler, which exit if they lose their Leases in an API outage.
     async fn await_controllers(&self) {
         for component in [Component::ControllerManager, Component::Scheduler] {
             let task = Task::start(format!("wait for {component}"));
-            let waiter = pod_waiter::PodWaiter { machine: self.machine, task: &task, timeout: CONTROLLERS_TIMEOUT };
+            let waiter = PodWaiter { machine: self.machine, task: &task, timeout: CONTROLLERS_TIMEOUT };
             match waiter.verify(component).await {
                 Ok(()) if task.seconds() > NOTICEABLE => task.finish(true),
                 Ok(()) => {}
@@ -129,26 +118,27 @@ impl Engine<'_> {
         }
     }
 
-    /// A step with no label is mentioned only if it fails or takes long.
-    async fn attempt(&self, step: &Step, label: Option<String>, is_undo: bool) -> Result<(), Failure> {
-        let is_told = label.is_some() && step.is_change();
+    /// Runs one step under a progress line. A step with no label is printed only if it fails or takes long.
+    async fn attempt(&self, step: &Step, label: Option<String>, is_undo: bool) -> Result<Option<String>, Failure> {
+        let is_printed = label.is_some() && step.is_change();
         let task = Task::start(label.unwrap_or_else(|| step.describe()));
-        let outcome = self.carry_out(step, &task, is_undo).await;
-        if outcome.is_err() || is_told || task.seconds() > NOTICEABLE {
+        let outcome = self.execute(step, &task, is_undo).await;
+        if outcome.is_err() || is_printed || task.seconds() > NOTICEABLE {
             task.finish(outcome.is_ok());
         }
         outcome
     }
 
-    async fn carry_out(&self, step: &Step, task: &Task, is_undo: bool) -> Result<(), Failure> {
+    /// May return a note to add to the error that is being undone.
+    async fn execute(&self, step: &Step, task: &Task, is_undo: bool) -> Result<Option<String>, Failure> {
         let (machine, disk) = (self.machine, self.machine.disk());
-        let waiter = pod_waiter::PodWaiter { machine, task, timeout: self.timeout };
+        let waiter = PodWaiter { machine, task, timeout: self.timeout };
         // A single member has no quorum to protect, and one that the run has broken must still be put back.
         let needs_quorum = |etcd: &&EtcdAccess| !(is_undo && etcd.is_only_member());
         match step {
             Step::SwapPods { pods, etcd, drain_millis } => {
                 let etcd = etcd.as_ref().filter(needs_quorum);
-                return swap::run(&waiter, pods, etcd, Duration::from_millis(*drain_millis)).await;
+                swap::run(&waiter, pods, etcd, Duration::from_millis(*drain_millis)).await?;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
             Step::RenewCertificate { leaf, serial, valid_for_seconds } => {
@@ -161,12 +151,42 @@ impl Engine<'_> {
             Step::RestartKubelet => machine.restart_kubelet().await?,
             Step::PutObject { .. } => objects::put(&machine.api().await?, step, WriteMode::Store).await?,
             Step::Verify { components } => drop(try_join_all(components.iter().map(|one| waiter.verify(*one))).await?),
+            Step::BeginKubeletUpgrade { version, binaries, etcd } => {
+                if let Some(etcd) = etcd {
+                    quorum::ensure_etcd_quorum(machine, etcd).await?;
+                }
+                machine.back_up_binaries(binaries, version).await?;
+            }
+            Step::InstallBinaries { version, binaries } => machine.install_binaries(binaries, version).await?,
+            Step::RestoreBinaries { version } => return Ok(machine.restore_binaries(version).await?),
+            Step::StartKubelet { components, etcd, node, version } => {
+                if let Some(etcd) = etcd.as_ref().filter(needs_quorum) {
+                    quorum::ensure_etcd_quorum(machine, etcd).await?;
+                }
+                let since = jiff::Timestamp::now();
+                kubelet::restart(&waiter, components).await?;
+                if let Some(version) = version {
+                    kubelet::await_node(&waiter, node, version, since).await?;
+                }
+            }
         }
-        Ok(())
+        Ok(None)
     }
 }
 
-/// The last of a run's renewals speaks for them all.
+fn hint_after_undo(journal: &Journal) -> String {
+    let names: Vec<_> = journal.undone_swaps().map(|pod| pod.component.name()).collect();
+    let state = match names.join(" and ") {
+        _ if journal.kubelet_upgrade().is_some() => "the node runs its old kubelet, with its old configuration".into(),
+        names if journal.new_api_server_was_ready() => {
+            format!("this node is back on its old {names}, and the other new components stay")
+        }
+        names => format!("this node is back on its old {names}, and its controllers may restart once after the outage"),
+    };
+    format!("{state}; fix the cause and run the same command")
+}
+
+/// The progress line of a step. All certificate renewals of a run share one line, printed with the last of them.
 fn label(step: &Step, journal: &Journal) -> Option<String> {
     let is_renewal = |entry: &&Entry| entry.step.renews().is_some();
     match step {

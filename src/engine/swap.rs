@@ -13,8 +13,8 @@ use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
 use super::pod_waiter::{POLL, PodWaiter};
-use super::{Failure, quorum};
-use crate::error::Result;
+use super::quorum;
+use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::{comments, go_duration};
@@ -42,6 +42,18 @@ struct StoppingPod<'a> {
     /// Whether to leave the marker in the manifest. Set if the final manifest was already on disk and its container was
     /// not running, because the kubelet may have that pod in back-off.
     keep_marker: bool,
+}
+
+/// Why a step failed, and the components that it left broken.
+pub struct Failure {
+    pub error: Error,
+    pub broken: Vec<Component>,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, broken: Vec::new() }
+    }
 }
 
 pub async fn run(

@@ -1,6 +1,6 @@
-//! Working out how to go back.
+//! Plans the steps that undo a failed step or a whole run.
 
-use super::journal::{Journal, Progress};
+use super::journal::{Entry, Journal, Progress};
 use super::machine::Machine;
 use super::{files, quorum};
 use crate::error::{Error, Result};
@@ -8,22 +8,47 @@ use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, PodSwap, Step};
 use crate::report;
 
-/// The step that puts back what a failed one broke. The API server and its etcd go back together,
-/// since the new API server never became ready. After that, only a component that failed does.
+/// Returns the step that restores what a failed swap broke. The API server and etcd are restored together, since
+/// the new API server never became ready. Of the other components, only one that failed is restored.
 pub(super) async fn of_failed(machine: &dyn Machine, failed: &Step, broken: &[Component]) -> Option<Step> {
     let mut inverse = failed.inverse().filter(|_| !broken.is_empty())?;
     if let Step::SwapPods { pods, .. } = &mut inverse {
         pods.retain(|pod| pod.component <= Component::ApiServer || broken.contains(&pod.component));
     }
-    spare_etcd(machine, inverse).await
+    without_unsafe_etcd_rollback(machine, inverse).await
 }
 
-/// The steps that take a whole run back. The node's own come first, since they may bring the API back.
+/// Returns the steps that restore the kubelet's files, binaries and Node annotation after a failed upgrade.
+/// `was_refused` says that a guard stopped the failed step before it did anything.
+pub(super) fn of_kubelet_upgrade(entries: &[Entry], was_refused: bool) -> Vec<Step> {
+    let (mut steps, mut needs_restart) = (Vec::new(), false);
+    for Entry { progress, step } in entries.iter().rev().filter(|entry| entry.progress != Progress::Pending) {
+        match step {
+            Step::StartKubelet { .. } => needs_restart = !was_refused,
+            Step::InstallBinaries { version, binaries } => {
+                // A package's own scripts may have restarted the kubelet.
+                needs_restart |= binaries.iter().any(|binary| binary.package.is_some());
+                steps.push(Step::RestoreBinaries { version: version.clone() });
+            }
+            // A write is atomic, so one that failed has changed nothing.
+            _ => steps.extend(step.inverse().filter(|_| *progress == Progress::Done)),
+        }
+    }
+    if let Some(Step::StartKubelet { components, etcd, node, .. }) = entries.last().map(|entry| entry.step.clone())
+        && needs_restart
+    {
+        steps.push(Step::StartKubelet { components, etcd, node, version: None });
+    }
+    steps.sort_by_key(|step| matches!(step, Step::PutObject { .. }));
+    steps
+}
+
+/// Returns the steps that undo a whole run. API objects come last, since the API may be down until then.
 pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step>> {
     let mut steps = Vec::new();
     for entry in journal.steps.iter().rev().filter(|entry| entry.progress != Progress::Pending) {
         if let Some(inverse) = entry.step.inverse() {
-            steps.extend(spare_etcd(machine, inverse).await);
+            steps.extend(without_unsafe_etcd_rollback(machine, inverse).await);
         }
     }
     if let Some(path) = files::first_changed_by_others(machine.disk(), steps.iter()) {
@@ -40,10 +65,11 @@ pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step
     Ok(steps)
 }
 
-async fn spare_etcd(machine: &dyn Machine, mut step: Step) -> Option<Step> {
+/// Removes etcd from an undo step if rolling it back is unsafe. Once all members run the new minor, it is.
+async fn without_unsafe_etcd_rollback(machine: &dyn Machine, mut step: Step) -> Option<Step> {
     if let Step::SwapPods { pods, etcd: Some(etcd), .. } = &mut step
         && let Some(pod) = pods.iter().find(|pod| pod.component == Component::Etcd)
-        && let Some(reason) = reason_to_stay(machine, etcd, pod).await
+        && let Some(reason) = reason_to_keep_new_etcd(machine, etcd, pod).await
     {
         report::warn(format!("the new etcd stays, because {reason}"));
         pods.retain(|pod| pod.component != Component::Etcd && pod.before != pod.after);
@@ -51,7 +77,7 @@ async fn spare_etcd(machine: &dyn Machine, mut step: Step) -> Option<Step> {
     (!matches!(&step, Step::SwapPods { pods, .. } if pods.is_empty())).then_some(step)
 }
 
-async fn reason_to_stay(machine: &dyn Machine, etcd: &EtcdAccess, back: &PodSwap) -> Option<&'static str> {
+async fn reason_to_keep_new_etcd(machine: &dyn Machine, etcd: &EtcdAccess, back: &PodSwap) -> Option<&'static str> {
     let on_disk = machine.disk().require(Component::Etcd.manifest()).unwrap_or_default();
     if files::same_manifest(Component::Etcd, &on_disk, &back.after) {
         return None;
@@ -59,10 +85,11 @@ async fn reason_to_stay(machine: &dyn Machine, etcd: &EtcdAccess, back: &PodSwap
     let tagged = || Manifest::parse(Component::Etcd, &back.after).ok()?.version();
     let old = etcd.version.clone().or_else(tagged)?.series();
     let members = machine.etcd_members(etcd).await.unwrap_or_default();
-    let all_moved_on =
+    let all_run_newer_minor =
         members.iter().all(|member| member.status.as_ref().is_ok_and(|status| status.version.series() > old));
-    let has_risen = machine.etcd_cluster_version(etcd).await.is_some_and(|version| version.series() > old);
-    if has_risen || (all_moved_on && !members.is_empty()) {
+    let cluster_version_is_newer =
+        machine.etcd_cluster_version(etcd).await.is_some_and(|version| version.series() > old);
+    if cluster_version_is_newer || (all_run_newer_minor && !members.is_empty()) {
         return Some("the old one could no longer read its data");
     }
     let is_serving = members.iter().any(|member| etcd.is_local(member) && member.status.is_ok());

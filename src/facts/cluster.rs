@@ -5,22 +5,27 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use kube::core::Selector;
 use serde_json::{Value, json};
 
 use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, NodeSummary, known, usage};
-use crate::api::Api;
-use crate::error::Result;
+use crate::api::{Api, typed};
+use crate::error::{Context, Result};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
-use crate::model::{Component, ObjectRef, selector};
+use crate::model::{Component, ObjectRef};
 
+pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 /// A workstation often cannot reach single API servers, and must not wait long to find that out.
 const DIRECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
-/// Those of the objects that exist, without what changes by itself.
+/// Reads those of the objects that exist, and drops their status and the metadata that the server sets.
 pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> Result<BTreeMap<String, Value>> {
     let found = try_join_all(wanted.into_iter().map(async |object| api.get(&object).await)).await?;
     let settled = found.into_iter().flatten().map(|mut object| {
@@ -33,117 +38,39 @@ pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> 
     Ok(settled.collect())
 }
 
-/// `horizon` is the newest minor whose removals matter.
-pub async fn read(api: &Api, horizon: u64) -> Result<Cluster> {
+/// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`.
+pub async fn read(api: &Api, last_minor: u64) -> Result<Cluster> {
     let version = api.version().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
         let addresses = api_addresses(pods.as_deref().unwrap_or_default());
         let (servers, uses) =
-            tokio::join!(api_servers(api, &addresses), usage::read(api, &addresses, version.minor() + 1..=horizon));
+            tokio::join!(api_servers(api, &addresses), usage::read(api, &addresses, version.minor() + 1..=last_minor));
         (pods, servers, uses)
     };
     let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, admission, budgets) =
         tokio::join!(control_plane, nodes(api), admission_hooks(api), blocked_budgets(api));
-    let nodes = nodes.map(|nodes| nodes.iter().map(ListedNode::summary).collect());
     let (nodes, pods, admission, blocked_budgets) = (known(nodes), known(pods), known(admission), known(budgets));
     Ok(Cluster { version, nodes, pods, api_servers, api_uses, api_uses_unread, admission, blocked_budgets })
 }
 
-/// The few fields of a Node that matter here: a whole one can be tens of kilobytes.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct ListedNode {
-    pub metadata: Metadata,
-    pub spec: NodeSpec,
-    pub status: NodeStatus,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Metadata {
-    pub name: String,
-    pub labels: NodeLabels,
-    pub annotations: NodeMarks,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct NodeLabels {
-    #[serde(rename = "node-role.kubernetes.io/control-plane")]
-    pub control_plane: Option<String>,
-    #[serde(rename = "topology.kubernetes.io/zone")]
-    pub zone: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct NodeMarks {
-    #[serde(rename = "kubewinch.io/cordoned")]
-    pub cordoned_by_us: Option<String>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct NodeSpec {
-    pub unschedulable: bool,
-    pub taints: Vec<Taint>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Taint {
-    pub key: String,
-    pub effect: String,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct NodeStatus {
-    pub node_info: NodeInfo,
-    pub conditions: Vec<Typed>,
-    pub addresses: Vec<Typed>,
-}
-
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub struct NodeInfo {
-    pub kubelet_version: String,
-    pub operating_system: String,
-}
-
-/// A condition or an address.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct Typed {
-    #[serde(rename = "type")]
-    pub kind: String,
-    #[serde(alias = "status", alias = "address")]
-    pub value: String,
-}
-
-impl Typed {
-    pub fn says_ready(&self) -> bool {
-        self.kind == "Ready" && self.value == "True"
+pub fn summarise(node: &Node) -> NodeSummary {
+    let status = node.status.as_ref();
+    let conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
+    let info = status.and_then(|status| status.node_info.as_ref());
+    NodeSummary {
+        name: node.name_any(),
+        kubelet: info.map(|info| info.kubelet_version.clone()).unwrap_or_default(),
+        ready: conditions.into_iter().any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        control_plane: node.labels().contains_key(CONTROL_PLANE_LABEL),
     }
 }
 
-impl ListedNode {
-    pub fn summary(&self) -> NodeSummary {
-        NodeSummary {
-            name: self.metadata.name.clone(),
-            kubelet: self.status.node_info.kubelet_version.clone(),
-            ready: self.status.conditions.iter().any(Typed::says_ready),
-            control_plane: self.metadata.labels.control_plane.is_some(),
-        }
-    }
+pub async fn nodes(api: &Api) -> Result<Vec<NodeSummary>> {
+    typed::list(&api.all(), ListParams::default(), |node| Some(summarise(&node))).await
 }
 
-async fn nodes(api: &Api) -> Result<Vec<ListedNode>> {
-    api.list("/api/v1/nodes", &[]).await
-}
-
-async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
+pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
     let pods: Vec<Value> =
         api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
     let convert = |pod: Value| {
@@ -197,7 +124,7 @@ async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
     Ok(found)
 }
 
-/// Kubernetes 1.29 does not serve these.
+/// Lists the admission policies that deny requests. Kubernetes 1.29 does not serve this API.
 async fn denying_policies(api: &Api) -> Result<Vec<AdmissionHook>> {
     let mut found = Vec::new();
     for binding in api.list::<Value>(&format!("{ADMISSION}/validatingadmissionpolicybindings"), &[]).await? {
@@ -234,29 +161,32 @@ async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
     Ok(service.is_some_and(|service| service["spec"]["type"] == "ExternalName"))
 }
 
-pub async fn budgets(api: &Api) -> Result<Vec<Value>> {
-    api.list("/apis/policy/v1/poddisruptionbudgets", &[]).await
+pub async fn disruption_budgets(api: &Api) -> Result<Vec<PodDisruptionBudget>> {
+    typed::list(&api.all(), ListParams::default(), Some).await
 }
 
-/// The pods that a workload or a budget selects.
-pub async fn pods_of<T: DeserializeOwned>(api: &Api, owner: &Value) -> Result<Vec<T>> {
-    let collection = format!("/api/v1/namespaces/{}/pods", owner.text("/metadata/namespace"));
-    api.list(&collection, &[("labelSelector", &selector::query(&owner["spec"]["selector"]))]).await
+/// Lists the pods that a workload or a PodDisruptionBudget selects.
+pub async fn selected_pods(api: &Api, namespace: &str, selector: &LabelSelector) -> Result<Vec<Pod>> {
+    let selector = Selector::try_from(selector.clone()).context("a label selector")?;
+    typed::list(&api.namespaced(namespace), ListParams::default().labels_from(&selector), Some).await
 }
 
 async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
     const MOST_LOOKUPS: usize = 20;
-    let mut budgets = budgets(api).await?;
+    let mut budgets = disruption_budgets(api).await?;
     budgets.retain(|budget| {
-        budget["status"]["disruptionsAllowed"] == 0 && budget["status"]["expectedPods"].as_u64() > Some(0)
+        budget.status.as_ref().is_some_and(|status| status.disruptions_allowed == 0 && status.expected_pods > 0)
     });
-    let describe = async |(index, budget): (usize, &Value)| {
-        let namespace = budget.text("/metadata/namespace");
-        let pods: Vec<Value> =
-            if index < MOST_LOOKUPS { pods_of(api, budget).await.unwrap_or_default() } else { Vec::new() };
-        let pods =
-            pods.iter().map(|pod| (pod.text("/metadata/name").to_owned(), pod.text("/spec/nodeName").to_owned()));
-        Budget { name: format!("{namespace}/{}", budget.text("/metadata/name")), pods: pods.collect() }
+    let describe = async |(index, budget): (usize, &PodDisruptionBudget)| {
+        let namespace = budget.namespace().unwrap_or_default();
+        let pods = match budget.spec.as_ref().and_then(|spec| spec.selector.as_ref()) {
+            Some(selector) if index < MOST_LOOKUPS => {
+                selected_pods(api, &namespace, selector).await.unwrap_or_default()
+            }
+            _ => Vec::new(),
+        };
+        let place = |pod: Pod| (pod.name_any(), pod.spec.and_then(|spec| spec.node_name).unwrap_or_default());
+        Budget { name: format!("{namespace}/{}", budget.name_any()), pods: pods.into_iter().map(place).collect() }
     };
     Ok(join_all(budgets.iter().enumerate().map(describe)).await)
 }

@@ -1,12 +1,12 @@
 //! Determines this host's Node name. The kubelet's credential decides, and other sources must agree with it.
 
-use std::path::Path;
 use std::time::Duration;
 
 use serde_json::Value;
 
 use super::Node;
 use crate::api::Api;
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::error::{Error, Result};
 use crate::host::system;
 use crate::kubeadm::shape::flag_values;
@@ -100,7 +100,7 @@ fn format_sources(sources: &[NameSource]) -> String {
 
 /// Asks the API server which user the kubelet's credential authenticates as, and takes the Node name from that.
 async fn name_from_api_user() -> Option<NameSource> {
-    let api = Api::connect(Path::new(paths::KUBELET_CONF)).await.ok()?.with_retry_timeout(Duration::ZERO);
+    let api = Api::connect(&KubeconfigRef::at(paths::KUBELET_CONF)).await.ok()?.with_retry_timeout(Duration::ZERO);
     let user = tokio::time::timeout(Duration::from_secs(2), api.user_name()).await.ok()?.ok()?;
     Some(NameSource::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
 }

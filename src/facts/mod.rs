@@ -208,7 +208,7 @@ impl Node {
 
     /// Removes etcd's manifest and certificates from these facts. kubewinch does not manage an external etcd, even one
     /// that runs on this node as a static pod.
-    pub fn disown_etcd(&mut self) {
+    pub fn ignore_local_etcd(&mut self) {
         self.files.remove(&Component::Etcd.manifest());
         self.certificates.leaves.retain(|state| !state.leaf.authority.ends_with("etcd/ca.crt"));
     }

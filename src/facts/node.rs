@@ -7,7 +7,7 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::{Etcd, HealthProblem, Kubelet, Node, System, identity, known, probe};
-use crate::api::kubeconfig::Document;
+use crate::api::kubeconfig::{Document, KubeconfigRef};
 use crate::error::Result;
 use crate::host::cri::Runtime;
 use crate::host::{Disk, etcd, system};
@@ -16,7 +16,7 @@ use crate::kubeadm::render::CA_FOLDERS;
 use crate::model::{Component, EtcdAccess, Sandbox, TlsFiles, paths};
 use crate::pki;
 
-/// What can be read with no API and no runtime.
+/// Reads the facts that need neither the API nor the container runtime.
 pub async fn read(disk: &Disk) -> Result<Node> {
     let unit = system::kubelet_unit().await;
     let mut node = Node { control_plane: disk.exists(Component::ApiServer.manifest()), ..Node::default() };
@@ -35,15 +35,15 @@ pub async fn read(disk: &Disk) -> Result<Node> {
     }
     let folder = certificates_folder(&node);
     let kubeconfig = Path::new(paths::KUBELET_CONF);
-    let program = system::kubelet_program(&unit.settings);
+    let binary = system::kubelet_binary(&unit.settings);
     node.kubelet = Kubelet {
         running: unit.running,
         unit_settings: unit.settings.clone(),
         environment_files: unit.environment_files,
-        // Starting a kubelet takes as long as all the rest of a plan, and is needless if that file is the one that runs.
+        // Skips `kubelet --version` if that file is the running one, since it takes as long as the rest of a plan.
         installed: match unit.executable {
-            Some(file) if file == Path::new(program) => None,
-            _ => system::installed_kubelet(program).await.and_then(|version| version.parse().ok()),
+            Some(file) if file == Path::new(binary) => None,
+            _ => system::installed_kubelet(binary).await.and_then(|version| version.parse().ok()),
         },
         reported: None,
         server: Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned(),
@@ -66,7 +66,7 @@ fn certificates_folder(node: &Node) -> PathBuf {
 
 /// What to look at beyond the usual.
 pub struct ExamineOptions<'a> {
-    pub kubeconfig: &'a Path,
+    pub kubeconfig: &'a KubeconfigRef,
     pub backup_folder: &'a Path,
     pub paths: Vec<PathBuf>,
 }
@@ -113,7 +113,11 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
     }
 }
 
-async fn health_problems(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> BTreeMap<Component, HealthProblem> {
+async fn health_problems(
+    node: &Node,
+    runtime: &Runtime,
+    kubeconfig: &KubeconfigRef,
+) -> BTreeMap<Component, HealthProblem> {
     let examine = async |manifest: Manifest| {
         let sandboxes = runtime.sandboxes(manifest.component, &node.name).await.ok()?;
         let problem = match sandboxes.iter().rev().find_map(Sandbox::running) {
@@ -129,7 +133,7 @@ async fn health_problems(node: &Node, runtime: &Runtime, kubeconfig: &Path) -> B
     join_all(manifests.map(examine)).await.into_iter().flatten().collect()
 }
 
-pub async fn etcd_of(node: &Node) -> Option<Etcd> {
+async fn etcd_of(node: &Node) -> Option<Etcd> {
     let Ok(manifest) = node.manifest(Component::Etcd) else {
         return Some(external_etcd(&node.manifest(Component::ApiServer).ok()?).await);
     };
@@ -137,7 +141,7 @@ pub async fn etcd_of(node: &Node) -> Option<Etcd> {
     let mut access = EtcdAccess { name, url, tls: probe::etcd_client(&manifest), peers: Vec::new(), version: None };
     let timed_read = async {
         let began = Instant::now();
-        probe::health(&manifest, Path::new("")).await.map_or(0, |()| began.elapsed().as_millis() as u64)
+        probe::health(&manifest, &KubeconfigRef::default()).await.map_or(0, |()| began.elapsed().as_millis() as u64)
     };
     let (members, read_millis) = tokio::join!(etcd::members(&access), timed_read);
     for member in members.iter().flatten() {
@@ -150,10 +154,14 @@ pub async fn etcd_of(node: &Node) -> Option<Etcd> {
     Some(Etcd { local: Some(access), members: known(members), read_millis })
 }
 
-/// It is reached as the API server reaches it.
+/// Asks an external etcd's members, with the API server's URLs and client certificate.
 async fn external_etcd(api_server: &Manifest) -> Etcd {
     let file = |flag| api_server.flag(flag).and_then(|file| api_server.host_path(&file)).unwrap_or_default();
     let tls = TlsFiles { ca: file("etcd-cafile"), certificate: file("etcd-certfile"), key: file("etcd-keyfile") };
     let urls = api_server.flag("etcd-servers").unwrap_or_default();
-    Etcd { local: None, members: Ok(join_all(urls.split(',').map(|url| etcd::ask(url, &tls))).await), read_millis: 0 }
+    Etcd {
+        local: None,
+        members: Ok(join_all(urls.split(',').map(|url| etcd::member_at(url, &tls))).await),
+        read_millis: 0,
+    }
 }

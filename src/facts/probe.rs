@@ -1,4 +1,4 @@
-//! Asking the components on this node how they are, without the load balancer or a mirror pod.
+//! Health checks that go straight to this node's components, and not through the load balancer or a mirror pod.
 
 use std::net::SocketAddr;
 use std::path::Path;
@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::Api;
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::api::web::{self, Trust};
 use crate::error::{Error, Result};
 use crate::host::etcd::Etcd;
@@ -22,7 +23,7 @@ pub fn manifest(disk: &Disk, component: Component) -> Result<Manifest> {
     Manifest::parse(component, &disk.require(component.manifest())?)
 }
 
-/// kubeadm's health-check client lies beside etcd's authority.
+/// Returns kubeadm's health-check client certificate, which is in the same directory as etcd's CA.
 pub fn etcd_client(etcd: &Manifest) -> TlsFiles {
     let ca = etcd.flag("trusted-ca-file").and_then(|file| etcd.host_path(&file));
     let ca = ca.unwrap_or_else(|| Path::new(paths::PKI).join("etcd/ca.crt"));
@@ -33,7 +34,7 @@ pub fn etcd_client(etcd: &Manifest) -> TlsFiles {
     }
 }
 
-pub async fn health(manifest: &Manifest, kubeconfig: &Path) -> Result<()> {
+pub async fn health(manifest: &Manifest, kubeconfig: &KubeconfigRef) -> Result<()> {
     if let Some(url) = manifest.etcd_url().filter(|_| manifest.component == Component::Etcd) {
         return Etcd::at(&url, &etcd_client(manifest))?.read_through_quorum().await;
     }
@@ -69,9 +70,9 @@ pub async fn await_kubelet(disk: &Disk) -> Result<()> {
         if answer.is_ok() || (address.port() == 0 && system::is_active("kubelet").await) {
             return Ok(());
         }
-        // systemd would go on restarting it, and it would fail in the same way.
+        // One crash is final, because systemd would restart the kubelet only for it to fail in the same way.
         if began.elapsed() > KUBELET_START || system::kubelet_restarts().await >= 1 {
-            let last = system::kubelet_complaints().await;
+            let last = system::kubelet_errors().await;
             return Err(Error::failed(format!("the kubelet did not come up. Its journal says:\n{last}"))
                 .hint("see `journalctl -u kubelet`"));
         }

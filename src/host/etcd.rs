@@ -127,7 +127,7 @@ impl Etcd {
                 let status = Err("it was added to the cluster but has never started".into());
                 return EtcdMember { name: url.clone(), url, learner: member.learner, status };
             };
-            EtcdMember { name: member.name, learner: member.learner, ..ask(url, tls).await }
+            EtcdMember { name: member.name, learner: member.learner, ..member_at(url, tls).await }
         }))
         .await;
         members.sort_by(|a, b| a.name.cmp(&b.name));
@@ -171,7 +171,7 @@ pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
 }
 
 /// Fetches the status of the member at this URL. The URL is also used as the member's name.
-pub async fn ask(url: &str, tls: &TlsFiles) -> EtcdMember {
+pub async fn member_at(url: &str, tls: &TlsFiles) -> EtcdMember {
     let status = async { Etcd::at(url, tls)?.status().await }.await.map_err(|error| error.cause);
     EtcdMember { name: url.to_owned(), url: url.to_owned(), learner: false, status }
 }

@@ -1,10 +1,12 @@
 //! The node itself: its files, systemd, the container runtime and etcd.
 
+pub mod binaries;
 pub mod cri;
 mod disk;
 pub mod etcd;
 mod grpc;
 mod lock;
+pub mod packages;
 pub mod system;
 
 pub use disk::{Disk, Draft, each_chunk, sha256};

@@ -18,24 +18,24 @@ pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result
     output_of(command, &format!("{program} {}", arguments.join(" ")), timeout).await
 }
 
-/// What a command prints, or its last words if it fails.
+/// Runs a command and returns its stdout. If it fails, the error holds its last lines of output.
 pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> Result<String> {
-    // A group of its own, so that Ctrl-C at the terminal does not cut it short.
+    // It gets its own process group, so that Ctrl-C at the terminal does not reach it.
     command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
     let late = |_| Error::failed(format!("{name} did not end in {} s", timeout.as_secs()));
     let output = tokio::time::timeout(timeout, command.output()).await.map_err(late)?.context(name)?;
-    let [printed, complained] =
+    let [printed, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
     if output.status.success() {
         return Ok(printed);
     }
-    let lines: Vec<_> = if complained.is_empty() { &printed } else { &complained }.lines().collect();
+    let lines: Vec<_> = if stderr.is_empty() { &printed } else { &stderr }.lines().collect();
     Err(Error::failed(
         format!("{name} failed ({}) {}", output.status, lines[lines.len().saturating_sub(5)..].join(" ")).trim(),
     ))
 }
 
-/// Running, starting or stopping.
+/// Whether a unit is running, starting or stopping.
 pub async fn is_busy(unit: &str) -> bool {
     let state = run("systemctl", &["show", "--property=ActiveState", unit], QUERY_TIMEOUT).await;
     !matches!(state.as_deref(), Ok("ActiveState=inactive" | "ActiveState=failed"))
@@ -46,10 +46,10 @@ pub async fn is_active(unit: &str) -> bool {
 }
 
 pub async fn restart_kubelet() -> Result<()> {
-    // This lifts systemd's limit on starts, and zeroes its count of them.
+    // Resets systemd's start rate limit and its restart counter.
     let _ = run("systemctl", &["reset-failed", "kubelet"], QUERY_TIMEOUT).await;
     let Err(error) = run("systemctl", &["restart", "kubelet"], RESTART_TIMEOUT).await else { return Ok(()) };
-    Err(Error::failed(format!("{error}\nIts journal says:\n{}", kubelet_complaints().await))
+    Err(Error::failed(format!("{error}\nIts journal says:\n{}", kubelet_errors().await))
         .hint("see `journalctl -u kubelet`"))
 }
 
@@ -68,14 +68,14 @@ pub async fn kubelet_log() -> String {
 }
 
 /// The kubelet's last errors, or else its last lines.
-pub async fn kubelet_complaints() -> String {
-    complaints(&kubelet_log().await)
+pub async fn kubelet_errors() -> String {
+    last_errors(&kubelet_log().await)
 }
 
-fn complaints(log: &str) -> String {
+fn last_errors(log: &str) -> String {
     let all: Vec<_> = log.lines().collect();
     let is_start = |line: &&str| line.starts_with("Starting kubelet") || line.starts_with("Started kubelet");
-    // A start that has only just happened has said nothing yet.
+    // Uses the newest start that has logged anything, since the very last one may not have yet.
     let this_start = all.rsplit(is_start).find(|lines| !lines.is_empty()).unwrap_or_default();
     let is_error = |line: &&&str| line.starts_with(['E', 'F']) && !line.starts_with("Flag");
     let errors: Vec<_> = this_start.iter().filter(is_error).copied().collect();
@@ -95,8 +95,8 @@ pub struct KubeletUnit {
     pub environment_files: Vec<PathBuf>,
 }
 
-/// The program in a unit's settings.
-pub fn kubelet_program(settings: &str) -> &str {
+/// Returns the path of the kubelet binary that a unit's settings name.
+pub fn kubelet_binary(settings: &str) -> &str {
     let words: Vec<_> = settings.split_whitespace().collect();
     // A flag's value can end the same way, as in `--root-dir /data/kubelet`.
     words.into_iter().find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).unwrap_or("kubelet")
@@ -169,9 +169,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn complaints_are_those_of_the_last_start_that_spoke() {
+    fn errors_are_those_of_the_last_start_that_logged() {
         let log =
             "E1225 old noise\nStarting kubelet.service...\nI1225 hello\nE1225 unknown flag\nStarted kubelet.service.";
-        assert_eq!(complaints(log), "  E1225 unknown flag");
+        assert_eq!(last_errors(log), "  E1225 unknown flag");
     }
 }

@@ -104,7 +104,7 @@ fn server_defaults(workload: &Value) -> [(&'static str, &'static str, Value); 4]
 
 /// Returns the part of a workload that a user would write, without server defaults or metadata other than name,
 /// namespace and labels. The workload's annotations are dropped because its controller sets most of them.
-pub fn authored(workload: &Value) -> Value {
+pub fn authored_fields(workload: &Value) -> Value {
     let mut authored = workload.clone();
     authored.mapping(&["metadata"]).retain(|key, _| matches!(key.as_str(), "name" | "namespace" | "labels"));
     for (parent, key, default) in server_defaults(workload) {
@@ -116,7 +116,7 @@ pub fn authored(workload: &Value) -> Value {
 }
 
 /// The inverse of [`authored`]: adds the live workload's metadata and server defaults to a new authored part.
-pub fn reauthored(live: &Value, authored: &Value) -> Value {
+pub fn with_authored_fields(live: &Value, authored: &Value) -> Value {
     let mut workload = authored.clone();
     for (parent, key, default) in server_defaults(authored) {
         if live.pointer(&format!("{parent}/{key}")) == Some(&default) {

@@ -240,7 +240,7 @@ impl ClusterConfig {
     ///
     /// Its rendering is the merge base for a manifest that has no record. If the manifest and the real configuration
     /// both differ from that base in one field, with different values, they conflict.
-    pub fn bare(&self) -> Self {
+    pub fn without_customisations(&self) -> Self {
         Self {
             cluster_name: "kubernetes".into(),
             certificates_dir: self.certificates_dir.clone(),

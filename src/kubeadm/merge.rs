@@ -5,7 +5,8 @@ use serde_json::Value;
 use super::meaning::{Place, same_at};
 use super::shape::{Parts, Shape};
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Policy {
     /// Report a conflict, so that the run stops.
     #[default]

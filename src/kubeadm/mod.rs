@@ -37,6 +37,15 @@ pub fn hex(bytes: &[u8]) -> String {
     })
 }
 
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, bytes.as_ref()).as_ref())
+}
+
+/// The first 64 bits of a SHA-256, which is enough to notice an edit.
+pub fn short_digest(bytes: impl AsRef<[u8]>) -> String {
+    sha256_hex(bytes)[..16].to_owned()
+}
+
 /// Sets one key of a component's ConfigMap. kubeadm marks an unedited one with a hash of its
 /// values; that mark is carried along if it was valid, and dropped if it was not.
 pub fn with_component_config(config_map: &Value, key: &str, text: String) -> Value {
@@ -44,7 +53,7 @@ pub fn with_component_config(config_map: &Value, key: &str, text: String) -> Val
         let mut entries: Vec<_> = config_map["data"].as_object().into_iter().flatten().collect();
         entries.sort_by_key(|(key, _)| *key);
         let values: String = entries.iter().map(|(_, value)| value.text("")).collect();
-        format!("sha256:{}", hex(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, values.as_bytes()).as_ref()))
+        format!("sha256:{}", sha256_hex(values))
     };
     let mut updated = config_map.clone();
     updated.mapping(&["data"]).insert(key.into(), text.into());

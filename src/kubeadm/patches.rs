@@ -79,10 +79,6 @@ impl Patches {
         self.patches.is_empty()
     }
 
-    pub fn came_from(&self, file: &str) -> bool {
-        self.patches.iter().any(|patch| patch.file == file)
-    }
-
     pub fn touch(&self, target: &str) -> bool {
         self.patches.iter().any(|patch| patch.target == target)
     }

@@ -109,7 +109,7 @@ pub fn all() -> Vec<Value> {
 }
 
 /// Returns the live object plus the rules and subjects of `wanted` that it lacks. What an operator added is kept.
-pub fn completed(live: &Value, wanted: &Value) -> Value {
+pub fn with_missing_grants(live: &Value, wanted: &Value) -> Value {
     let mut object = live.clone();
     for list in ["rules", "subjects"] {
         let present = live[list].items("");
@@ -141,10 +141,13 @@ mod tests {
         let [role, binding] = <[Value; 2]>::try_from(kubelet_config()).unwrap();
         let mut wider = role.clone();
         wider["rules"][0]["verbs"] = json!(["get", "watch"]);
-        assert_eq!(completed(&wider, &role), wider);
+        assert_eq!(with_missing_grants(&wider, &role), wider);
 
         let mut edited = binding.clone();
         edited["subjects"] = json!([group("auditors"), group(NODES)]);
-        assert_eq!(completed(&edited, &binding)["subjects"], json!([group("auditors"), group(NODES), group(TOKENS)]));
+        assert_eq!(
+            with_missing_grants(&edited, &binding)["subjects"],
+            json!([group("auditors"), group(NODES), group(TOKENS)])
+        );
     }
 }

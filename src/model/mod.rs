@@ -1,5 +1,6 @@
 //! Plain data that every other module shares.
 
+mod binary;
 mod component;
 mod image;
 pub mod json;
@@ -10,11 +11,12 @@ pub mod selector;
 mod step;
 mod version;
 
+pub use binary::{BINARIES, Binary, Package, PackageManager};
 pub use component::Component;
 pub use image::Image;
 pub use object::ObjectRef;
 pub use observed::{Container, ContainerState, EtcdMember, EtcdStatus, Sandbox, TlsFiles};
-pub use step::{EtcdAccess, Leaf, LeafFormat, PodSwap, Step};
+pub use step::{EtcdAccess, Leaf, LeafFormat, NodeAccess, PodSwap, Step};
 pub use version::Version;
 
 /// An annotation that makes the kubelet see a new pod and means nothing else; see `engine::swap`.

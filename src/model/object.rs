@@ -31,10 +31,6 @@ impl ObjectRef {
         Self::system("v1", "ConfigMap", name)
     }
 
-    pub fn lease(name: &str) -> Self {
-        Self::system("coordination.k8s.io/v1", "Lease", name)
-    }
-
     pub fn node(name: &str) -> Self {
         Self::new("v1", "Node", "", name)
     }

@@ -11,6 +11,15 @@ pub const KUBELET_FLAGS: &str = "/var/lib/kubelet/kubeadm-flags.env";
 
 pub const STATE: &str = "/var/lib/kubewinch";
 pub const JOURNAL: &str = "/var/lib/kubewinch/journal.json";
+/// The journals of earlier runs.
+pub const JOURNALS: &str = "/var/lib/kubewinch/journals";
 pub const RECORDS: &str = "/var/lib/kubewinch/records";
 pub const BACKUPS: &str = "/var/lib/kubewinch/backups";
 pub const LOCK: &str = "/run/kubewinch.lock";
+
+/// What a roll keeps on a node until it has finished: its agent, uploads, and the old binaries.
+pub const ROLL: &str = "/var/lib/kubewinch/roll";
+/// Uploaded release binaries, named by their checksums.
+pub const UPLOADS: &str = "/var/lib/kubewinch/roll/files";
+/// Each dry run puts its agent in a directory whose name starts with this, away from a running roll's files.
+pub const PREVIEW_PREFIX: &str = "/var/lib/kubewinch/preview-";

@@ -1,11 +1,11 @@
-//! Steps: what a run intends to do. They are stored in the journal, so their form is a promise.
+//! Steps: what a run intends to do. They are stored in the journal, so their fields are stable.
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Component, EtcdMember, ObjectRef, TlsFiles, Version};
+use super::{Binary, Component, EtcdMember, ObjectRef, TlsFiles, Version};
 
 /// One change. Carrying it out twice equals carrying it out once. No step holds a private key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -16,7 +16,7 @@ pub enum Step {
         directory: PathBuf,
         keep: usize,
     },
-    /// Signs the leaf's key again, unless its serial is no longer the one that was planned for.
+    /// Renews a certificate. If its serial has changed since planning, it is already renewed and is left alone.
     RenewCertificate {
         leaf: Leaf,
         serial: String,
@@ -60,6 +60,41 @@ pub enum Step {
     Verify {
         components: Vec<Component>,
     },
+    /// Checks etcd's quorum and backs up the binaries. If any step from here to `StartKubelet` fails, all of
+    /// them are undone.
+    BeginKubeletUpgrade {
+        version: Version,
+        binaries: Vec<Binary>,
+        etcd: Option<EtcdAccess>,
+    },
+    /// Replaces the binaries with the staged files or packages of this version.
+    InstallBinaries {
+        version: Version,
+        binaries: Vec<Binary>,
+    },
+    /// Restores the binaries that were backed up before the failed upgrade to this version.
+    RestoreBinaries {
+        version: Version,
+    },
+    /// Restarts the kubelet on its new binary and configuration, and waits for these static pods.
+    StartKubelet {
+        components: Vec<Component>,
+        etcd: Option<EtcdAccess>,
+        node: String,
+        /// If set, the step also waits until the Node is Ready and reports this version.
+        version: Option<Version>,
+    },
+}
+
+/// How the engine reaches a node's container runtime and the API, without asking the API first.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeAccess {
+    pub name: String,
+    pub cri_socket: String,
+    pub kubeconfig: PathBuf,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub context: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,7 +119,7 @@ pub struct EtcdAccess {
     pub version: Option<Version>,
 }
 
-/// A certificate that kubeadm issued, and the authority that signs it.
+/// A certificate that kubeadm issued, and the CA that signs it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Leaf {
@@ -92,7 +127,7 @@ pub struct Leaf {
     pub name: String,
     pub path: PathBuf,
     pub format: LeafFormat,
-    /// The authority's certificate. Its key is the `.key` file beside it.
+    /// The CA's certificate. Its key is the `.key` file beside it.
     pub authority: PathBuf,
 }
 
@@ -104,8 +139,8 @@ pub enum LeafFormat {
 }
 
 impl Step {
-    /// The step that takes this one back. Certificates and snapshots do no harm and stay, and so do
-    /// objects that were created: other nodes may rely on them by now.
+    /// Returns the step that undoes this one. Renewed certificates, snapshots and created objects have none, since
+    /// they do no harm and other nodes may rely on them. Nor do binaries: changing a kubelet needs a drain.
     pub fn inverse(&self) -> Option<Self> {
         Some(match self.clone() {
             Self::SwapPods { pods, etcd, drain_millis } => {
@@ -124,7 +159,7 @@ impl Step {
     pub fn is_change(&self) -> bool {
         match self {
             Self::WriteFile { path, .. } => !path.starts_with(super::paths::STATE),
-            Self::AwaitCertificate { .. } | Self::Verify { .. } => false,
+            Self::AwaitCertificate { .. } | Self::Verify { .. } | Self::BeginKubeletUpgrade { .. } => false,
             _ => true,
         }
     }
@@ -161,7 +196,13 @@ impl Step {
             Self::WriteFile { path, before: None, .. } => format!("create {}", path.display()),
             Self::WriteFile { path, .. } => format!("update {}", path.display()),
             Self::SetServer { path, after, .. } => format!("point {} at {after}", path.display()),
-            Self::RestartKubelet => "restart the kubelet".to_owned(),
+            Self::BeginKubeletUpgrade { .. } => "prepare the kubelet's upgrade".to_owned(),
+            Self::InstallBinaries { version, binaries } => {
+                let names: Vec<_> = binaries.iter().map(|binary| binary.name.as_str()).collect();
+                format!("install {} {version}", names.join(", "))
+            }
+            Self::RestoreBinaries { .. } => "restore the old binaries".to_owned(),
+            Self::RestartKubelet | Self::StartKubelet { .. } => "restart the kubelet".to_owned(),
             Self::PutObject { object, before: None, .. } => format!("create {object}"),
             Self::PutObject { object, .. } => format!("update {object}"),
             Self::Verify { components } => format!("verify {}", names(components.clone())),

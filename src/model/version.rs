@@ -45,6 +45,12 @@ impl Version {
         (self.0.major, self.0.minor, self.0.patch)
     }
 
+    /// Whether a component that reports this version still has to move to `target`. A vendor's build suffix on
+    /// the same three numbers does not call for a downgrade.
+    pub fn differs_from(&self, target: &Self) -> bool {
+        self < target || self.numbers() > target.numbers()
+    }
+
     pub fn pre_release(&self) -> &str {
         self.0.pre.as_str()
     }

@@ -1,11 +1,10 @@
 //! What the phases work with: the request, the discovery that gathers facts, and the plan.
 
+pub mod inputs;
 mod plan;
 pub mod record;
 mod request;
 mod upgrade;
-
-use std::path::PathBuf;
 
 use futures::future::LocalBoxFuture;
 
@@ -13,14 +12,15 @@ pub use self::plan::{Merge, Plan};
 pub use self::request::{Command, Request, Selection};
 pub use self::upgrade::{Settings, Upgrade, running_version};
 use crate::api::Api;
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::error::{Error, Result};
 use crate::facts::Facts;
 
-/// The facts so far, and the means to learn more.
+/// The facts that the gathering phases have read so far, and the API client that they use.
 pub struct Discovery<'a> {
     pub request: &'a Request,
     pub facts: Facts,
-    pub kubeconfig: PathBuf,
+    pub kubeconfig: KubeconfigRef,
     /// Absent until preflight has connected, and in a rehearsal from a capture.
     pub api: Option<Api>,
 }
@@ -32,6 +32,8 @@ pub enum Role {
     FirstControlPlane,
     ControlPlane,
     AnyNode,
+    /// A node whose kubelet a roll upgrades. The command line cannot choose or skip such a phase.
+    DrainedNode,
 }
 
 type Gather = for<'a> fn(&'a mut Discovery<'_>) -> LocalBoxFuture<'a, Result<()>>;
@@ -61,6 +63,7 @@ impl Phase {
     pub fn names(&self, command: Command) -> Vec<String> {
         match self.work {
             Work::Gather(_) if self.name != "preflight" => Vec::new(),
+            Work::Decide(Role::DrainedNode, _) => Vec::new(),
             Work::Decide(Role::FirstControlPlane, _) if command == Command::Node => Vec::new(),
             _ => std::iter::once(self.name.to_owned())
                 .chain(self.parts.iter().map(|part| format!("{}/{part}", self.name)))
@@ -71,8 +74,8 @@ impl Phase {
 
 impl<'a> Discovery<'a> {
     /// Gathers the facts, or loads them from a capture.
-    pub async fn take(phases: &[Phase], request: &'a Request) -> Result<Self> {
-        let mut discovery = Self { request, facts: Facts::default(), kubeconfig: PathBuf::new(), api: None };
+    pub async fn run(phases: &[Phase], request: &'a Request) -> Result<Self> {
+        let mut discovery = Self { request, facts: Facts::default(), kubeconfig: KubeconfigRef::default(), api: None };
         if let Some(folder) = &request.capture {
             discovery.facts = crate::facts::capture::load(folder)?;
             return Ok(discovery);
@@ -101,6 +104,7 @@ impl Plan {
                 Role::FirstControlPlane => is_control_plane && request.command != Command::Node,
                 Role::ControlPlane => is_control_plane,
                 Role::AnyNode => true,
+                Role::DrainedNode => request.kubelet_binaries.is_some(),
             };
             if has_work && request.selection.plans(phase.name) {
                 plan.begin(phase.name);

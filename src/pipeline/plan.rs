@@ -37,6 +37,12 @@ impl Plan {
         self.starts.push((phase, self.steps.len()));
     }
 
+    /// Puts a step before all others.
+    pub fn prepend(&mut self, step: Step) {
+        self.steps.insert(0, step);
+        self.starts.iter_mut().skip(1).for_each(|(_, start)| *start += 1);
+    }
+
     pub fn by_phase(&self) -> impl Iterator<Item = (&'static str, &[Step])> {
         let ends = self.starts.iter().skip(1).map(|(_, start)| *start).chain([self.steps.len()]);
         self.starts.iter().zip(ends).map(|((phase, start), end)| (*phase, &self.steps[*start..end]))
@@ -85,7 +91,7 @@ impl Plan {
     pub fn grant(&mut self, upgrade: &Upgrade, objects: Vec<Value>) {
         for wanted in objects.into_iter().filter(|_| upgrade.request.plans_grants()) {
             let live = upgrade.facts.object(&ObjectRef::of(&wanted));
-            self.put(live, live.map_or_else(|| wanted.clone(), |live| rbac::completed(live, &wanted)));
+            self.put(live, live.map_or_else(|| wanted.clone(), |live| rbac::with_missing_grants(live, &wanted)));
         }
     }
 }

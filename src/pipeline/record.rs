@@ -1,4 +1,4 @@
-//! What a run generated for a file: the base of the next merge. The stored form is a promise.
+//! What a run generated for a file: the base of the next merge. The stored format is stable.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;

@@ -4,21 +4,33 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::checks::Allowances;
-use crate::kubeadm::config_file::ConfigFile;
+use crate::kubeadm::config_file::{ConfigFile, PullPolicy, Section};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::patches::Patches;
-use crate::model::Version;
+use crate::model::{Binary, Version, paths};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Command {
     Plan,
     Diff,
     Capture,
-    /// A roll asks one node what stands in its way.
+    /// A roll runs a node's checks.
     Check,
     #[default]
     Apply,
     Node,
+}
+
+impl Command {
+    /// The name of the command's section in an UpgradeConfiguration.
+    pub fn section_name(self) -> &'static str {
+        match self {
+            Self::Plan => "plan",
+            Self::Diff | Self::Capture => "diff",
+            Self::Apply | Self::Check => "apply",
+            Self::Node => "node",
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -32,6 +44,7 @@ pub struct Request {
     /// A capture to read in place of the cluster.
     pub capture: Option<PathBuf>,
     pub kubeconfig: Option<PathBuf>,
+    pub context: Option<String>,
     pub node_name: Option<String>,
     pub file: ConfigFile,
     pub reconfigure: bool,
@@ -46,12 +59,55 @@ pub struct Request {
     pub backup_folder: PathBuf,
     pub keep_backups: usize,
     pub api_drain: Option<Duration>,
+    pub pull_policy: PullPolicy,
+    pub parallel_pulls: usize,
+    /// Set by a roll that has drained the node: the run also installs these binaries and restarts the kubelet.
+    pub kubelet_binaries: Option<Vec<Binary>>,
+    /// Set by a roll, which upgrades every API server before the add-ons and need not look at mirror pods for that.
+    pub api_servers_are_upgraded: bool,
 }
 
 impl Request {
-    /// A plan shows no steps, so it spares the many reads of roles and bindings.
+    pub const DEFAULT_KEEP_BACKUPS: u16 = 3;
+
+    /// A request with the settings of the command's section in the `--config` file, and no flags yet.
+    pub fn from_file(command: Command, file: ConfigFile) -> Self {
+        let section = file.section(command.section_name());
+        let ignored = [section.ignore_preflight_errors, file.init.node_registration.ignore_preflight_errors.clone()];
+        Self {
+            command,
+            print_config: section.print_config.unwrap_or(false),
+            allow: Allowances {
+                force: command == Command::Apply && section.force_upgrade.unwrap_or(false),
+                experimental: section.allow_experimental_upgrades.unwrap_or(false),
+                release_candidates: section.allow_rc_upgrades.unwrap_or(false),
+                pulling: section.image_pull_policy != Some(PullPolicy::Never),
+            },
+            ignored_checks: ignored.concat().iter().map(|name| name.trim().to_owned()).collect(),
+            certificate_renewal: section.certificate_renewal.unwrap_or(true),
+            etcd_upgrade: section.etcd_upgrade.unwrap_or(true),
+            backup_folder: paths::BACKUPS.into(),
+            keep_backups: Self::DEFAULT_KEEP_BACKUPS.into(),
+            pull_policy: section.image_pull_policy.unwrap_or_default(),
+            parallel_pulls: if section.image_pull_serial == Some(true) { 1 } else { 8 },
+            file,
+            ..Self::default()
+        }
+    }
+
+    pub fn section(&self) -> Section {
+        self.file.section(self.command.section_name())
+    }
+
+    /// The patches folder that the `--config` file names.
+    pub fn configured_patch_folder(&self) -> Option<PathBuf> {
+        let folders = [self.section().patches.directory, self.file.init.patches.directory.clone()];
+        folders.into_iter().find(|folder| !folder.is_empty()).map(PathBuf::from)
+    }
+
+    /// Whether RBAC objects are planned. `upgrade plan` shows no steps, so it saves the many reads that they need.
     pub fn plans_grants(&self) -> bool {
-        !matches!(self.command, Command::Plan | Command::Check)
+        self.command != Command::Plan
     }
 
     pub fn is_preview(&self) -> bool {
@@ -75,7 +131,7 @@ impl Selection {
             && !self.skipped.iter().any(|skipped| within(name, skipped))
     }
 
-    /// The checks judge the planned result, so preflight alone plans every phase and carries none out.
+    /// Whether a phase is planned. `phase preflight` plans every phase and runs none, since the checks need the plan.
     pub fn plans(&self, name: &str) -> bool {
         self.runs(name) || self.is_preflight_only()
     }

@@ -25,7 +25,7 @@ pub struct Upgrade<'a> {
     pub settings: Settings,
     pub running: Release,
     pub target: Release,
-    /// Beyond the target only in a plan over several minors.
+    /// The final version. It differs from `target` only in a plan over several minors.
     pub destination: Release,
 }
 
@@ -48,9 +48,10 @@ impl<'a> Upgrade<'a> {
             }
             _ => destination.clone(),
         };
-        if facts.cluster.is_some() {
+        // A roll previews a kubelet's upgrade while the control plane is still several minors behind.
+        if facts.cluster.is_some() && request.kubelet_binaries.is_none() {
             skew::require_one_step(&running, &target.version)?;
-        } else if request.command == Command::Apply {
+        } else if facts.cluster.is_none() && request.command == Command::Apply {
             return Err(Error::refused("this is a worker, and `upgrade apply` runs on a control plane")
                 .hint("run `kubewinch upgrade node` here"));
         }

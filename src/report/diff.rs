@@ -1,4 +1,4 @@
-//! What a step would change, as a unified diff of meanings rather than of spellings.
+//! What a step would change, as a unified diff of the parsed documents, so that formatting does not show.
 
 use console::style;
 use serde_json::Value;
@@ -21,7 +21,7 @@ impl Change {
         Self { subject: subject.to_string(), before: document(before), after: document(after) }
     }
 
-    fn of_files(path: &std::path::Path, before: &str, after: &str) -> Self {
+    pub fn of_files(path: &std::path::Path, before: &str, after: &str) -> Self {
         let form = |text: &str| match yaml::parse(text, "") {
             Ok(parsed) if path.extension().is_some_and(|extension| extension == "yaml") => document(&parsed),
             _ => redact::text(text),
@@ -60,6 +60,23 @@ impl Change {
     /// Without headers and line numbers.
     pub fn excerpt(&self, context: usize) -> Vec<String> {
         self.lines(context).into_iter().filter(|line| !line.starts_with('@')).collect()
+    }
+
+    /// The diff with line numbers, and without headers or colour.
+    pub fn hunks(&self, context: usize) -> String {
+        self.lines(context).join("\n")
+    }
+
+    /// Only the added and removed lines. An environment file holds all its flags on one line, including the node's
+    /// name and address, so it is compared flag by flag.
+    pub fn changed_lines(&self) -> Vec<String> {
+        if !self.subject.ends_with(".env") {
+            return self.excerpt(0);
+        }
+        let by_flag = |text: &str| {
+            text.split([' ', '"', '\n']).filter(|word| !word.is_empty()).flat_map(|word| [word, "\n"]).collect()
+        };
+        Self { subject: String::new(), before: by_flag(&self.before), after: by_flag(&self.after) }.excerpt(0)
     }
 
     fn lines(&self, context: usize) -> Vec<String> {

@@ -58,18 +58,24 @@ pub fn tell(label: StyledObject<&str>, text: impl Display) {
 }
 
 /// Asks a question. Anything but a yes, the end of input included, is a no.
-pub fn confirm(question: &str) -> bool {
+///
+/// The answer is read on another thread, so that a Lease is still renewed while the question is open.
+pub async fn confirm(question: &str) -> bool {
     let _ = write!(io::stderr(), "{question} [y/N] ");
-    let mut answer = String::new();
-    let _ = io::stdin().lock().read_line(&mut answer);
+    let read = || {
+        let mut answer = String::new();
+        let _ = io::stdin().lock().read_line(&mut answer);
+        answer
+    };
+    let answer = tokio::task::spawn_blocking(read).await.unwrap_or_default();
     if !answer.ends_with('\n') || !io::IsTerminal::is_terminal(&io::stdin()) {
         note("");
     }
     matches!(answer.trim().to_lowercase().as_str(), "y" | "yes")
 }
 
-/// Logs and object names come from elsewhere, and must neither steer the terminal nor show a secret.
-fn printable(text: impl Display) -> String {
+/// Masks secrets and removes control characters, because logs and object names come from outside.
+pub fn printable(text: impl Display) -> String {
     crate::redact::text(&text.to_string()).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
 }
 
@@ -78,9 +84,19 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// The words before a target's name.
-pub fn departure(from: &Version, to: &Version) -> String {
-    if from == to { "staying at".to_owned() } else { format!("{from} →") }
+/// Describes a change of version, as in "v1.33.4 → v1.34.3". `destination` is the text that stands for `to`.
+pub fn version_change(from: &Version, to: &Version, destination: impl Display) -> String {
+    match from.numbers().cmp(&to.numbers()) {
+        _ if from == to => format!("staying at {destination}"),
+        std::cmp::Ordering::Greater => format!("{from} → {destination}, a downgrade"),
+        _ => format!("{from} → {destination}"),
+    }
+}
+
+/// A bold title above its lines, after a blank line. Returns `None` if there are no lines.
+pub fn section(title: &str, lines: impl IntoIterator<Item = String>) -> Option<String> {
+    let lines: Vec<_> = lines.into_iter().collect();
+    (!lines.is_empty()).then(|| format!("\n{}\n{}", style(title).bold(), lines.join("\n")))
 }
 
 /// A list of names that stays short in a large cluster.

@@ -9,7 +9,7 @@ from kubelab.layout import address
 from kubelab.packages import trixie
 
 OLD, NEW = "1.33.4", "1.34.3"
-CLIMB = ("1.30.3", "1.31.4", "1.32.3", OLD, NEW)
+MINORS = ("1.30.3", "1.31.4", "1.32.3", OLD, NEW)
 SUFFIX = ".corp.example"
 AUDIT_LOG = "/var/log/audit/api.log"
 ETCD_CLIENT_PORTS = "/etc/etcd/ports.env"
@@ -76,7 +76,7 @@ EXTERNAL_ETCD = Base(
     (NEW,),
     start_external_etcd,
 )
-OLDEST = Base("test-oldest", Shape("1.29.4"), CLIMB)
+OLDEST = Base("test-oldest", Shape("1.29.4"), MINORS)
 ETCD_3_4 = Base(
     "test-etcd-3.4",
     Shape("1.29.4", workers=0, cluster_config={"etcd": {"local": {"imageTag": "3.4.23-0"}}}),
@@ -84,4 +84,6 @@ ETCD_3_4 = Base(
 )
 EARLIER_PATCH = Base("test-earlier-patch", Shape("1.34.0", workers=0), (NEW,))
 WORKERS = Base("test-workers", Shape(OLD, workers=3, node_suffix=SUFFIX), (NEW,))
-THREE_BEHIND = Base("test-three-behind", Shape("1.31.4"), CLIMB[2:])
+TWO_WORKERS = Base("test-two-workers", Shape(OLD, workers=2, node_suffix=SUFFIX), (NEW,))
+LATER_PATCH = Base("test-later-patch", Shape(NEW), ("1.34.0",))
+THREE_BEHIND = Base("test-three-behind", Shape("1.31.4"), MINORS[2:])

@@ -133,12 +133,40 @@ class Lab(Cluster):
     def kubewinch(self, *argv: str, node: str = "cp1", stdin: str = "") -> Result:
         return self.spawn(node, "kubewinch", *argv, stdin=stdin).wait()
 
-    def start_roll(self, *more: str, version: str = NEW, before: tuple[str, ...] = ()) -> Run:
+    def start_roll(
+        self,
+        *more: str,
+        version: str = NEW,
+        before: tuple[str, ...] = (),
+        binary: Path | None = None,
+        asks: bool = False,
+    ) -> Run:
         """A later flag overrides the lab's own. `before` is a command that starts kubewinch."""
-        flags = (*roll_flags(self), f"--node-binary={self.binary}", "--yes", *more)
-        return self.spawn(
-            "", *before, str(self.binary), "upgrade", "cluster", f"v{version}", *flags
-        )
+        binary = binary or self.binary
+        words = (*([f"v{version}"] if version else []), *([] if asks else ["--yes"]))
+        flags = (*roll_flags(self), f"--node-binary={binary}", *more)
+        return self.spawn("", *before, str(binary), "upgrade", "cluster", *words, *flags)
+
+    def roll_record(self, command: str = "status", *flags: str) -> Result:
+        """Runs `cluster status` or `cluster history` on the workstation."""
+        argv = ("cluster", command, f"--kubeconfig={self.kubeconfig}", *flags)
+        return self.spawn("", str(self.binary), *argv).wait()
+
+    def roll_status(self) -> Any:
+        return json.loads(self.roll_record("status", "-o", "json").succeeded().stdout)
+
+    def patches(self, name: str, patch: object, folder: str = "patches") -> str:
+        """Writes a patch on the workstation, and returns the flag that names its folder."""
+        (self.state / folder).mkdir(exist_ok=True)
+        (self.state / folder / name).write_text(json.dumps(patch))
+        return f"--patches={self.state / folder}"
+
+    def edit_kubelet_config(self, **fields: object) -> None:
+        stored = yaml.safe_load(self.get("cm/kubelet-config")["data"]["kubelet"])
+        self.set_data("kubelet-config", {"kubelet": yaml.safe_dump(stored | fields)})
+
+    def pod_capacities(self) -> list[int]:
+        return [int(node["status"]["capacity"]["pods"]) for node in self.get("nodes")["items"]]
 
     def kubelets(self) -> dict[str, str]:
         nodes = self.get("nodes")["items"]

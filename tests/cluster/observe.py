@@ -19,6 +19,7 @@ State = dict[str, dict[str, Any]]
 SERVER_FIELDS = ("creationTimestamp", "generation", "managedFields", "resourceVersion", "uid")
 YAML_KEYS = ("ClusterConfiguration", "kubelet", "config.conf", "kubeconfig.conf")
 CONFIG_HASH = "kubeadm.kubernetes.io/component-config.hash"
+RECORD_LABEL = "kubewinch.io/record"
 # What a running node writes by itself.
 VOLATILE = re.compile(r"/var/(log|lib/(cni|etcd|systemd|kubelet/[\w-]+))(/|$)")
 KUBERNETES_AGENT = re.compile(r"kubelet/|kube-(apiserver|controller-manager|scheduler|proxy)/")
@@ -55,11 +56,13 @@ def objects(lab: Lab, kinds: str, *options: str) -> dict[str, Any]:
     return found
 
 
-def api_state(lab: Lab) -> State:
+def api_state(lab: Lab, records: bool = False) -> State:
+    """With `records`, it includes the ConfigMaps in which kubewinch records its rolls."""
     # The API server maintains the roles with this label itself.
     ours = "--selector=!kubernetes.io/bootstrapping"
+    configmaps = objects(lab, "configmaps", *([] if records else [f"--selector=!{RECORD_LABEL}"]))
     return {
-        "configmaps": {k: configmap_meaning(v) for k, v in objects(lab, "configmaps").items()},
+        "configmaps": {k: configmap_meaning(v) for k, v in configmaps.items()},
         "addons": objects(lab, "deployments,daemonsets,services,serviceaccounts"),
         "rbac": objects(lab, "roles,rolebindings,clusterroles,clusterrolebindings", ours),
         "nodes": objects(lab, "nodes"),
@@ -135,7 +138,7 @@ def nothing_changes(
     def look() -> dict[str, object]:
         containers = {node: sorted(lab.containers(node)) for node in nodes}
         files = written_files(lab, nodes, own_state)
-        return {"files": files, "containers": containers, **api_state(lab)}
+        return {"files": files, "containers": containers, **api_state(lab, records=True)}
 
     before = look()
     yield

@@ -1,33 +1,20 @@
-"""`upgrade cluster`: order, pace, failure and going on. Field cases are cited by number."""
+"""`upgrade cluster`: order, pace, failures, and reruns after them."""
 
 import json
 import signal
-from typing import Any
 
 import pytest
 
-from bases import CLIMB, HA_WITH_WORKERS, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
-from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab, Result
-from kubelab.kubeadm import LAB_ETCD, furnish, join
+from bases import HA_WITH_WORKERS, MINORS, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
+from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab
+from kubelab.kubeadm import LAB_ETCD, create_node, join
 from kubelab.layout import address
 from kubelab.probe import probe
 from kubelab.process import attempt, wait_for
 from kubelab.workstation import calling, deploy
 from observe import assert_same, cluster_state, nothing_changes
 from oracle import Oracle
-
-
-def events(result: Result, kind: str, stage: str) -> list[Any]:
-    lines = map(json.loads, result.stdout.splitlines())
-    return [one for one in lines if (one["event"], one.get("stage")) == (kind, stage)]
-
-
-def drained(result: Result) -> list[str]:
-    return [one["node"].split(".")[0] for one in events(result, "started", "drain")]
-
-
-def on_node(node: str) -> dict[str, str]:
-    return {"kubernetes.io/hostname": node + SUFFIX}
+from roll_events import ROLL_LIMIT_S, at, drained, events, on_node
 
 
 def test_roll_ends_where_kubeadm_ends(kubeadm: Oracle, fresh: Lab) -> None:
@@ -59,18 +46,13 @@ def test_three_minors_with_one_drain_a_node(lab: Lab) -> None:
     lab.fresh(THREE_BEHIND)
     result = lab.start_roll("-o", "json").wait().succeeded()
     hops = [one["version"] for one in events(result, "finished", "control-plane")]
-    assert hops == [f"v{version}" for version in CLIMB[2:]]
+    assert hops == [f"v{version}" for version in MINORS[2:]]
     assert drained(result) == ["w1", "cp1"]
     lab.assert_runs(NEW)
     assert lab.kubelets() == {"cp1": NEW, "w1": NEW}
 
 
 def test_killed_coordinator_dropped_connection_and_halted_worker(lab: Lab) -> None:
-    """F27, F46."""
-
-    def at(node: str, stage: str) -> str:
-        return f'"node":"{node}{SUFFIX}","stage":"{stage}"'
-
     lab.fresh(WORKERS)
     lab.kubectl("cordon", f"w3{SUFFIX}")
     run = lab.start_roll("-o", "json")
@@ -89,7 +71,7 @@ def test_killed_coordinator_dropped_connection_and_halted_worker(lab: Lab) -> No
     )
     run.run_until(lambda: run.printed(at("w2", "kubelet")))
     lab.halt("w2")
-    assert address("w2") in run.wait().failed(FAILED, within=420)
+    assert address("w2") in run.wait().failed(FAILED, within=ROLL_LIMIT_S)
     assert lab.kubelets()["w1"] == NEW
 
     lab.boot("w2")
@@ -100,12 +82,11 @@ def test_killed_coordinator_dropped_connection_and_halted_worker(lab: Lab) -> No
 
 
 def test_blocked_drain_stops_or_is_deferred(lab: Lab) -> None:
-    """F25, F26, F46."""
     lab.fresh(WORKERS)
     deploy(lab, "lone", replicas=1, min_available=1, nodeSelector=on_node("w2"))
     assert "default/lone" in lab.start_roll("--dry-run").wait().succeeded().stderr
 
-    error = lab.start_roll("--drain-timeout=40s").wait().failed(FAILED, within=420)
+    error = lab.start_roll("--drain-timeout=40s").wait().failed(FAILED, within=ROLL_LIMIT_S)
     assert "pod default/lone-" in error
     assert "disruption budget lone" in error
     assert lab.marks() == {}
@@ -114,28 +95,42 @@ def test_blocked_drain_stops_or_is_deferred(lab: Lab) -> None:
     deferring = lab.start_roll(
         "--drain-timeout=20s", "--on-blocked-drain=defer", "-o", "json"
     ).wait()
-    assert f"w2{SUFFIX}" in deferring.failed(FAILED, within=420)
+    assert f"w2{SUFFIX}" in deferring.failed(FAILED, within=ROLL_LIMIT_S)
     assert drained(deferring) == ["w2", "w3", "w2"]
     lab.kubectl("delete", "pdb/lone")
     assert drained(lab.start_roll("-o", "json").wait().succeeded()) == ["w2"]
     assert lab.marks() == {}
+    assert [
+        node for node in lab.nodes() if lab.path(node, "/var/lib/kubewinch/roll").exists()
+    ] == []
 
 
 def test_kubelet_that_cannot_start_is_undone(fresh: Lab) -> None:
-    """F21."""
-    fresh.refuse_new_kubelet("w1")
+    guard = fresh.refuse_new_kubelet("w1")
     config = fresh.path("w1", KUBELET_CONFIG).read_text()
+    annotations = fresh.get(f"node/w1{SUFFIX}")["metadata"]["annotations"]
 
-    assert "not on my node" in fresh.start_roll().wait().failed(FAILED, within=420)
+    assert "not on my node" in fresh.start_roll().wait().failed(FAILED, within=ROLL_LIMIT_S)
     assert OLD in fresh.on("w1", "kubelet", "--version")
     assert fresh.path("w1", KUBELET_CONFIG).read_text() == config
     fresh.settle()
     assert fresh.kubelets() == {"cp1": OLD, "w1": OLD}
     assert fresh.marks() == {}
+    assert fresh.run_state("w1") == "failed"
+    assert fresh.get(f"node/w1{SUFFIX}")["metadata"]["annotations"] == annotations
+    status = fresh.roll_status()
+    assert (status["state"], [one["state"] for one in status["nodes"]]) == (
+        "failed",
+        ["pending", "failed"],
+    )
+
+    fresh.path("w1", guard).unlink()
+    fresh.on("w1", "systemctl", "daemon-reload")
+    fresh.start_roll().wait().succeeded()
+    assert (fresh.roll_status()["run"], fresh.run_state("w1")) == (status["run"], "done")
 
 
 def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
-    """F28, F29, F30, F57."""
     lab.fresh(WORKERS)
     deploy(lab, "slow", replicas=2, min_available=0, nodeSelector=on_node("w1"))
     lab.on("w3", "systemctl", "stop", "kubelet")
@@ -147,7 +142,7 @@ def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
     flags = ("--max-unavailable=2", "--skip-patch-drains", "-o", "json")
     check = f'--health-check=test "$KUBEWINCH_NODE" != w1{SUFFIX} -o -e {gate}'
     stopped = lab.start_roll(*flags, check).wait()
-    assert "health check" in stopped.failed(FAILED, within=420)
+    assert "health check" in stopped.failed(FAILED, within=ROLL_LIMIT_S)
     assert [one["node"] for one in events(stopped, "finished", "settle")] == [f"w1{SUFFIX}"]
     assert lab.kubectl("get", "deploy/slow", "-o", "jsonpath={.status.readyReplicas}") == "2"
     assert lab.kubelets() == {"cp1": OLD, "w1": NEW, "w2": OLD, "w3": OLD}
@@ -156,7 +151,7 @@ def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
     run = lab.start_roll(*flags, check, "--pause=15s")
     run.run_until(lambda: run.printed('"stage":"drain"'))
     lab.kubectl("delete", f"node/w3{SUFFIX}")
-    furnish(lab, "w4", NEW)
+    create_node(lab, "w4", NEW)
     lab.boot("w4")
     join(lab, "w4", SUFFIX)
     assert f"w3{SUFFIX}" in json.loads(run.wait().succeeded().stdout.splitlines()[-1])["skipped"]
@@ -178,38 +173,33 @@ def test_three_control_planes_serve_throughout(lab: Lab) -> None:
 
 
 def test_no_node_is_drained_while_the_new_coredns_fails(fresh: Lab) -> None:
-    """F32."""
-    patches = fresh.state / "patches"
-    patches.mkdir()
     crash = {"op": "replace", "path": "/spec/template/spec/containers/0/args/1", "value": "/none"}
-    (patches / "corednsdeployment+json.json").write_text(json.dumps([crash]))
-    result = fresh.start_roll(f"--patches={patches}", "--drain-timeout=20s", "-o", "json").wait()
-    assert "coredns has" in result.failed(FAILED, within=420)
+    patches = fresh.patches("corednsdeployment+json.json", [crash])
+    result = fresh.start_roll(patches, "--drain-timeout=20s", "-o", "json").wait()
+    assert "coredns has" in result.failed(FAILED, within=ROLL_LIMIT_S)
     assert drained(result) == []
     assert fresh.get("deploy/coredns")["status"]["availableReplicas"] >= 1
-    assert "coredns has" in fresh.start_roll(
-        "--drain-timeout=1s", f"--patches={patches}"
-    ).wait().failed(FAILED, within=420)
+    assert "coredns has" in fresh.start_roll("--drain-timeout=1s", patches).wait().failed(
+        FAILED, within=ROLL_LIMIT_S
+    )
 
 
 def test_drain_with_nowhere_to_go_is_foreseen_and_explained(fresh: Lab) -> None:
     deploy(fresh, "web", replicas=2, min_available=1)
     preview = fresh.start_roll("--dry-run").wait().succeeded().stderr
     assert "would block its drain: default/web" in preview
-    error = fresh.start_roll("--drain-timeout=30s").wait().failed(FAILED, within=420)
+    error = fresh.start_roll("--drain-timeout=30s").wait().failed(FAILED, within=ROLL_LIMIT_S)
     assert "has no node: 0/2 nodes are available" in error
     assert fresh.marks() == {}
 
 
 def test_failed_control_plane_and_lagging_addons_are_told(fresh: Lab) -> None:
-    patches = fresh.state / "patches"
-    patches.mkdir()
     flag = {"op": "add", "path": "/spec/containers/0/command/-", "value": "--audit-log-mode=odd"}
-    (patches / "kube-apiserver+json.json").write_text(json.dumps([flag]))
-    failed = fresh.start_roll(f"--patches={patches}", "--v=1").wait()
+    patches = fresh.patches("kube-apiserver+json.json", [flag])
+    failed = fresh.start_roll(patches, "--v=1").wait()
     assert "patches/kube-apiserver+json.json" in failed.stdout
     assert "undo: " in failed.stderr
-    hint = failed.failed(FAILED, within=420).splitlines()[-1]
+    hint = failed.failed(FAILED, within=ROLL_LIMIT_S).splitlines()[-1]
     assert "back on its old etcd and kube-apiserver" in hint
     assert "patches change kube-apiserver" in hint
     fresh.settle()
@@ -221,6 +211,7 @@ def test_failed_control_plane_and_lagging_addons_are_told(fresh: Lab) -> None:
     assert f"Add-ons to v{NEW}" in result.stdout
     assert "Upgraded the add-ons" in result.stdout
     assert "LastRun" not in result.stderr
+    assert '--node-selector "no-such-label" matches no Node' in result.stderr
     assert fresh.addon_tags()["kube-proxy"] == f"v{NEW}"
 
 
@@ -229,12 +220,12 @@ def test_ctrl_c_ends_a_pause_and_every_failed_node_is_told(lab: Lab) -> None:
     run = lab.start_roll("--pause=1h", "-o", "json")
     run.run_until(lambda: run.printed(f'"stage":"control-plane","version":"v{NEW}","seconds"'))
     run.send(signal.SIGINT)
-    assert "interrupted" in run.wait().failed(FAILED, within=420)
+    assert "interrupted" in run.wait().failed(FAILED, within=ROLL_LIMIT_S)
 
     for node in ("w2", "w3"):
         lab.refuse_new_kubelet(node)
     result = lab.start_roll("--max-unavailable=2").wait()
-    result.failed(FAILED, within=420)
+    result.failed(FAILED, within=ROLL_LIMIT_S)
     assert result.stderr.count("the node runs its old kubelet") == 2
     assert lab.kubelets() == {"cp1": NEW, "w1": NEW, "w2": OLD, "w3": OLD}
     assert lab.marks() == {}

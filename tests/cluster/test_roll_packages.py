@@ -1,4 +1,4 @@
-"""`upgrade cluster` on a node whose programs come from held packages, a repository a minor. F60."""
+"""`upgrade cluster` with binaries from held packages, and a repository for each minor."""
 
 import hashlib
 import sys

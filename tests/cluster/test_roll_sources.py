@@ -117,14 +117,11 @@ def test_bundle_through_a_jump_host_and_sudo_to_nodes_without_tar(fresh: Lab) ->
 
     for node in fresh.nodes():
         fresh.on(node, "mv", "/root/sha256sum", "/usr/bin")
-    patches = fresh.state / "patches"
-    patches.mkdir()
-    (patches / "kubeletconfiguration.yaml").write_text("maxPods: 77")
-    fresh.start_roll(*flags, f"--patches={patches}").wait().succeeded()
+    fresh.start_roll(
+        *flags, fresh.patches("kubeletconfiguration.yaml", {"maxPods": 77})
+    ).wait().succeeded()
     assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
-    assert [node["status"]["capacity"]["pods"] for node in fresh.get("nodes")["items"]] == [
-        "77"
-    ] * 2
+    assert fresh.pod_capacities() == [77, 77]
     assert not fresh.path("w1", "/usr/bin/kubectl").exists()
 
 

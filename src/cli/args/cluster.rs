@@ -5,27 +5,33 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::shared::{Checks, ReleaseSource, Side, duration};
-use crate::fleet::route::MaxUnavailable;
+use super::shared::{Checks, Kubeconfig, ReleaseSource, Side, duration};
+use crate::cluster::options::MaxUnavailable;
 use crate::model::Version;
 
 #[derive(Args)]
 pub struct Cluster {
     /// The target, which may be several minors away
-    pub version: Version,
+    #[arg(required_unless_present = "plan")]
+    pub version: Option<Version>,
     /// Do not ask first
     #[arg(short, long)]
     pub yes: bool,
-    /// Check every node and show the order of the roll; change nothing
+    /// Check every node and show every change and the order of the roll; change nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// Write the dry run's plan to this file, for approval
+    #[arg(long, value_name = "FILE", requires = "dry_run", conflicts_with = "plan")]
+    pub save_plan: Option<PathBuf>,
+    /// Run a saved plan, or refuse if the cluster has drifted from it
+    #[arg(long, value_name = "FILE")]
+    pub plan: Option<PathBuf>,
     /// The form of the output: lines, or one JSON event a line
     #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
     pub output: Stream,
 
-    /// An administrator's kubeconfig [default: $KUBECONFIG, admin.conf or ~/.kube/config]
-    #[arg(long, value_name = "FILE", help_heading = "Reach")]
-    pub kubeconfig: Option<PathBuf>,
+    #[command(flatten, next_help_heading = "Reach")]
+    pub kubeconfig: Kubeconfig,
     /// The configuration for ssh
     #[arg(long, value_name = "FILE", help_heading = "Reach")]
     pub ssh_config: Option<PathBuf>,
@@ -39,19 +45,19 @@ pub struct Cluster {
     #[arg(long, value_name = "FILE", help_heading = "Reach")]
     pub node_binary: Vec<PathBuf>,
 
-    /// How many workers may be down at once: a count or a percentage, and at least 1
-    #[arg(long, value_name = "N", default_value = "10%", help_heading = "Pace")]
-    pub max_unavailable: MaxUnavailable,
+    /// How many workers may be down at once: a count or a percentage, and at least 1 [default: 10%]
+    #[arg(long, value_name = "N", help_heading = "Pace")]
+    pub max_unavailable: Option<MaxUnavailable>,
     /// Roll only the kubelets of Nodes with these labels; every control plane is still upgraded
     #[arg(long, value_name = "SELECTOR", help_heading = "Pace")]
     pub node_selector: Option<String>,
-    /// The limit for a drain, for evicted workloads to be ready again, and for the health check
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration, help_heading = "Pace")]
-    pub drain_timeout: Duration,
-    /// Stop at a blocked drain, or go on and try that node again at the end
-    #[arg(long, value_enum, value_name = "ACTION", default_value = "stop", help_heading = "Pace")]
-    pub on_blocked_drain: Blocked,
-    /// Evict pods that have no controller, although nothing brings them back
+    /// The limit for a drain, and for each of a node's gates afterwards [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Pace")]
+    pub drain_timeout: Option<Duration>,
+    /// Stop at a blocked drain, or go on and try that node again at the end [default: stop]
+    #[arg(long, value_enum, value_name = "ACTION", help_heading = "Pace")]
+    pub on_blocked_drain: Option<Blocked>,
+    /// Evict pods that have no controller, although nothing replaces them
     #[arg(long, help_heading = "Pace")]
     pub evict_unmanaged_pods: bool,
     /// Do not drain a node whose kubelet stays in its minor
@@ -60,9 +66,9 @@ pub struct Cluster {
     /// A shell command that must succeed at the start and after each node, which is in $KUBEWINCH_NODE
     #[arg(long, value_name = "COMMAND", help_heading = "Pace")]
     pub health_check: Option<String>,
-    /// A wait after each node
-    #[arg(long, value_name = "TIME", default_value = "0s", value_parser = duration, help_heading = "Pace")]
-    pub pause: Duration,
+    /// A wait after each node [default: 0s]
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Pace")]
+    pub pause: Option<Duration>,
 
     /// The releases of the minors on the way [default: the source's newest]
     #[arg(long, value_name = "VERSIONS", value_delimiter = ',', help_heading = "Releases")]
@@ -75,6 +81,9 @@ pub struct Cluster {
     /// A kubeadm configuration file. Normally not needed: the configuration is read from the cluster
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// Apply and store the ClusterConfiguration in --config, where it differs from the cluster's
+    #[arg(long)]
+    pub reconfigure: bool,
     /// A folder of kubeadm patches
     #[arg(long, value_name = "DIR")]
     pub patches: Option<PathBuf>,

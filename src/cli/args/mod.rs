@@ -6,9 +6,9 @@ pub mod upgrade;
 
 use std::path::PathBuf;
 
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 
-use self::shared::{Connection, ReleaseSource};
+use self::shared::{Connection, Kubeconfig, ReleaseSource, Switch};
 use crate::model::Version;
 
 /// Upgrades Kubernetes clusters that kubeadm built
@@ -49,6 +49,9 @@ pub enum Command {
     /// Plan, preview, carry out or undo an upgrade
     #[command(subcommand, after_help = "Example:\n  kubewinch upgrade apply v1.34.3 --dry-run")]
     Upgrade(Box<upgrade::Command>),
+    /// Show the roll in progress and past ones; needs only the API
+    #[command(subcommand, after_help = "Example:\n  kubewinch cluster status --context production")]
+    Cluster(Cluster),
     /// Show or renew a control plane's certificates; works while the API is down
     #[command(subcommand, after_help = "Example:\n  kubewinch certs check-expiration")]
     Certs(Certs),
@@ -95,6 +98,24 @@ pub enum VersionForm {
 }
 
 #[derive(Subcommand)]
+pub enum Cluster {
+    /// Show the state of the latest roll, and of each of its nodes
+    #[command(after_help = "Example:\n  kubewinch cluster status -o json", next_line_help = true)]
+    Status(Records),
+    /// List the recorded rolls, with who ran each and when
+    #[command(after_help = "Example:\n  kubewinch cluster history", next_line_help = true)]
+    History(Records),
+}
+
+#[derive(Args)]
+pub struct Records {
+    #[command(flatten)]
+    pub output: shared::Output,
+    #[command(flatten)]
+    pub kubeconfig: Kubeconfig,
+}
+
+#[derive(Subcommand)]
 pub enum Certs {
     /// List each certificate and when it expires
     #[command(after_help = "Example:\n  kubewinch certs check-expiration -o json")]
@@ -134,23 +155,15 @@ pub struct Bundle {
     pub source: ReleaseSource,
 }
 
+pub fn definition() -> clap::Command {
+    Cli::command().args(ignored_flags())
+}
+
 /// kubeadm takes klog's flags. They shape a log that kubewinch does not write, so they are accepted and do nothing.
-pub fn ignored_flags() -> impl Iterator<Item = clap::Arg> {
+fn ignored_flags() -> impl Iterator<Item = clap::Arg> {
     let valued = ["vmodule", "log-file", "log-file-max-size", "log-dir", "log-backtrace-at", "stderrthreshold"];
     let switches =
         ["add-dir-header", "one-output", "skip-headers", "skip-log-headers", "logtostderr", "alsologtostderr"];
     let flag = |name: &'static str| clap::Arg::new(name).long(name).global(true).hide(true);
     valued.map(flag).into_iter().chain(switches.map(move |name| flag(name).switch()))
-}
-
-pub trait Switch {
-    /// A boolean as Go's flags take it: `--name`, or `--name=false`.
-    fn switch(self) -> Self;
-}
-
-impl Switch for clap::Arg {
-    fn switch(self) -> Self {
-        let flag = self.action(clap::ArgAction::Set).num_args(0..=1).require_equals(true).default_missing_value("true");
-        flag.value_name("BOOL").value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true)
-    }
 }

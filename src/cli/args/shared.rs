@@ -5,9 +5,22 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 
-use super::Switch;
+use crate::api::kubeconfig::KubeconfigRef;
 use crate::assets;
 use crate::kubeadm::go_duration;
+use crate::kubeadm::merge::Policy;
+
+pub trait Switch {
+    /// A boolean as Go's flags take it: `--name`, or `--name=false`.
+    fn switch(self) -> Self;
+}
+
+impl Switch for clap::Arg {
+    fn switch(self) -> Self {
+        let flag = self.action(clap::ArgAction::Set).num_args(0..=1).require_equals(true).default_missing_value("true");
+        flag.value_name("BOOL").value_parser(clap::builder::BoolishValueParser::new()).hide_possible_values(true)
+    }
+}
 
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let parsed = if text == "0" { Some(Duration::ZERO) } else { go_duration(text).map(|span| span.unsigned_abs()) };
@@ -21,9 +34,29 @@ pub struct Connection {
     /// The kubeconfig [default: admin.conf, or kubelet.conf on a worker]
     #[arg(long, value_name = "FILE")]
     pub kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    pub context: Option<String>,
     /// Confirm this host's Node; normally the kubelet's credential names it
     #[arg(long, value_name = "NAME")]
     pub node_name: Option<String>,
+}
+
+/// How a workstation reaches the API.
+#[derive(Args)]
+pub struct Kubeconfig {
+    /// An administrator's kubeconfig [default: $KUBECONFIG, admin.conf or ~/.kube/config]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context [default: its current one]
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl Kubeconfig {
+    pub fn resolve(&self) -> KubeconfigRef {
+        KubeconfigRef::of_the_user(self.kubeconfig.clone(), self.context.clone())
+    }
 }
 
 /// What decides the files and objects that an upgrade generates.
@@ -53,6 +86,15 @@ pub struct Generation {
 pub enum Side {
     KeepLocal,
     UseConfig,
+}
+
+impl From<Side> for Policy {
+    fn from(side: Side) -> Self {
+        match side {
+            Side::KeepLocal => Self::KeepLocal,
+            Side::UseConfig => Self::UseConfig,
+        }
+    }
 }
 
 #[derive(Args, Default)]

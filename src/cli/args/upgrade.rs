@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use clap::{Args, Subcommand};
 
-use super::Switch;
-use super::shared::{Checks, Connection, Generation, Output, Rehearsal, ReleaseSource, Targets, duration};
+use super::shared::{Checks, Connection, Generation, Output, Rehearsal, ReleaseSource, Switch, Targets, duration};
 use crate::model::{Version, paths};
+use crate::pipeline::Request;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -32,7 +32,9 @@ pub enum Command {
     /// Upgrade every node from a workstation, over SSH
     #[command(after_help = "Examples:
   kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --dry-run
-  kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --max-unavailable 3 -y")]
+  kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --max-unavailable 3 -y
+  kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --dry-run --save-plan plan.yaml
+  kubewinch upgrade cluster --plan plan.yaml --ssh-user ubuntu")]
     #[command(next_line_help = true)]
     Cluster(super::cluster::Cluster),
     /// Show how the last run on this node went; works while the API is down
@@ -78,6 +80,8 @@ pub struct Plan {
 pub struct Diff {
     /// The target [default: the version in ConfigMap kubeadm-config]
     pub version: Option<Version>,
+    #[command(flatten)]
+    pub output: Output,
     /// Lines of context around each change [default: 3]
     #[arg(short, long, value_name = "N")]
     pub context_lines: Option<u16>,
@@ -147,14 +151,11 @@ pub struct Run {
     #[arg(long, value_name = "DIR", default_value = paths::BACKUPS)]
     pub backup_dir: PathBuf,
     /// How many snapshots to keep
-    #[arg(long, value_name = "N", default_value_t = 3, value_parser = clap::value_parser!(u16).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = Request::DEFAULT_KEEP_BACKUPS, value_parser = clap::value_parser!(u16).range(1..))]
     pub keep_backups: u16,
     /// How long the old API server may finish requests [default: 200ms if it is alone, else 2s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub api_drain: Option<Duration>,
-    /// The coordinator whose Lease this run works under.
-    #[arg(long, hide = true)]
-    pub lease_holder: Option<String>,
 }
 
 #[derive(Subcommand)]

@@ -3,14 +3,14 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::cli::apply::Proposal;
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::skew;
 use crate::model::json::JsonExt;
 use crate::model::{Component, Image};
-use crate::pipeline::Upgrade;
+use crate::node::proposal::Proposal;
+use crate::pipeline::{Plan, Upgrade};
 use crate::report::edits;
 use crate::yaml;
 
@@ -97,6 +97,18 @@ pub fn build(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]
         let current = document.text("/apiVersion").rsplit('/').next().unwrap_or_default();
         json!({"group": group, "currentVersion": current, "preferredVersion": preferred, "manualUpgradeRequired": !["", preferred].contains(&current)})
     });
+    json!({
+        "kind": "UpgradePlan",
+        "apiVersion": "output.kubeadm.k8s.io/v1alpha3",
+        "availableUpgrades": offers.iter().map(offer).collect::<Vec<_>>(),
+        "configVersions": config_versions,
+        "clusterVersion": running,
+        "findings": findings,
+        "localEdits": local_edits(plan),
+    })
+}
+
+pub fn local_edits(plan: &Plan) -> Vec<Value> {
     let local_edits = plan.merges.iter().flat_map(|merge| {
         merge.edits.iter().map(|edit| {
             let outcome = match edit.outcome {
@@ -107,13 +119,5 @@ pub fn build(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]
             json!({"subject": merge.subject, "path": edit.path, "value": edits::value(edit, &edit.local), "outcome": outcome})
         })
     });
-    json!({
-        "kind": "UpgradePlan",
-        "apiVersion": "output.kubeadm.k8s.io/v1alpha3",
-        "availableUpgrades": offers.iter().map(offer).collect::<Vec<_>>(),
-        "configVersions": config_versions,
-        "clusterVersion": running,
-        "findings": findings,
-        "localEdits": local_edits.collect::<Vec<_>>(),
-    })
+    local_edits.collect()
 }

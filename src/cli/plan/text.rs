@@ -4,12 +4,12 @@ use console::style;
 
 use super::document::{Row, rows};
 use crate::checks::Severity;
-use crate::cli::apply::Proposal;
-use crate::cli::preview::{self, section};
 use crate::kubeadm::release::Release;
 use crate::kubeadm::skew;
+use crate::node::preview;
+use crate::node::proposal::Proposal;
 use crate::pipeline::Upgrade;
-use crate::report::{count, departure, fold, some_of, table};
+use crate::report::{self, count, fold, section, some_of, table};
 
 pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]) -> String {
     let running = &upgrade.running.version;
@@ -17,7 +17,7 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
     for target in offers {
         let hops: Vec<_> =
             skew::path(running, &target.version).iter().map(|hop| Release::nearest(hop).to_string()).collect();
-        let title = format!("{} {}", departure(running, &target.version), hops.join(" → "));
+        let title = report::version_change(running, &target.version, hops.join(" → "));
         parts.extend(section(&title, [versions(upgrade, target)]));
     }
     parts.extend(preview::untouched(plan));

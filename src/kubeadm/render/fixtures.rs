@@ -141,7 +141,7 @@ fn add_ons_equal_kubeadms() {
                 // The API server fills in a group's apiGroup.
                 wanted.drop_key("/subjects/0", "apiGroup");
                 assert_same_text(&wanted, recorded, name);
-                assert_eq!(rbac::completed(recorded, &wanted), *recorded);
+                assert_eq!(rbac::with_missing_grants(recorded, &wanted), *recorded);
             }
         }
         if let Some(recorded) = fixture.object(&Addon::CoreDns.config_map()) {

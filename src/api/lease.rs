@@ -1,0 +1,216 @@
+//! The Lease `kube-system/kubewinch`, which lets one run at a time change a cluster's control planes.
+//!
+//! No clocks are compared. A Lease counts as expired once it has been seen unchanged for its whole duration.
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use kube::api::{DeleteParams, ObjectMeta, PostParams, Preconditions};
+use tokio::time::sleep;
+
+use super::{Api, typed};
+use crate::error::{Error, Result};
+
+const NAME: &str = "kubewinch";
+const DURATION_SECONDS: i32 = 60;
+/// Renewals are frequent so that a second run sees one, and is refused, within moments.
+const RENEWAL: Duration = Duration::from_secs(2);
+
+pub struct LeaseLock {
+    /// Names this run's host. The caller holds a lock on that host, which proves that an earlier run with the
+    /// same name has ended, so its Lease can be taken at once.
+    holder: String,
+    /// The resourceVersion of another holder's Lease that was seen to expire.
+    expired: RefCell<Option<String>>,
+}
+
+fn leases(api: &Api) -> kube::Api<Lease> {
+    api.namespaced("kube-system")
+}
+
+async fn read(api: &Api) -> Result<Option<Lease>> {
+    typed::get(&leases(api), NAME).await
+}
+
+fn holder_of(lease: &Lease) -> Option<&str> {
+    lease.spec.as_ref()?.holder_identity.as_deref().filter(|holder| !holder.is_empty())
+}
+
+/// The holder, unless the Lease looks expired by the API server's own clock. This is an estimate for display, and
+/// never decides who may take the Lease.
+pub async fn live_holder(api: &Api) -> Result<Option<String>> {
+    let Some(lease) = read(api).await? else { return Ok(None) };
+    // The API server sets the times in managedFields, whereas renewTime comes from the holder's clock.
+    let written = lease.metadata.managed_fields.iter().flatten().filter_map(|entry| Some(entry.time.as_ref()?.0)).max();
+    let age = written.zip(api.time().await?).map(|(written, now)| now.duration_since(written).as_secs());
+    Ok(holder_of(&lease).filter(|_| age < Some(DURATION_SECONDS.into())).map(str::to_owned))
+}
+
+impl LeaseLock {
+    pub fn new(holder: String) -> Self {
+        Self { holder, expired: RefCell::default() }
+    }
+
+    pub fn holder(&self) -> &str {
+        &self.holder
+    }
+
+    /// The other run that holds this Lease, unless it was seen to expire.
+    fn other_holder<'a>(&self, lease: &'a Lease) -> Option<&'a str> {
+        let has_expired = self.expired.borrow().is_some() && *self.expired.borrow() == lease.metadata.resource_version;
+        holder_of(lease).filter(|holder| *holder != self.holder && !has_expired)
+    }
+
+    /// Watches another run's Lease: refuses if it is renewed, and returns if it is released or expires.
+    ///
+    /// An expired Lease is taken only from a healthy control plane. Otherwise its holder may be alive and unable
+    /// to renew.
+    pub async fn wait_until_free(
+        &self,
+        api: &Api,
+        control_plane_is_healthy: bool,
+        status: &dyn Fn(&str),
+    ) -> Result<()> {
+        let Some(first) = read(api).await? else { return Ok(()) };
+        let Some(holder) = self.other_holder(&first) else { return Ok(()) };
+        // Counts successful reads and not elapsed time, so that an API outage does not count as missed renewals.
+        for seconds in 0..DURATION_SECONDS {
+            status(&format!("held by {holder}; it expires in {} s unless it is renewed", DURATION_SECONDS - seconds));
+            sleep(Duration::from_secs(1)).await;
+            match read(api).await? {
+                Some(now) if now.metadata.resource_version == first.metadata.resource_version => {}
+                now => return self.refuse_if_held(now.as_ref()),
+            }
+        }
+        if !control_plane_is_healthy {
+            return Err(held_by(holder).hint(
+                "that run has stopped and the control plane is not healthy: finish it or roll it back on that host",
+            ));
+        }
+        self.expired.replace(first.metadata.resource_version);
+        Ok(())
+    }
+
+    fn refuse_if_held(&self, lease: Option<&Lease>) -> Result<()> {
+        lease.and_then(|lease| self.other_holder(lease)).map_or(Ok(()), |holder| Err(held_by(holder)))
+    }
+
+    /// Takes or renews the Lease. It is refused at once if another run holds it.
+    pub async fn acquire(&self, api: &Api) -> Result<()> {
+        let spec = LeaseSpec {
+            holder_identity: Some(self.holder.clone()),
+            lease_duration_seconds: Some(DURATION_SECONDS),
+            renew_time: Some(MicroTime(Timestamp::now())),
+            ..LeaseSpec::default()
+        };
+        for _ in 0..3 {
+            let (found, params) = (read(api).await?, PostParams::default());
+            self.refuse_if_held(found.as_ref())?;
+            let lease = |metadata| Lease { metadata, spec: Some(spec.clone()) };
+            let written = match found {
+                Some(found) => leases(api).replace(NAME, &params, &lease(found.metadata)).await,
+                None => {
+                    let metadata = ObjectMeta { name: Some(NAME.into()), ..ObjectMeta::default() };
+                    leases(api).create(&params, &lease(metadata)).await
+                }
+            };
+            match written {
+                Err(error) if typed::has_code(&error, 409) => {}
+                written => return written.map(drop).map_err(|error| typed::error("take the Lease", error)),
+            }
+        }
+        Err(Error::refused(format!("another run is contending for Lease kube-system/{NAME}"))
+            .hint("wait for it to end"))
+    }
+
+    /// Confirms that no other run has taken the Lease, as one could while this host was suspended.
+    pub async fn confirm(&self, api: &Api) -> Result<()> {
+        self.refuse_if_held(read(api).await?.as_ref())
+    }
+
+    /// Renews the Lease while the work runs, and then releases it. A failed renewal does not stop the work.
+    pub async fn hold<T>(&self, api: &Api, work: impl Future<Output = T>) -> T {
+        let api = api.with_retry_timeout(Duration::from_secs(1));
+        let renew = async {
+            loop {
+                sleep(RENEWAL).await;
+                let _ = self.acquire(&api).await;
+            }
+        };
+        let outcome = tokio::select! { outcome = work => outcome, never = renew => never };
+        // A renewal that was in flight may land after the read, and make the first delete fail.
+        for _ in 0..2 {
+            let Ok(Some(lease)) = read(&api).await else { break };
+            let preconditions = Preconditions { resource_version: lease.metadata.resource_version.clone(), uid: None };
+            let params = DeleteParams::default().preconditions(preconditions);
+            if holder_of(&lease) != Some(&self.holder) || leases(&api).delete(NAME, &params).await.is_ok() {
+                break;
+            }
+        }
+        outcome
+    }
+}
+
+fn held_by(holder: &str) -> Error {
+    Error::refused(format!("Lease kube-system/{NAME} is held by {holder}")).hint("wait for that run to end")
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::api::fake::FakeServer;
+
+    fn lock(holder: &str) -> LeaseLock {
+        LeaseLock::new(holder.into())
+    }
+
+    async fn take(lock: &LeaseLock, api: &Api, is_healthy: bool) -> Result<()> {
+        lock.wait_until_free(api, is_healthy, &|_| {}).await?;
+        lock.acquire(api).await
+    }
+
+    fn abandoned_at(renew_time: &str) -> Api {
+        let metadata = json!({"name": NAME, "namespace": "kube-system"});
+        let spec = json!({"holderIdentity": "node cp1", "renewTime": renew_time});
+        let lease =
+            json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": spec});
+        FakeServer::holding([lease]).api()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_lease_that_is_being_renewed_is_never_taken_however_old_its_timestamp() {
+        let (api, first) = (abandoned_at("2001-01-01T00:00:00.000000Z"), lock("node cp1"));
+        let second = first.hold(&api, async {
+            let at_once = take(&lock("node cp2"), &api, true).await;
+            sleep(Duration::from_secs(600)).await;
+            [at_once, take(&lock("node cp2"), &api, true).await]
+        });
+        assert_eq!(second.await, [Err(held_by("node cp1")), Err(held_by("node cp1"))]);
+        assert_eq!(read(&api).await, Ok(None));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn an_abandoned_lease_expires_after_a_minute_whatever_its_timestamp() {
+        for renew_time in ["2001-01-01T00:00:00.000000Z", "2101-01-01T00:00:00.000000Z"] {
+            let (api, began) = (abandoned_at(renew_time), Instant::now());
+            take(&lock("node cp2"), &api, true).await.unwrap();
+            assert_eq!(began.elapsed().as_secs(), 60);
+            assert_eq!(lock("node cp1").confirm(&api).await, Err(held_by("node cp2")));
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn from_an_unhealthy_control_plane_only_the_same_host_takes_a_lease() {
+        let api = abandoned_at("2001-01-01T00:00:00.000000Z");
+        assert!(take(&lock("node cp2"), &api, false).await.is_err());
+        let began = Instant::now();
+        take(&lock("node cp1"), &api, false).await.unwrap();
+        assert_eq!(began.elapsed(), Duration::ZERO);
+    }
+}

@@ -1,0 +1,101 @@
+//! `cluster status` and `cluster history`.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use super::args::Records;
+use super::output;
+use crate::api::Api;
+use crate::cluster::history::{self, NodeRecord, Run};
+use crate::error::Result;
+use crate::report::{self, printable, table};
+
+/// In a larger cluster the table shows the nodes that need attention first, and stops here.
+const MAX_ROWS: usize = 50;
+const NO_ROLL: &str = "No roll is recorded in this cluster.";
+
+async fn read(args: &Records) -> Result<Vec<Run>> {
+    history::read_current(&Api::connect(&args.kubeconfig.resolve()).await?.dry_run()).await
+}
+
+pub async fn status(args: Records) -> Result<()> {
+    let runs = read(&args).await?;
+    let none = || json!({"state": "none", "run": null, "from": null, "to": null, "nodes": []});
+    output::print(args.output.form, &runs.first().map_or_else(none, document), || {
+        runs.first().map_or(NO_ROLL.into(), describe)
+    });
+    Ok(())
+}
+
+pub async fn history(args: Records) -> Result<()> {
+    let runs = read(&args).await?;
+    let row = |run: &Run| {
+        let (first, last) = (run.attempts.first(), run.attempts.last());
+        let mut users: Vec<_> = run.attempts.iter().map(|attempt| attempt.user.as_str()).collect();
+        users.dedup();
+        let (started, ended) = (time(first.map(|first| first.started)), time(last.and_then(|last| last.ended)));
+        [run.run.clone(), word(run.state), run.from.to_string(), run.to.to_string(), started, ended, users.join(", ")]
+            .map(printable)
+    };
+    let text = || match runs.is_empty() {
+        true => NO_ROLL.into(),
+        false => table::render(["RUN", "STATE", "FROM", "TO", "STARTED", "ENDED", "BY"], runs.iter().map(row)),
+    };
+    output::print(args.output.form, &json!({"runs": runs.iter().map(document).collect::<Vec<_>>()}), text);
+    Ok(())
+}
+
+fn document(run: &Run) -> Value {
+    let (first, last) = (run.attempts.first(), run.attempts.last());
+    json!({
+        "state": run.state, "run": run.run, "from": run.from, "to": run.to,
+        "user": first.map(|first| &first.user), "started": first.map(|first| first.started),
+        "ended": last.and_then(|last| last.ended), "error": last.and_then(|last| last.error.as_ref()),
+        "plan": run.plan, "attempts": run.attempts, "nodes": run.nodes,
+    })
+}
+
+/// A state's name, as it is spelt in JSON.
+fn word(state: impl Serialize) -> String {
+    json!(state).as_str().unwrap_or_default().to_owned()
+}
+
+fn time(time: Option<Timestamp>) -> String {
+    time.map_or("-".into(), |time| time.strftime("%F %T UTC").to_string())
+}
+
+fn describe(run: &Run) -> String {
+    let mut counts = BTreeMap::<_, usize>::new();
+    run.nodes.iter().for_each(|node| *counts.entry(node.state).or_default() += 1);
+    let counts: Vec<_> = counts.into_iter().map(|(state, count)| format!("{count} {}", word(state))).collect();
+    let mut lines = vec![
+        format!("State:   {}", word(run.state)),
+        format!("Run:     {}, {}", run.run, report::version_change(&run.from, &run.to, &run.to)),
+    ];
+    if let Some(attempt) = run.attempts.last() {
+        let label = if run.attempts.len() > 1 { "Resumed:" } else { "Started:" };
+        lines.push(format!("{label} {} by {}, as {}", time(Some(attempt.started)), attempt.user, attempt.holder));
+        lines.extend(attempt.ended.map(|ended| format!("Ended:   {}", time(Some(ended)))));
+        lines.extend(attempt.error.iter().map(|error| format!("Error:   {error}")));
+    }
+    lines.push(format!("Nodes:   {}\n", counts.join(", ")));
+
+    let mut nodes: Vec<_> = run.nodes.iter().collect();
+    if nodes.len() > MAX_ROWS {
+        nodes.sort_by_key(|node| node.state);
+    }
+    let row = |node: &&NodeRecord| {
+        let [control_plane, kubelet] =
+            [&node.control_plane, &node.kubelet].map(|version| version.clone().map_or("-".into(), String::from));
+        let message = node.message.as_deref().and_then(|message| message.lines().next()).unwrap_or_default();
+        [node.name.clone(), word(node.state), control_plane, kubelet, message.to_owned()].map(printable)
+    };
+    let rows =
+        table::render(["NODE", "STATE", "CONTROL PLANE", "KUBELET", "MESSAGE"], nodes.iter().take(MAX_ROWS).map(row));
+    let more =
+        (nodes.len() > MAX_ROWS).then(|| format!("\nand {} more; -o json lists them all", nodes.len() - MAX_ROWS));
+    format!("{}\n{rows}{}", printable(lines.join("\n")), more.unwrap_or_default())
+}

@@ -1,0 +1,132 @@
+//! A roll's preview as text, and as the fields of the `plan` event.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use crate::cluster::events::Stage;
+use crate::cluster::plan::{self, Batch, Task};
+use crate::cluster::preview::{ChangeGroup, Preview};
+use crate::kubeadm::release::Release;
+use crate::node::inputs::Inputs;
+use crate::report::diff::coloured;
+use crate::report::{count, edits, fold, printable, section, some_of};
+
+pub fn json(preview: &Preview) -> Value {
+    let plan = &preview.plan;
+    let follows_control_planes = |addons: &Batch| {
+        plan.batches.iter().any(|batch| batch.stage == Stage::ControlPlane && batch.version == addons.version)
+    };
+    let leg = |batch: &Batch| {
+        let Batch { stage, version, title, nodes, max_parallel, tasks } = batch;
+        Some(match stage {
+            Stage::ControlPlane => json!({"stage": stage, "version": version, "nodes": nodes, "tasks": tasks}),
+            Stage::Addons if !follows_control_planes(batch) => {
+                json!({"stage": stage, "version": version, "nodes": [], "tasks": tasks})
+            }
+            Stage::Kubelet => {
+                json!({"stage": stage, "version": version, "wave": title, "atOnce": max_parallel, "nodes": nodes, "tasks": tasks})
+            }
+            _ => return None,
+        })
+    };
+    let with_nodes = |lines: &BTreeMap<String, Vec<String>>| -> Vec<_> {
+        lines.iter().map(|(description, nodes)| json!({"description": description, "nodes": nodes})).collect()
+    };
+    json!({
+        "from": plan.from, "version": plan.hops.last(), "legs": plan.batches.iter().filter_map(leg).collect::<Vec<_>>(),
+        "changes": preview.changes, "keptEdits": with_nodes(&preview.kept_edits), "leftAlone": with_nodes(&preview.left_alone),
+        "findings": preview.findings,
+    })
+}
+
+pub fn text(preview: &Preview, inputs: &Inputs) -> String {
+    let Preview { plan, kubelet_versions, .. } = preview;
+    let mut state = if kubelet_versions.iter().all(|kubelet| *kubelet == plan.from) {
+        format!("The cluster runs {}.", plan.from)
+    } else {
+        format!("The control plane runs {}; kubelets run {}.", plan.from, some_of(kubelet_versions))
+    };
+    if let Some(target) = plan.hops.last().filter(|target| target.numbers() < plan.from.numbers()) {
+        state += &format!(" Going to {target} is a downgrade, so the kubelets go first.");
+    }
+    let mut sections = vec![fold(&state, 0, 2)];
+    if !plan.batches.is_empty() {
+        let listed =
+            |title: &str, lines: Vec<String>| section(title, lines.iter().map(|line| fold(&printable(line), 2, 4)));
+        let with_nodes = |lines: &BTreeMap<String, Vec<String>>| {
+            lines.iter().map(|(line, nodes)| format!("{line} (on {})", some_of(nodes))).collect()
+        };
+        let patches = inputs.patches.iter().chain(&inputs.worker_patches).flat_map(|patches| &patches.files);
+        let files = inputs.config.iter().chain(patches).map(|file| file.name.clone()).collect();
+        sections.extend(preview.changes.iter().filter_map(changes));
+        if plan.hops.len() > 1 {
+            let note =
+                format!("Changes to the control plane after {} can be known only once it runs that.", plan.hops[0]);
+            sections.push(format!("\n{}", fold(&note, 0, 2)));
+        }
+        sections.extend(listed("Images besides Kubernetes' own", preview.other_images.iter().cloned().collect()));
+        sections.extend(listed("Read from --config and --patches", files));
+        sections.extend(listed(edits::KEPT, with_nodes(&preview.kept_edits)));
+        sections.extend(listed("Left alone", with_nodes(&preview.left_alone)));
+        sections.extend(section("Order", order(&plan.batches)));
+    }
+    sections.join("\n")
+}
+
+fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup) -> Option<String> {
+    let place = match nodes.len() {
+        1..=3 => some_of(nodes),
+        many => format!("{} ({})", count(many, "node"), some_of(nodes)),
+    };
+    let title = match stage {
+        Stage::Addons => format!("Changes to the add-ons, for {version}"),
+        _ if nodes.is_empty() => format!("Changes to the cluster's objects, for {version}"),
+        Stage::Kubelet => format!("Changes to the kubelet on {place}, for {version}"),
+        _ => format!("Changes to the control plane on {place}, for {version}"),
+    };
+    const RENEWAL: &str = "renew certificate ";
+    let mut lines = Vec::new();
+    for run in changes.chunk_by(|a, b| [a, b].iter().all(|change| change.description.starts_with(RENEWAL))) {
+        let names: Vec<_> = run.iter().map(|change| change.description.trim_start_matches(RENEWAL)).collect();
+        let description =
+            if run.len() > 1 { format!("renew certificates {}", names.join(", ")) } else { run[0].description.clone() };
+        lines.push(fold(&printable(description), 2, 4));
+        lines.extend(run[0].diff.lines().map(|line| format!("    {}", coloured(&printable(line)))));
+    }
+    section(&printable(title), lines)
+}
+
+fn order(batches: &[Batch]) -> Vec<String> {
+    let mut lines = Vec::new();
+    for group in batches.chunk_by(|a, b| a.stage == b.stage && a.version == b.version) {
+        let (version, nodes) = (Release::nearest(&group[0].version), some_of(&group[0].nodes));
+        match group[0].stage {
+            Stage::ControlPlane => {
+                lines.push(fold(&format!("Control planes to {version}, one at a time: {nodes}"), 2, 4))
+            }
+            Stage::Addons => lines.push(format!("  Add-ons to {version}")),
+            Stage::Kubelet => {
+                lines.push(format!("  Kubelets to {version}"));
+                lines.extend(group.iter().map(|batch| fold(&kubelet_batch(batch), 4, 6)));
+            }
+            _ => {}
+        }
+    }
+    lines
+}
+
+fn kubelet_batch(batch: &Batch) -> String {
+    let pace = match batch.nodes.len() {
+        1 if batch.title == plan::CANARY => "alone, before the others; ".to_owned(),
+        1 => String::new(),
+        _ => format!("{} at a time; ", batch.max_parallel),
+    };
+    let treatment = match batch.tasks.first() {
+        _ if batch.has(Task::Drain) => "drained",
+        Some(Task::Cordon) => "cordoned but not drained",
+        Some(Task::UpgradeKubelet) => "not restarted",
+        _ => "only its gates are checked",
+    };
+    format!("{}: {} ({pace}{treatment})", batch.title, some_of(&batch.nodes))
+}

@@ -1,0 +1,84 @@
+//! The settings and connections that every part of a roll uses. Nothing in it changes while the roll runs.
+
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::events::{Reporter, Stage};
+use super::health_check::HealthCheck;
+use super::options::Options;
+use crate::api::Api;
+use crate::assets::Source;
+use crate::engine::signals;
+use crate::error::{Error, Result};
+use crate::model::Version;
+use crate::node::inputs::Inputs;
+use crate::transport::{Status, Transport};
+
+/// How many nodes are inspected, staged or cleaned at once. sshd lets only ten connections start at a time, which
+/// matters on a jump host.
+pub const PARALLEL_CONNECTIONS: usize = 8;
+
+pub struct Context<'a> {
+    pub options: &'a Options,
+    pub inputs: &'a Inputs,
+    pub health_check: Option<&'a dyn HealthCheck>,
+    pub api: Api,
+    pub transport: &'a dyn Transport,
+    pub source: &'a Source,
+    pub cache: &'a Path,
+    pub reporter: Reporter<'a>,
+}
+
+impl Context<'_> {
+    /// Runs the health check, if there is one: after a node, or with `None` at the start of the roll.
+    pub async fn check_health(&self, node: Option<&str>, version: &Version) -> Result<()> {
+        let Some(check) = self.health_check else { return Ok(()) };
+        let work = async |_: Status| check.run(node.unwrap_or_default(), self.options.drain_timeout).await;
+        let outcome = self.reporter.stage(node, Stage::HealthCheck, version, work).await;
+        outcome.map_err(|error| error.hint("run the same command once the check passes"))
+    }
+}
+
+pub fn interrupted() -> Error {
+    Error::failed("interrupted").hint("run the same command to continue")
+}
+
+/// Fails once Ctrl-C or SIGTERM has asked the roll to stop.
+pub fn stop_if_interrupted() -> Result<()> {
+    if signals::stop_requested() { Err(interrupted()) } else { Ok(()) }
+}
+
+/// Paces a polling loop and bounds it in time.
+pub struct Poll<'a> {
+    began: Instant,
+    timeout: Duration,
+    status: Status<'a>,
+}
+
+impl<'a> Poll<'a> {
+    pub fn start(timeout: Duration, status: Status<'a>) -> Self {
+        Self { began: Instant::now(), timeout, status }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        self.began.elapsed()
+    }
+
+    /// Shows what is being waited for, and sleeps. Returns false if the time is up. A long wait polls less often.
+    pub async fn wait(&self, state: &str) -> Result<bool> {
+        if self.elapsed() > self.timeout {
+            return Ok(false);
+        }
+        stop_if_interrupted()?;
+        (self.status)(state);
+        sleep((self.elapsed() / 40).clamp(Duration::from_millis(250), Duration::from_secs(3))).await;
+        Ok(true)
+    }
+
+    /// The error for a wait whose time is up, with what was last seen.
+    pub fn timed_out(&self, state: &str) -> Error {
+        Error::failed(format!("after {} s {state}", self.timeout.as_secs()))
+    }
+}

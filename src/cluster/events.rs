@@ -1,0 +1,112 @@
+//! What a roll tells the operator, as typed events. The `cli` module prints them as text or JSON.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+
+use crate::checks::Finding;
+use crate::error::{Error, Result};
+use crate::model::Version;
+use crate::transport::Status;
+
+/// The serialised names are in JSON output and saved plans, so they are stable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Check,
+    #[serde(rename = "stage")]
+    Files,
+    ControlPlane,
+    Addons,
+    Rollout,
+    Drain,
+    Kubelet,
+    NodeReady,
+    #[serde(rename = "settle")]
+    Workloads,
+    HealthCheck,
+}
+
+/// One stage of one node, or of the whole cluster if `node` is `None`.
+#[derive(Clone, Copy)]
+pub struct Activity<'a> {
+    pub node: Option<&'a str>,
+    pub stage: Stage,
+    pub version: &'a Version,
+}
+
+pub enum Event<'a> {
+    Started(Activity<'a>),
+    Waiting(Activity<'a>, &'a str),
+    Ended {
+        activity: Activity<'a>,
+        took: Duration,
+        error: Option<&'a Error>,
+    },
+    Skipped {
+        node: &'a str,
+        reason: &'a str,
+    },
+    Warning(&'a str),
+    /// A finding that came after the preview.
+    Finding(&'a Finding),
+}
+
+#[async_trait(?Send)]
+pub trait Observer {
+    fn event(&self, event: Event);
+    async fn confirm(&self, question: &str) -> bool;
+}
+
+/// What this invocation has done.
+#[derive(Clone, Debug, Default)]
+pub struct Summary {
+    pub control_planes: BTreeSet<String>,
+    pub kubelets: BTreeSet<String>,
+    pub addons: bool,
+    /// Nodes whose gates were checked again, with nothing left to change on them.
+    pub rechecked: BTreeSet<String>,
+    /// The reason for each node that was skipped.
+    pub skipped: BTreeMap<String, String>,
+}
+
+/// Sends events to the observer, and adds them up for the summary.
+pub struct Reporter<'a> {
+    pub observer: &'a dyn Observer,
+    pub summary: RefCell<Summary>,
+}
+
+impl<'a> Reporter<'a> {
+    pub fn new(observer: &'a dyn Observer) -> Self {
+        Self { observer, summary: RefCell::default() }
+    }
+
+    pub fn warn(&self, message: &str) {
+        self.observer.event(Event::Warning(message));
+    }
+
+    pub fn skip(&self, node: &str, reason: &str) {
+        if self.summary.borrow_mut().skipped.insert(node.to_owned(), reason.to_owned()).is_none() {
+            self.observer.event(Event::Skipped { node, reason });
+        }
+    }
+
+    /// Runs one stage, and reports its start, its progress and its end.
+    pub async fn stage<T>(
+        &self,
+        node: Option<&str>,
+        stage: Stage,
+        version: &Version,
+        work: impl AsyncFnOnce(Status) -> Result<T>,
+    ) -> Result<T> {
+        let (activity, began) = (Activity { node, stage, version }, Instant::now());
+        self.observer.event(Event::Started(activity));
+        let outcome = work(&|status| self.observer.event(Event::Waiting(activity, status))).await;
+        self.observer.event(Event::Ended { activity, took: began.elapsed(), error: outcome.as_ref().err() });
+        outcome
+    }
+}

@@ -1,0 +1,181 @@
+//! Runs a plan's batches in order, with as many nodes in flight as the batch and `--max-unavailable` allow.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use futures::stream::{self, FuturesUnordered, StreamExt};
+use tokio::time::timeout;
+
+use super::context::{PARALLEL_CONNECTIONS, Poll, interrupted};
+use super::events::Stage;
+use super::node_tasks::{NodeTasks, Stop};
+use super::plan::{Batch, NOT_PASSED, Task};
+use super::{controllers, marks};
+use crate::error::{Error, Kind, Result};
+use crate::report::{ProgressCount, some_of};
+use crate::transport::Status;
+
+/// The shortest wait for room under `--max-unavailable`. It covers a restart of the only API server.
+const MIN_ROOM_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// The nodes whose drains were blocked under `--on-blocked-drain=defer`, each with its batch and the cause.
+type Deferred<'a> = BTreeMap<&'a str, (&'a Batch, String)>;
+
+pub struct Executor<'a>(pub NodeTasks<'a>);
+
+impl<'a> Executor<'a> {
+    pub async fn run(&self) -> Result<()> {
+        let are_kubelets = |a: &Batch, b: &Batch| a.stage == Stage::Kubelet && b.stage == Stage::Kubelet;
+        for batches in self.0.plan.batches.chunk_by(are_kubelets) {
+            match batches[0].stage {
+                Stage::Kubelet => self.upgrade_kubelets(batches).await?,
+                Stage::Rollout => self.await_controllers_and_addons(&batches[0]).await?,
+                _ => _ = self.run_batch(&batches[0], &batches[0].nodes, None).await?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn await_controllers_and_addons(&self, batch: &Batch) -> Result<()> {
+        let context = self.0.context;
+        let work = async |status: Status| {
+            self.0.await_leaders(status).await?;
+            if self.0.inventory.must_await_dns {
+                controllers::await_dns(&context.api, context.options.drain_timeout, status).await?;
+            }
+            controllers::await_proxy(&context.api, status).await
+        };
+        context.reporter.stage(None, Stage::Rollout, &batch.version, work).await
+    }
+
+    /// Runs consecutive kubelet batches. Their nodes are tainted meanwhile, so that evicted pods move to nodes that
+    /// are already done and are not evicted twice.
+    async fn upgrade_kubelets(&self, batches: &'a [Batch]) -> Result<()> {
+        let to_drain = || batches.iter().filter(|batch| batch.has(Task::Cordon)).flat_map(|batch| &batch.nodes);
+        let outcome = async {
+            self.set_taints(to_drain(), true).await?;
+            self.run_kubelet_batches(batches).await
+        };
+        let outcome = outcome.await;
+        // Uncordoning a node removes its taint, so after a success only skipped nodes still have one.
+        let skipped = self.0.context.reporter.summary.borrow().skipped.clone();
+        let left = to_drain().filter(|name| outcome.is_err() || skipped.contains_key(*name));
+        let untainted = self.set_taints(left, false).await;
+        outcome.and(untainted)
+    }
+
+    async fn set_taints(&self, nodes: impl Iterator<Item = &String>, tainted: bool) -> Result<()> {
+        let set = async |name: &String| marks::update(&self.0.context.api, name, |marks| marks.tainted = tainted).await;
+        let mut outcomes = stream::iter(nodes).map(set).buffer_unordered(PARALLEL_CONNECTIONS);
+        while outcomes.next().await.transpose()?.is_some() {}
+        Ok(())
+    }
+
+    async fn run_kubelet_batches(&self, batches: &'a [Batch]) -> Result<()> {
+        let total = batches.iter().map(|batch| batch.nodes.len()).sum();
+        let progress = ProgressCount::start(&format!("kubelets at {}", batches[0].version), total);
+        let (mut deferred, mut blocked) = (Deferred::new(), Deferred::new());
+        for batch in batches {
+            progress.label(&batch.title);
+            deferred.extend(self.run_batch(batch, &batch.nodes, Some(&progress)).await?);
+        }
+        // Each deferred node gets one more try, after all the others.
+        for batch in batches {
+            let is_deferred =
+                |name: &&String| deferred.get(name.as_str()).is_some_and(|(own, _)| std::ptr::eq(*own, batch));
+            blocked.extend(self.run_batch(batch, batch.nodes.iter().filter(is_deferred), Some(&progress)).await?);
+        }
+        if blocked.is_empty() {
+            return Ok(());
+        }
+        let causes: String = blocked.iter().take(8).map(|(node, (_, cause))| format!("\n  {node}: {cause}")).collect();
+        Err(Error::failed(format!("all other kubelets are done, but not those on {}{causes}", some_of(blocked.keys())))
+            .hint("unblock their drains and run the same command"))
+    }
+
+    /// Runs a batch's tasks on these nodes. After a failure no further node is started, and those in flight finish.
+    async fn run_batch(
+        &self,
+        batch: &'a Batch,
+        nodes: impl IntoIterator<Item = &'a String>,
+        progress: Option<&ProgressCount>,
+    ) -> Result<Deferred<'a>> {
+        let context = self.0.context;
+        let (mut queue, mut running) = (nodes.into_iter().collect::<VecDeque<_>>(), FuturesUnordered::new());
+        let (mut in_flight, mut deferred, mut failure) = (Vec::<&String>::new(), Deferred::new(), None);
+        let wait_for_room = || Poll::start(context.options.drain_timeout.max(MIN_ROOM_TIMEOUT), &|_| {});
+        let mut poll = wait_for_room();
+        let run = async |name: &'a String| (name, self.0.run(batch, name).await);
+        while !running.is_empty() || (failure.is_none() && !queue.is_empty()) {
+            while let Some(next) = queue.front().filter(|_| failure.is_none() && in_flight.len() < batch.max_parallel) {
+                match self.check_room(batch, next, &in_flight) {
+                    Ok(()) => {
+                        in_flight.push(next);
+                        running.extend(queue.pop_front().map(run));
+                    }
+                    Err(state) if in_flight.is_empty() && !poll.wait(&state).await? => {
+                        return Err(poll
+                            .timed_out(&state)
+                            .hint("make them Ready, or raise --max-unavailable, and run the same command"));
+                    }
+                    Err(_) => break,
+                }
+            }
+            // The timeout makes room that appears while nodes are in flight get used.
+            let Ok(Some((name, outcome))) = timeout(Duration::from_secs(1), running.next()).await else { continue };
+            in_flight.retain(|other| *other != name);
+            poll = wait_for_room();
+            let error = match outcome {
+                Ok(()) | Err(Stop::Skipped(_)) => {
+                    progress.inspect(|progress| progress.advance());
+                    continue;
+                }
+                Err(Stop::DrainBlocked(error)) if context.options.defer_blocked_drains => {
+                    context.reporter.warn(&format!("deferring {name}: {error}"));
+                    deferred.insert(name, (batch, error.cause));
+                    continue;
+                }
+                Err(Stop::DrainBlocked(error)) => {
+                    let fix = error.hint.clone().unwrap_or_default();
+                    let more = "The node keeps its kubelet; see also --drain-timeout and --on-blocked-drain=defer";
+                    error.of_kind(Kind::Failed).hint(format!("{fix}; then run the same command. {more}"))
+                }
+                Err(Stop::Failed(error)) if failure.is_some() && error.cause == interrupted().cause => continue,
+                Err(Stop::Failed(error)) => error,
+            };
+            let error = error.within(name);
+            match failure {
+                None => failure = Some(error),
+                // The first failure is the roll's error. Later ones are shown too, since each names a node's state.
+                Some(_) => context.reporter.warn(&format!("{error}\n  {}", error.hint.as_deref().unwrap_or_default())),
+            }
+        }
+        failure.map_or(Ok(deferred), Err)
+    }
+
+    /// Says why not, if taking this node down now would exceed `--max-unavailable`.
+    fn check_room(&self, batch: &Batch, next: &str, in_flight: &[&String]) -> Result<(), String> {
+        let NodeTasks { inventory, plan, nodes, .. } = &self.0;
+        let is_worker = |name: &str| inventory.nodes.get(name).is_none_or(|node| !node.is_control_plane());
+        // Control planes do not count. Nor does a node that is cordoned already, by the operator or an earlier roll.
+        let counts = |name: &str| {
+            let marks = &inventory.nodes[name].info.marks;
+            is_worker(name) && !(marks.unschedulable && (!marks.cordoned_by_us || batch.title == NOT_PASSED))
+        };
+        if !batch.has(Task::Cordon) || !counts(next) {
+            return Ok(());
+        }
+        let nodes = nodes.nodes();
+        let not_ready = &nodes.as_ref().map_err(String::clone)?.not_ready;
+        // A node that is down already is skipped in its turn, or is one that an earlier roll must finish.
+        if not_ready.contains(next) {
+            return Ok(());
+        }
+        let is_draining = |name: &String| in_flight.contains(&name) && counts(name);
+        let down: Vec<_> = not_ready.iter().filter(|name| is_worker(name) && !is_draining(name)).collect();
+        if down.len() + in_flight.iter().filter(|name| counts(name)).count() < plan.max_unavailable {
+            return Ok(());
+        }
+        Err(format!("workers that are not Ready use up --max-unavailable: {}", some_of(down)))
+    }
+}

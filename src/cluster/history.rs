@@ -1,0 +1,181 @@
+//! The stored record of each roll: one ConfigMap in kube-system, which `cluster status` and `cluster history` read.
+//!
+//! docs/automation.md describes the format, which is stable.
+
+use std::io::{Read, Write};
+
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use jiff::Timestamp;
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::ResourceExt;
+use kube::api::{DeleteParams, ListParams, ObjectMeta, PostParams};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::api::{Api, lease, typed};
+use crate::error::{Context, Error, Result};
+use crate::model::Version;
+
+const FORMAT: u64 = 1;
+const LABEL: (&str, &str) = ("kubewinch.io/record", "roll");
+const RUN_KEY: &str = "run.json";
+const NODES_KEY: &str = "nodes.json.gz";
+const KEPT_RUNS: usize = 20;
+/// A ConfigMap holds 1 MiB. A compressed node list above this size is left out.
+const MAX_NODES_BYTES: usize = 900 << 10;
+const MAX_UNPACKED_BYTES: u64 = 64 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Run {
+    pub state: RunState,
+    /// The run's id. A rerun with the same target keeps it.
+    pub run: String,
+    /// Orders the runs, whatever the workstations' clocks say.
+    pub sequence: u64,
+    pub from: Version,
+    pub to: Version,
+    /// The checksum of the saved plan that it runs.
+    pub plan: Option<String>,
+    /// Who ran it and when: once for the first invocation, and once for each rerun.
+    pub attempts: Vec<Attempt>,
+    #[serde(skip)]
+    pub nodes: Vec<NodeRecord>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RunState {
+    Running,
+    Failed,
+    Done,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attempt {
+    /// The Kubernetes user.
+    pub user: String,
+    /// The holder of the Lease, which names the workstation.
+    pub holder: String,
+    pub started: Timestamp,
+    pub ended: Option<Timestamp>,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeRecord {
+    pub name: String,
+    pub state: NodeState,
+    /// The version of its API server. It is `None` on a worker.
+    pub control_plane: Option<Version>,
+    pub kubelet: Option<Version>,
+    /// Why it failed or was skipped.
+    pub message: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum NodeState {
+    Failed,
+    Upgrading,
+    Skipped,
+    Pending,
+    Passed,
+    /// It had nothing to change.
+    Unchanged,
+}
+
+fn config_maps(api: &Api) -> kube::Api<ConfigMap> {
+    api.namespaced("kube-system")
+}
+
+impl Run {
+    fn name(&self) -> String {
+        format!("kubewinch-roll-{}", self.run)
+    }
+
+    pub fn to_config_map(&self) -> Result<ConfigMap> {
+        let mut packer = GzEncoder::new(Vec::new(), Compression::fast());
+        let nodes = serde_json::to_vec(&self.nodes).context("the record")?;
+        let packed = packer.write_all(&nodes).and_then(|()| packer.finish()).context("the record")?;
+        let mut run = json!({"format": FORMAT});
+        json_patch::merge(&mut run, &json!(self));
+        let labels = Some([(LABEL.0.to_owned(), LABEL.1.to_owned())].into());
+        Ok(ConfigMap {
+            metadata: ObjectMeta { name: Some(self.name()), labels, ..ObjectMeta::default() },
+            data: Some([(RUN_KEY.to_owned(), format!("{run:#}"))].into()),
+            binary_data: (packed.len() <= MAX_NODES_BYTES).then(|| [(NODES_KEY.to_owned(), ByteString(packed))].into()),
+            immutable: None,
+        })
+    }
+
+    pub fn from_config_map(stored: &ConfigMap) -> Result<Self> {
+        let name = format!("ConfigMap kube-system/{}", stored.name_any());
+        let damaged = || Error::failed(format!("{name} is damaged")).hint("delete it; it is only a record");
+        let text = stored.data.as_ref().and_then(|data| data.get(RUN_KEY)).ok_or_else(damaged)?;
+        let document: Value = serde_json::from_str(text).map_err(|_| damaged())?;
+        if document["format"].as_u64() > Some(FORMAT) {
+            return Err(Error::failed(format!("{name} was written by a newer kubewinch"))
+                .hint("use that kubewinch, or a later one"));
+        }
+        let mut run: Self = serde_json::from_value(document).map_err(|_| damaged())?;
+        if let Some(ByteString(packed)) = stored.binary_data.as_ref().and_then(|data| data.get(NODES_KEY)) {
+            let mut nodes = Vec::new();
+            GzDecoder::new(&packed[..]).take(MAX_UNPACKED_BYTES).read_to_end(&mut nodes).map_err(|_| damaged())?;
+            run.nodes = serde_json::from_slice(&nodes).map_err(|_| damaged())?;
+        }
+        Ok(run)
+    }
+
+    /// Creates or replaces the record. Only the holder of the Lease calls this.
+    pub async fn store(&self, api: &Api) -> Result<()> {
+        let (stored, params) = (self.to_config_map()?, PostParams::default());
+        let written = match config_maps(api).replace(&self.name(), &params, &stored).await {
+            Err(error) if typed::has_code(&error, 404) => config_maps(api).create(&params, &stored).await,
+            replaced => replaced,
+        };
+        written.map(drop).map_err(|error| typed::error(format!("write ConfigMap kube-system/{}", self.name()), error))
+    }
+
+    /// Marks a run whose coordinator died as failed.
+    pub fn mark_interrupted(&mut self) {
+        self.state = RunState::Failed;
+        if let Some(attempt) = self.attempts.last_mut() {
+            attempt.error = Some("the coordinator stopped before the roll ended".into());
+        }
+    }
+}
+
+/// Reads the records, newest first.
+pub async fn read(api: &Api) -> Result<Vec<Run>> {
+    let params = ListParams::default().labels(&format!("{}={}", LABEL.0, LABEL.1));
+    let runs = typed::list(&config_maps(api), params, |stored| Some(Run::from_config_map(&stored))).await?;
+    let mut runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
+    runs.sort_by_key(|run| std::cmp::Reverse(run.sequence));
+    Ok(runs)
+}
+
+/// As [`read`], but a run that says `running` and no longer holds a live Lease is shown as failed.
+pub async fn read_current(api: &Api) -> Result<Vec<Run>> {
+    // The Lease is read first, so that a roll which ends between the two reads is not taken for a dead one.
+    let (before, mut runs) = (lease::live_holder(api).await?, read(api).await?);
+    let holders = [before, lease::live_holder(api).await?];
+    for (index, run) in runs.iter_mut().enumerate().filter(|(_, run)| run.state == RunState::Running) {
+        if index > 0 || !run.attempts.last().is_some_and(|attempt| holders.contains(&Some(attempt.holder.clone()))) {
+            run.mark_interrupted();
+        }
+    }
+    Ok(runs)
+}
+
+/// Deletes the oldest of these records, to make room for one more.
+pub async fn prune(api: &Api, runs: &[Run]) {
+    for run in runs.iter().skip(KEPT_RUNS - 1) {
+        // One that cannot be deleted now is deleted by the next roll.
+        let _ = config_maps(api).delete(&run.name(), &DeleteParams::default()).await;
+    }
+}

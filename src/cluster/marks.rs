@@ -1,0 +1,153 @@
+//! What a roll writes on a Node: a cordon, a taint, and the gates that the node has not yet passed.
+//!
+//! They are the state from which a rerun continues, on any workstation. Their names and fields are stable.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::{Node, Taint};
+use kube::ResourceExt;
+use kube::api::{Patch, PatchParams};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use crate::api::{Api, typed};
+use crate::error::{Error, Result};
+
+/// Says that the cordon is ours to lift. It is set in the same write as the cordon.
+const CORDONED: &str = "kubewinch.io/cordoned";
+/// Holds [`Gates`], from before the node's first change until it has passed them.
+pub const NOT_PASSED: &str = "kubewinch.io/not-passed";
+/// A `PreferNoSchedule` taint that keeps new pods away from a node that is still to be drained.
+const OUTDATED: &str = "kubewinch.io/outdated";
+
+/// What must be healthy again before a node has passed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Gates {
+    /// The node's control plane was being upgraded, and not its kubelet.
+    pub control_plane: bool,
+    /// The drain has finished, and the node has been cordoned ever since.
+    pub drained: bool,
+    /// A job was sent to the node, so its kubelet may have been changed.
+    pub changed: bool,
+    /// The DaemonSets that had a ready pod on the node before the cordon, as `namespace/name`.
+    pub daemon_sets: BTreeSet<String>,
+    pub workloads: Vec<Workload>,
+}
+
+/// A workload that had a pod evicted, and how many of its pods were ready before that.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Workload {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+    pub ready: usize,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Marks {
+    /// The Node is cordoned, by us or by the operator.
+    pub unschedulable: bool,
+    pub cordoned_by_us: bool,
+    pub tainted: bool,
+    pub gates: Option<Gates>,
+}
+
+fn taints(node: &Node) -> impl Iterator<Item = &Taint> {
+    node.spec.iter().flat_map(|spec| spec.taints.iter().flatten())
+}
+
+impl Marks {
+    pub fn of(node: &Node) -> Self {
+        // A damaged annotation still means that the node has not passed.
+        let parse = |text: &String| serde_json::from_str(text).unwrap_or(Gates { changed: true, ..Gates::default() });
+        Self {
+            unschedulable: node.spec.as_ref().and_then(|spec| spec.unschedulable) == Some(true),
+            cordoned_by_us: node.annotations().contains_key(CORDONED),
+            tainted: taints(node).any(|taint| taint.key == OUTDATED),
+            gates: node.annotations().get(NOT_PASSED).map(parse),
+        }
+    }
+
+    /// Cordons the node, unless the operator already has. A node that was schedulable must be drained again.
+    pub fn cordon(&mut self) {
+        if !self.unschedulable {
+            (self.unschedulable, self.cordoned_by_us) = (true, true);
+            self.gates.get_or_insert_default().drained = false;
+        }
+    }
+
+    /// Lifts our own cordon and taint. The operator's cordon stays.
+    pub fn uncordon(&mut self) {
+        self.unschedulable &= !self.cordoned_by_us;
+        (self.cordoned_by_us, self.tainted) = (false, false);
+    }
+
+    pub fn clear(&mut self) {
+        self.uncordon();
+        self.gates = None;
+    }
+
+    /// A merge patch that gives the Node these marks. It fails if the Node has changed since it was read.
+    fn patch_for(&self, node: &Node) -> serde_json::Value {
+        let now = || node.annotations().get(CORDONED).cloned().unwrap_or_else(|| jiff::Timestamp::now().to_string());
+        let gates = self.gates.as_ref().map(|gates| json!(gates).to_string());
+        let ours = Taint { key: OUTDATED.into(), effect: "PreferNoSchedule".into(), ..Taint::default() };
+        let taints: Vec<_> =
+            taints(node).filter(|taint| taint.key != OUTDATED).chain(self.tainted.then_some(&ours)).collect();
+        json!({
+            "metadata": {
+                "resourceVersion": node.metadata.resource_version,
+                "annotations": {CORDONED: self.cordoned_by_us.then(now), NOT_PASSED: gates},
+            },
+            "spec": {"unschedulable": self.unschedulable.then_some(true), "taints": taints},
+        })
+    }
+}
+
+/// Changes a Node's marks in one write, and returns the Node as it then is, or `None` if it has been deleted.
+pub async fn update(api: &Api, name: &str, change: impl Fn(&mut Marks)) -> Result<Option<Node>> {
+    let (nodes, params) =
+        (api.all::<Node>(), PatchParams { field_manager: Some("kubewinch".into()), ..PatchParams::default() });
+    for _ in 0..10 {
+        let Some(node) = typed::get(&nodes, name).await? else { return Ok(None) };
+        let mut marks = Marks::of(&node);
+        change(&mut marks);
+        if marks == Marks::of(&node) {
+            return Ok(Some(node));
+        }
+        match nodes.patch(name, &params, &Patch::Merge(marks.patch_for(&node))).await {
+            Err(error) if typed::has_code(&error, 409) || typed::has_code(&error, 404) => {}
+            patched => return patched.map(Some).map_err(|error| typed::error(format!("update Node {name}"), error)),
+        }
+    }
+    Err(Error::failed(format!("Node {name} changes too often to be updated")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::api::fake::FakeServer;
+    use crate::model::ObjectRef;
+
+    #[tokio::test]
+    async fn only_our_own_marks_are_removed() {
+        let theirs = json!({"taints": [{"key": "theirs", "effect": "NoSchedule"}]});
+        for spec in [theirs, json!({"unschedulable": true, "taints": []})] {
+            let metadata = json!({"name": "w1", "annotations": {"theirs": "stays"}});
+            let server =
+                FakeServer::holding([json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": spec})]);
+            let mark = |marks: &mut Marks| {
+                marks.tainted = true;
+                marks.cordon();
+            };
+            for _ in 0..2 {
+                let marks = Marks::of(&update(&server.api(), "w1", mark).await.unwrap().unwrap());
+                assert!(marks.unschedulable && marks.tainted);
+            }
+            update(&server.api(), "w1", Marks::clear).await.unwrap();
+            let node = server.object(&ObjectRef::node("w1")).unwrap();
+            assert_eq!((&node["spec"], &node["metadata"]["annotations"]), (&spec, &metadata["annotations"]));
+        }
+    }
+}

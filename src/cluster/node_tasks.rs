@@ -1,0 +1,292 @@
+//! Runs a batch's tasks on one node, and decides how a failure leaves that node.
+
+use std::cell::Cell;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::context::{Context, Poll, stop_if_interrupted};
+use super::events::Stage;
+use super::inventory::{Inventory, NodeEntry};
+use super::marks::{self, Gates, Marks};
+use super::node_cache::NodeCache;
+use super::node_info::NodeInfo;
+use super::plan::{Batch, ClusterPlan, Task};
+use super::record::Recorder;
+use super::staging::Staged;
+use super::{controllers, drain, gates, pods, preview, workloads};
+use crate::api::lease::LeaseLock;
+use crate::error::{Error, Kind, Result};
+use crate::node::inputs::Action;
+use crate::node::protocol::Job;
+use crate::transport::Status;
+
+const DELETED: &str = "it has left the cluster";
+
+/// Why a node's tasks ended early.
+pub enum Stop {
+    /// The roll continues without this node.
+    Skipped(&'static str),
+    /// The drain could not finish. The node's kubelet is unchanged.
+    DrainBlocked(Error),
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+pub struct NodeTasks<'a> {
+    pub context: &'a Context<'a>,
+    pub inventory: &'a Inventory,
+    pub plan: &'a ClusterPlan,
+    pub staged: &'a Staged,
+    pub lease: &'a LeaseLock,
+    pub nodes: &'a NodeCache,
+    pub recorder: &'a Recorder,
+    /// False from a control plane's restart until its controllers have been seen to work again.
+    pub leaders_are_working: Cell<bool>,
+}
+
+/// One node's progress through a batch.
+struct Turn<'a> {
+    node: &'a NodeEntry,
+    batch: &'a Batch,
+    /// The Node as it was last read or written.
+    live: NodeInfo,
+    /// The node's kubelet is as it was before any roll began on it, so a failure may remove all our marks.
+    is_untouched: bool,
+}
+
+impl NodeTasks<'_> {
+    pub async fn run(&self, batch: &Batch, name: &str) -> Result<(), Stop> {
+        stop_if_interrupted()?;
+        let node = &self.inventory.nodes[name];
+        let outcome = self.run_tasks(batch, node).await;
+        match &outcome {
+            Ok(()) => {}
+            Err(Stop::Skipped(reason)) => {
+                self.context.reporter.skip(name, reason);
+                self.recorder.skipped(node, reason).await;
+            }
+            Err(Stop::DrainBlocked(error) | Stop::Failed(error)) => self.recorder.failed(node, error).await,
+        }
+        outcome
+    }
+
+    async fn run_tasks(&self, batch: &Batch, node: &NodeEntry) -> Result<(), Stop> {
+        let live = NodeInfo::read(&self.context.api, node.name()).await?.ok_or(Stop::Skipped(DELETED))?;
+        if let Some(reason) = live.skip_reason().filter(|_| batch.stage == Stage::Kubelet) {
+            return Err(Stop::Skipped(reason));
+        }
+        self.lease.confirm(&self.context.api).await?;
+        if batch.stage != Stage::Addons {
+            self.recorder.started(node, batch).await;
+        }
+        let is_half_upgraded = node.report().is_some_and(|report| report.kubelet.is_half_upgraded);
+        let is_untouched = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
+            && !is_half_upgraded
+            && batch.has(Task::Cordon);
+        let mut turn = Turn { node, batch, live, is_untouched };
+        for task in &batch.tasks {
+            if let Err(stop) = self.run_task(*task, &mut turn).await {
+                return Err(self.after_failure(&turn, stop).await);
+            }
+        }
+        if !batch.has(Task::MarkPassed) && batch.stage != Stage::Addons {
+            self.recorder.passed(node, batch).await;
+        }
+        Ok(())
+    }
+
+    async fn run_task(&self, task: Task, turn: &mut Turn<'_>) -> Result<(), Stop> {
+        let (context, name, version) = (self.context, turn.node.name(), &turn.batch.version);
+        let (api, timeout) = (&context.api, context.options.drain_timeout);
+        let gates = turn.live.marks.gates.clone().unwrap_or_default();
+        match task {
+            Task::UpgradeControlPlane => {
+                // The job verifies the components itself, so the health check is the only gate left to record.
+                if turn.batch.has(Task::HealthCheck) {
+                    self.mark(turn, |marks| {
+                        _ = marks.gates.get_or_insert(Gates { control_plane: true, ..Gates::default() })
+                    })
+                    .await?;
+                }
+                self.run_job(turn, Action::ControlPlane).await?;
+            }
+            Task::UpgradeAddons => self.run_job(turn, Action::Addons).await?,
+            Task::Cordon => {
+                let ready = gates::ready_daemon_sets(api, name).await?;
+                self.mark(turn, |marks| {
+                    marks.cordon();
+                    let gates = marks.gates.get_or_insert_default();
+                    gates.control_plane = false;
+                    gates.daemon_sets.extend(ready.iter().cloned());
+                })
+                .await?;
+            }
+            // A node that an earlier attempt drained, and that has been cordoned since, is not drained again.
+            Task::Drain if gates.drained => {}
+            Task::Drain => self.drain(turn).await?,
+            Task::UpgradeKubelet => {
+                self.mark(turn, |marks| {
+                    marks.gates.iter_mut().for_each(|gates| (gates.drained, gates.changed) = (true, true))
+                })
+                .await?;
+                self.run_job(turn, Action::Kubelet).await?;
+            }
+            Task::AwaitNode => {
+                let work = async |status: Status| {
+                    gates::await_node(api, name, version, &gates.daemon_sets, Poll::start(timeout, status)).await
+                };
+                context.reporter.stage(Some(name), Stage::NodeReady, version, work).await?;
+            }
+            Task::Uncordon => self.mark(turn, Marks::uncordon).await?,
+            Task::AwaitWorkloads if gates.workloads.is_empty() => {}
+            Task::AwaitWorkloads => {
+                let work = async |status: Status| {
+                    gates::await_workloads(api, &gates.workloads, Poll::start(timeout, status)).await
+                };
+                context.reporter.stage(Some(name), Stage::Workloads, version, work).await?;
+            }
+            Task::HealthCheck => context.check_health(Some(name), version).await?,
+            Task::MarkPassed => {
+                let is_control_plane = turn.batch.stage == Stage::ControlPlane;
+                self.mark(turn, |marks| _ = marks.gates.take_if(|gates| gates.control_plane == is_control_plane))
+                    .await?;
+                if turn.batch.action().is_none() {
+                    context.reporter.summary.borrow_mut().rechecked.insert(name.to_owned());
+                }
+                self.recorder.passed(turn.node, turn.batch).await;
+            }
+            Task::Pause => pause(context.options.pause).await,
+        }
+        Ok(())
+    }
+
+    async fn mark(&self, turn: &mut Turn<'_>, change: impl Fn(&mut Marks)) -> Result<(), Stop> {
+        let node = marks::update(&self.context.api, turn.node.name(), change).await?;
+        turn.live = NodeInfo::of(&node.ok_or(Stop::Skipped(DELETED))?);
+        Ok(())
+    }
+
+    async fn drain(&self, turn: &Turn<'_>) -> Result<(), Stop> {
+        let (Context { api, options, reporter, .. }, name) = (self.context, turn.node.name());
+        // Pods cannot terminate while their kubelet is down.
+        if !turn.live.ready {
+            let is_drained = drain::pods_to_evict(api, name, true).await?.iter().all(pods::has_finished);
+            return match (is_drained, turn.is_untouched) {
+                (true, _) => Ok(()),
+                (false, true) => Err(Stop::Skipped("it is not Ready, and has not been drained")),
+                (false, false) => Err(Error::failed("it has not passed its gates, and is not Ready").into()),
+            };
+        }
+        let work = async |status: Status| {
+            let pods = drain::pods_to_evict(api, name, options.evict_unmanaged_pods).await?;
+            if pods.is_empty() {
+                return Ok(());
+            }
+            self.await_leaders(status).await?;
+            // The counts are stored before the first eviction. A rerun keeps them, since its own would be lower.
+            let evicted = workloads::owning(api, &pods).await?;
+            let remember = |marks: &mut Marks| {
+                let known = &mut marks.gates.get_or_insert_default().workloads;
+                let is_new = |new: &&_| known.iter().all(|old| workloads::object(old) != workloads::object(new));
+                let new: Vec<_> = evicted.iter().filter(is_new).cloned().collect();
+                known.extend(new);
+            };
+            marks::update(api, name, remember).await?;
+            let poll = Poll::start(options.drain_timeout, status);
+            drain::evict(api, name, pods, &evicted, poll, || self.nodes.is_deleted(name)).await
+        };
+        let outcome = reporter.stage(Some(name), Stage::Drain, &turn.batch.version, work).await;
+        outcome
+            .map_err(|error| if error.kind == Kind::Refused { Stop::DrainBlocked(error) } else { Stop::Failed(error) })
+    }
+
+    pub async fn await_leaders(&self, status: Status<'_>) -> Result<()> {
+        if !self.leaders_are_working.get() {
+            controllers::await_leaders(&self.context.api, status).await?;
+            self.leaders_are_working.set(true);
+        }
+        Ok(())
+    }
+
+    /// Sends one job to the node's agent, and waits for its result.
+    async fn run_job(&self, turn: &mut Turn<'_>, action: Action) -> Result<()> {
+        let (context, node, batch) = (self.context, turn.node, turn.batch);
+        self.lease.confirm(&context.api).await?;
+        let job = Job {
+            id: jiff::Timestamp::now().to_string(),
+            run: self.recorder.id(),
+            node: node.name().to_owned(),
+            inputs: context.inputs.clone(),
+            action,
+            version: batch.version.clone(),
+            uploads: self.staged.uploads(node, &batch.version),
+            previewed: preview::binding_changes(self.plan, batch, node).map(<[_]>::to_vec),
+        };
+        let work = async |status: Status| {
+            // If the connection is lost, the job may still be running, so the node keeps its marks.
+            turn.is_untouched = false;
+            let result = context.transport.submit(&node.info.host, job, status).await?;
+            let Some(error) = result.error else { return Ok(()) };
+            let was_upgraded_before = node.has_unfinished_kubelet()
+                && !node.info.kubelet.as_ref().is_some_and(|old| old.differs_from(&batch.version));
+            turn.is_untouched = match action {
+                Action::Kubelet => result.kubelet_is_intact && !was_upgraded_before,
+                _ => node.info.marks.gates.is_none() && !node.info.marks.cordoned_by_us,
+            };
+            let hint = error.hint.clone().unwrap_or_else(|| "fix the cause and run the same command".into());
+            Err(error.hint(format!("on {}: {hint}", node.name())))
+        };
+        let outcome = context.reporter.stage(Some(node.name()), batch.stage, &batch.version, work).await;
+        if node.is_control_plane() && action != Action::Addons {
+            self.leaders_are_working.set(false);
+        }
+        outcome?;
+        self.recorder.upgraded(node, batch);
+        let mut summary = context.reporter.summary.borrow_mut();
+        match action {
+            Action::ControlPlane => _ = summary.control_planes.insert(node.name().to_owned()),
+            Action::Addons => summary.addons = true,
+            Action::Kubelet => {
+                summary.skipped.remove(node.name());
+                summary.kubelets.insert(node.name().to_owned());
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes our marks from a node that is unchanged. Any other node keeps them, so that a rerun starts with it.
+    async fn after_failure(&self, turn: &Turn<'_>, stop: Stop) -> Stop {
+        let api = self.context.api.with_retry_timeout(Duration::from_secs(10));
+        let updated =
+            marks::update(&api, turn.node.name(), if turn.is_untouched { Marks::clear } else { |_: &mut Marks| {} })
+                .await;
+        let is_cordoned = match updated {
+            Ok(None) if turn.batch.stage == Stage::Kubelet => return Stop::Skipped(DELETED),
+            Ok(node) => node.is_some_and(|node| Marks::of(&node).cordoned_by_us),
+            Err(_) => turn.live.marks.cordoned_by_us,
+        };
+        let with_cordon = |error: Error| match error.hint.clone().filter(|_| is_cordoned) {
+            Some(hint) => error.hint(format!("{hint}. The node stays cordoned")),
+            None => error,
+        };
+        match stop {
+            Stop::Skipped(_) => stop,
+            Stop::DrainBlocked(error) => Stop::DrainBlocked(with_cordon(error)),
+            Stop::Failed(error) => Stop::Failed(with_cordon(error.or_hint("fix the cause and run the same command"))),
+        }
+    }
+}
+
+/// Sleeps for `--pause`, or until Ctrl-C.
+async fn pause(duration: Duration) {
+    let end = Instant::now() + duration;
+    while Instant::now() < end && stop_if_interrupted().is_ok() {
+        sleep((end - Instant::now()).min(Duration::from_millis(200))).await;
+    }
+}

@@ -1,0 +1,149 @@
+//! The settings of a roll. A saved plan stores them, so their serialised names are stable.
+
+use std::fmt::{self, Display};
+use std::path::PathBuf;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+use crate::kubeadm::merge::Policy;
+use crate::kubeadm::release::Release;
+use crate::model::Version;
+use crate::node::inputs::Inputs;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Options {
+    pub target: Version,
+    /// The releases to use for the minors on the way.
+    pub via: Vec<Version>,
+    pub node_selector: Option<String>,
+    pub max_unavailable: MaxUnavailable,
+    pub skip_patch_drains: bool,
+    pub evict_unmanaged_pods: bool,
+    #[serde(with = "duration")]
+    pub drain_timeout: Duration,
+    #[serde(with = "duration")]
+    pub pause: Duration,
+    pub defer_blocked_drains: bool,
+    pub config: Option<PathBuf>,
+    pub patches: Option<PathBuf>,
+    pub reconfigure: bool,
+    pub on_conflict: Policy,
+    pub ignore_preflight_errors: Vec<String>,
+}
+
+impl Options {
+    /// The defaults for a roll to this version.
+    pub fn new(target: Version) -> Self {
+        Self {
+            target,
+            via: Vec::new(),
+            node_selector: None,
+            max_unavailable: MaxUnavailable::Percent(10),
+            skip_patch_drains: false,
+            evict_unmanaged_pods: false,
+            drain_timeout: Duration::from_secs(300),
+            pause: Duration::ZERO,
+            defer_blocked_drains: false,
+            config: None,
+            patches: None,
+            reconfigure: false,
+            on_conflict: Policy::Stop,
+            ignore_preflight_errors: Vec::new(),
+        }
+    }
+
+    /// Validates the versions, and reads the files that the options name. Also returns warnings about the files.
+    pub fn read_inputs(&self, dry_run: bool) -> Result<(Inputs, Vec<String>)> {
+        let target = Release::target(&self.target)?.version;
+        if let Some(stray) = self.via.iter().find(|via| via.minor() >= target.minor()) {
+            return Err(Error::failed(format!("--via {stray} is not on the way to {target}"))
+                .hint("name releases of the minors in between"));
+        }
+        let ignored_checks = self.ignore_preflight_errors.iter().map(|name| name.trim().to_owned()).collect();
+        let flags = Inputs {
+            reconfigure: self.reconfigure,
+            on_conflict: self.on_conflict,
+            ignored_checks,
+            ..Inputs::default()
+        };
+        let (inputs, warnings) = flags.with_files(self.config.as_deref(), self.patches.as_deref())?;
+        let file = inputs.request("", true, &target)?.file;
+        if !dry_run && [&file.upgrade.apply, &file.upgrade.node].iter().any(|section| section.dry_run == Some(true)) {
+            return Err(Error::invalid(format!("{} asks for a dry run", file.name))
+                .hint("pass --dry-run, or take dryRun out of the file"));
+        }
+        Ok((inputs, warnings))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub enum MaxUnavailable {
+    Count(usize),
+    Percent(usize),
+}
+
+impl MaxUnavailable {
+    /// How many of this many workers may be unavailable at once.
+    pub fn of(self, workers: usize) -> usize {
+        match self {
+            Self::Count(count) => count,
+            Self::Percent(percent) => (workers * percent / 100).max(1),
+        }
+    }
+}
+
+impl FromStr for MaxUnavailable {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match (text.strip_suffix('%').map(str::parse), text.parse()) {
+            (Some(Ok(percent @ 1..=100)), _) => Ok(Self::Percent(percent)),
+            (None, Ok(count @ 1..)) => Ok(Self::Count(count)),
+            _ => Err("give a count such as 2, or a percentage such as 10%"),
+        }
+    }
+}
+
+impl Display for MaxUnavailable {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Count(count) => write!(out, "{count}"),
+            Self::Percent(percent) => write!(out, "{percent}%"),
+        }
+    }
+}
+
+impl TryFrom<String> for MaxUnavailable {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl From<MaxUnavailable> for String {
+    fn from(limit: MaxUnavailable) -> Self {
+        limit.to_string()
+    }
+}
+
+/// Stores a duration as people write it, such as `5m`.
+mod duration {
+    use std::time::Duration;
+
+    use jiff::SignedDuration;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(duration: &Duration, out: S) -> Result<S::Ok, S::Error> {
+        out.collect_str(&format_args!("{:#}", SignedDuration::try_from(*duration).unwrap_or(SignedDuration::MAX)))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(input: D) -> Result<Duration, D::Error> {
+        SignedDuration::deserialize(input).map(SignedDuration::unsigned_abs)
+    }
+}

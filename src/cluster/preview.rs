@@ -1,0 +1,101 @@
+//! Everything that a plan would do, as data for the terminal, for JSON and for a saved plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::events::Stage;
+use super::inventory::{Inventory, NodeEntry};
+use super::plan::{Batch, ClusterPlan};
+use crate::checks::Finding;
+use crate::model::{Image, Version};
+use crate::node::protocol::{NodeReport, PlannedChange};
+
+/// Changes that the same nodes make in the same stage. The serialised names are stable.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ChangeGroup {
+    pub stage: Stage,
+    pub version: Version,
+    /// Empty for changes to objects that the whole cluster shares.
+    pub nodes: Vec<String>,
+    pub changes: Vec<PlannedChange>,
+}
+
+pub struct Preview {
+    pub plan: ClusterPlan,
+    pub kubelet_versions: BTreeSet<Version>,
+    pub changes: Vec<ChangeGroup>,
+    /// Images whose versions are not Kubernetes' own, mostly etcd and CoreDNS.
+    pub other_images: BTreeSet<String>,
+    /// Each line with the nodes that reported it.
+    pub kept_edits: BTreeMap<String, Vec<String>>,
+    pub left_alone: BTreeMap<String, Vec<String>>,
+    pub findings: Vec<Finding>,
+}
+
+/// The changes of a node's job in this batch, if its report describes them. It describes only the first hop, and
+/// the kubelet's first upgrade.
+fn reported_changes<'a>(batch: &Batch, node: &'a NodeEntry) -> Option<&'a [PlannedChange]> {
+    let ((hop, kubelet), action) = node.inspected_for.as_ref().zip(batch.action())?;
+    let described = if batch.stage == Stage::Kubelet { kubelet } else { hop };
+    node.report().filter(|_| *described == batch.version).map(|report| report.changes(action))
+}
+
+/// The changes that a job is held to. It is `None` where the report could not foresee them exactly: behind an
+/// interrupted run, or for a kubelet whose stored configuration passes through several minors first.
+pub fn binding_changes<'a>(plan: &ClusterPlan, batch: &Batch, node: &'a NodeEntry) -> Option<&'a [PlannedChange]> {
+    let is_exact = !node.report()?.has_open_journal && (batch.stage != Stage::Kubelet || plan.hops.len() == 1);
+    reported_changes(batch, node).filter(|_| is_exact)
+}
+
+/// Groups changes by the nodes that make them, so that any number of like nodes reads as one entry.
+pub fn group_changes(inventory: &Inventory, plan: &ClusterPlan) -> Vec<ChangeGroup> {
+    // Each distinct change, with the order in which it first appears and the nodes that make it.
+    let mut makers = BTreeMap::<_, (usize, BTreeSet<&str>)>::new();
+    for (batch, name) in plan.batches.iter().flat_map(|batch| batch.nodes.iter().map(move |name| (batch, name))) {
+        for change in reported_changes(batch, &inventory.nodes[name]).unwrap_or_default() {
+            let position = makers.len();
+            let (_, nodes) = makers.entry((batch.stage, &batch.version, change)).or_insert((position, BTreeSet::new()));
+            nodes.extend((!change.cluster_wide).then_some(name.as_str()));
+        }
+    }
+    let mut ordered: Vec<_> = makers.into_iter().collect();
+    ordered.sort_by_key(|(_, (position, _))| *position);
+    let (mut groups, mut indexes) = (Vec::new(), BTreeMap::new());
+    for ((stage, version, change), (_, nodes)) in &ordered {
+        let index = *indexes.entry((stage, version, nodes)).or_insert_with(|| {
+            let nodes = nodes.iter().map(|name| (*name).to_owned()).collect();
+            groups.push(ChangeGroup { stage: *stage, version: (*version).clone(), nodes, changes: Vec::new() });
+            groups.len() - 1
+        });
+        groups[index].changes.push((*change).clone());
+    }
+    groups
+}
+
+impl Preview {
+    pub fn new(inventory: &Inventory, plan: ClusterPlan, findings: Vec<Finding>) -> Self {
+        let planned = plan.nodes();
+        let lines = |of_report: fn(&NodeReport) -> &Vec<String>| {
+            let mut nodes = BTreeMap::<_, Vec<_>>::new();
+            for node in inventory.nodes.values().filter(|node| planned.contains(node.name())) {
+                for line in node.report().into_iter().flat_map(of_report) {
+                    nodes.entry(line.clone()).or_default().push(node.name().to_owned());
+                }
+            }
+            nodes
+        };
+        let images = inventory.control_planes().flat_map(|(_, state)| &state.images);
+        let is_other =
+            |image: &&String| Image::parse(image).version().is_none_or(|version| !plan.hops.contains(&version));
+        Self {
+            kubelet_versions: inventory.nodes.values().filter_map(|node| node.info.kubelet.clone()).collect(),
+            changes: group_changes(inventory, &plan),
+            other_images: images.filter(is_other).cloned().collect(),
+            kept_edits: lines(|report| &report.kept_edits),
+            left_alone: lines(|report| &report.left_alone),
+            findings,
+            plan,
+        }
+    }
+}

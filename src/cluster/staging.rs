@@ -1,0 +1,111 @@
+//! Puts verified binaries, packages and images on every node before any node is changed, and removes them after.
+
+use std::collections::BTreeMap;
+
+use futures::{StreamExt, stream};
+
+use super::checks;
+use super::context::{Context, PARALLEL_CONNECTIONS};
+use super::events::{Event, Stage};
+use super::inventory::{Inventory, NodeEntry};
+use super::plan::{ClusterPlan, Task};
+use crate::assets::{self, Asset};
+use crate::checks::{Finding, Severity, enforce};
+use crate::error::Result;
+use crate::model::{BINARIES, Version};
+use crate::node::protocol::{StageRequest, Uploads};
+use crate::report::{self, ProgressCount, count};
+use crate::transport::{Host, Status};
+
+/// The release files that a plan needs, by their paths in the release source.
+pub struct Staged(BTreeMap<String, Asset>);
+
+impl Staged {
+    /// The checksums of the files that a node installs for this version.
+    pub fn uploads(&self, node: &NodeEntry, version: &Version) -> Uploads {
+        let checksum = |(name, path)| Some((name, self.0.get(&path)?.sha256.clone()));
+        release_paths(node, version).into_iter().filter_map(checksum).collect()
+    }
+}
+
+/// Each binary that no package owns on this node, with its path in the release source.
+fn release_paths(node: &NodeEntry, version: &Version) -> Vec<(String, String)> {
+    let Some((report, probe)) = node.report().zip(node.probe.as_ref()) else { return Vec::new() };
+    // The names come from the node, so only known ones are put into a path.
+    let names = report.kubelet.unpackaged.iter().filter(|name| BINARIES.contains(&name.as_str()));
+    names.map(|name| (name.clone(), assets::release_path(version, &probe.architecture, name))).collect()
+}
+
+pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterPlan) -> Result<Staged> {
+    let mut versions: BTreeMap<&String, Vec<&Version>> = BTreeMap::new();
+    for (_, name) in plan.nodes_with(Task::UpgradeControlPlane).chain(plan.nodes_with(Task::UpgradeAddons)) {
+        versions.entry(name).or_default();
+    }
+    for (batch, name) in plan.nodes_with(Task::UpgradeKubelet) {
+        let node = &inventory.nodes[name];
+        let differs = node.info.kubelet.as_ref().is_some_and(|kubelet| kubelet.differs_from(&batch.version));
+        if differs || node.report().is_some_and(|report| report.kubelet.needs_binaries) {
+            versions.entry(name).or_default().push(&batch.version);
+        }
+    }
+    // Files are fetched before any node is contacted, so that a fault of the source is reported only once.
+    let mut staged = Staged(BTreeMap::new());
+    for (name, versions) in &versions {
+        for (_, path) in versions.iter().flat_map(|version| release_paths(&inventory.nodes[*name], version)) {
+            if !staged.0.contains_key(&path) {
+                let fetch = async |_: &_| context.source.fetch(&path, context.cache).await;
+                staged.0.insert(path.clone(), report::Task::run(format!("fetch {path}"), fetch).await?);
+            }
+        }
+    }
+    if versions.is_empty() {
+        return Ok(staged);
+    }
+    let task = report::Task::start(format!("stage files and images on {}", count(versions.len(), "node")));
+    let progress = ProgressCount::start("", versions.len());
+    let stage = async |(name, versions): (&String, Vec<&Version>)| {
+        let node = &inventory.nodes[name];
+        let work = async |_: Status| stage_node(context, &staged, node, &versions).await;
+        let outcome = context.reporter.stage(Some(name), Stage::Files, &inventory.target, work).await;
+        progress.advance();
+        let findings = outcome.unwrap_or_else(|error| vec![checks::node_access(&error)]);
+        findings.into_iter().map(|finding| (node.name(), finding))
+    };
+    let found: Vec<_> = stream::iter(versions).map(stage).buffer_unordered(PARALLEL_CONNECTIONS).collect().await;
+    let findings = checks::merge(found.into_iter().flatten());
+    task.finish(findings.iter().all(|finding| finding.severity != Severity::Blocker));
+    findings.iter().for_each(|finding| context.reporter.observer.event(Event::Finding(finding)));
+    enforce(&findings).map(|()| staged)
+}
+
+async fn stage_node(
+    context: &Context<'_>,
+    staged: &Staged,
+    node: &NodeEntry,
+    versions: &[&Version],
+) -> Result<Vec<Finding>> {
+    for (_, path) in versions.iter().flat_map(|version| release_paths(node, version)) {
+        let file = &staged.0[&path];
+        if !node.probe.iter().any(|probe| probe.uploads.contains(&file.sha256)) {
+            context.transport.upload(&node.info.host, file).await?;
+        }
+    }
+    let request = StageRequest {
+        node: node.name().to_owned(),
+        inputs: context.inputs.clone(),
+        target: context.options.target.clone(),
+        images: node.control_plane().map(|state| state.images.clone()).unwrap_or_default(),
+        releases: versions.iter().map(|version| ((*version).clone(), staged.uploads(node, version))).collect(),
+    };
+    context.transport.stage(&node.info.host, request).await
+}
+
+/// Removes the agent and the staged files from these hosts. A failure is only a warning.
+pub async fn clean(context: &Context<'_>, hosts: impl Iterator<Item = &Host>) {
+    let clean = async |host: &Host| {
+        if let Err(error) = context.transport.clean(host).await {
+            context.reporter.warn(&format!("the staged files are still on {}: {error}", host.name));
+        }
+    };
+    stream::iter(hosts).for_each_concurrent(PARALLEL_CONNECTIONS, clean).await;
+}

@@ -1,0 +1,111 @@
+//! Saved plans on a simulated cluster: what is refused, and what is not drift.
+
+use std::path::Path;
+
+use serde_json::json;
+
+use super::simulation::{Simulation, new, old, pod, ready};
+use crate::cluster::options::MaxUnavailable;
+use crate::cluster::saved_plan::SavedPlan;
+use crate::error::Kind;
+use crate::model::{ObjectRef, Version};
+
+async fn assert_refused(cluster: &Simulation, file: &Path, expected: &str) {
+    let error = cluster.roll_plan(file).await.unwrap_err();
+    assert!(error.kind == Kind::Refused && error.cause.contains(expected), "{expected}: {error}");
+    assert!(cluster.transport.jobs.borrow().is_empty() && cluster.marked_nodes().is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_kind_of_drift_is_refused_naming_the_node() {
+    type Drift = fn(&mut Simulation);
+    let cases: [(Drift, &str); 8] = [
+        (
+            |cluster| cluster.edit_node("w2", |node| node.config.0.push('0')),
+            "w2: /var/lib/kubelet/config.yaml has changed",
+        ),
+        (|cluster| cluster.add_node("w9", false, &old()), "w9 has joined"),
+        (|cluster| cluster.server.remove(&ObjectRef::node("w1")), "w1 has left"),
+        (|cluster| cluster.server.edit(&ObjectRef::node("w1"), &ready(false)), "w1: it is not Ready"),
+        (|cluster| cluster.add_node("w1", false, &new()), "w1: its kubelet is now v1.34.3"),
+        (
+            |cluster| {
+                cluster.server.edit(
+                    &ObjectRef::node("w1"),
+                    &json!({"metadata": {"labels": {"topology.kubernetes.io/zone": "b"}}}),
+                )
+            },
+            "w1: its role or zone has changed",
+        ),
+        (
+            |cluster| _ = cluster.transport.addons.replace(Version::kubernetes(32, 0)),
+            "DaemonSet kube-proxy would change",
+        ),
+        (
+            |cluster| cluster.options.max_unavailable = MaxUnavailable::Count(2),
+            "--max-unavailable is not as in the plan",
+        ),
+    ];
+    for (drift, expected) in cases {
+        let mut cluster = Simulation::new(1, 2);
+        cluster.transport.addons.replace(new());
+        let file = cluster.save_plan().await;
+        drift(&mut cluster);
+        assert_refused(&cluster, &file, expected).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plan_of_another_cluster_or_a_damaged_one_is_refused() {
+    let (cluster, other) = (Simulation::new(1, 2), Simulation::new(1, 2));
+    let file = cluster.save_plan().await;
+    assert_refused(&other, &file, "is a plan for another cluster").await;
+    let text = std::fs::read_to_string(&file).unwrap();
+    for (damaged, expected) in [
+        (text.replace("maxUnavailable: 1", "maxUnavailable: 9"), "does not match its checksum"),
+        (text[..text.find("\nnodes:").unwrap()].to_owned(), "does not match its checksum"),
+        (text.replace("format: 1", "format: 2"), "a newer kubewinch"),
+        ("kind: Pod".to_owned(), "is not a saved plan"),
+        (String::new(), "is empty"),
+    ] {
+        std::fs::write(&file, damaged).unwrap();
+        assert_refused(&cluster, &file, expected).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn new_pods_a_longer_timeout_and_a_reviewers_comment_are_not_drift() {
+    let mut cluster = Simulation::new(1, 2);
+    let file = cluster.save_plan().await;
+    let text = std::fs::read_to_string(&file).unwrap();
+    assert!(!text.contains("s3cret"));
+    std::fs::write(&file, format!("\u{feff}# approved\n{text}").replace('\n', "\r\n")).unwrap();
+    cluster.server.put(pod("web-9", "w2", ("ReplicaSet", "web")));
+    cluster.options.drain_timeout *= 2;
+    cluster.roll_plan(&file).await.unwrap();
+    assert_eq!(cluster.upgraded_kubelets(), ["w1", "cp1", "w2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_resumed_plan_keeps_its_order_and_still_notices_an_edit() {
+    let cluster = Simulation::new(1, 3);
+    let file = cluster.save_plan().await;
+    cluster.health.fails_for.replace(Some("w1"));
+    cluster.roll_plan(&file).await.unwrap_err();
+    cluster.health.fails_for.replace(None);
+
+    let written = cluster.transport.nodes.borrow()["w1"].config.clone();
+    cluster.edit_node("w1", |node| node.config = ("edited".into(), None));
+    assert!(cluster.roll_plan(&file).await.unwrap_err().cause.contains("w1: /var/lib/kubelet/config.yaml has changed"));
+    cluster.edit_node("w1", |node| node.config = written);
+    cluster.roll_plan(&file).await.unwrap();
+    assert_eq!(cluster.upgraded_kubelets(), ["w1", "cp1", "w2", "w3"]);
+}
+
+#[test]
+fn a_stored_plan_opens_whole() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/plan-1.yaml");
+    let (plan, copy) = (SavedPlan::read(&file).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    plan.write(copy.path()).unwrap();
+    assert_eq!((SavedPlan::read(copy.path()).unwrap().checksum, &plan.options.target), (plan.checksum.clone(), &new()));
+}

@@ -1,0 +1,88 @@
+//! `certs renew`: signs this node's certificates again, and restarts what must reload them.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::api::Api;
+use crate::api::kubeconfig::KubeconfigRef;
+use crate::engine::machine::ThisMachine;
+use crate::engine::{DEFAULT_TIMEOUT, Engine, signals};
+use crate::error::{Error, Result};
+use crate::facts::{Facts, Node, cluster};
+use crate::model::{Component, NodeAccess, ObjectRef, Step, paths};
+use crate::phases::{config_fetch, preflight};
+use crate::pki::{self, LeafState, Renewal};
+use crate::report::{self, count};
+
+const DEFAULT_VALIDITY: SignedDuration = SignedDuration::from_hours(365 * 24);
+
+pub fn leaves(node: &Node) -> impl Iterator<Item = &LeafState> {
+    node.certificates.leaves.iter().chain(&node.kubelet.credential)
+}
+
+pub async fn renew(names: &[String]) -> Result<()> {
+    let _lock = preflight::lock_host("certs renew").await?;
+    let (node, now) = (preflight::read_node().await?, Timestamp::now());
+    let chosen = choose(&node, names, now)?;
+    let valid_for = configured_validity().await.unwrap_or(DEFAULT_VALIDITY);
+    let mut steps: Vec<_> = chosen.iter().map(|state| state.renewal_step(valid_for)).collect();
+
+    // An API server with expired certificates is restarted, since it is crashing or holds failing connections.
+    let was_broken = chosen.iter().any(|state| state.summary.not_after <= now && !state.leaf.name.ends_with(".conf"));
+    let restarted = if was_broken { vec![Component::ApiServer] } else { Vec::new() };
+    steps.extend(restarted.iter().map(|component| Step::RestartPod { component: *component }));
+    steps.extend(chosen.iter().any(|state| state.leaf.name == pki::KUBELET).then_some(Step::RestartKubelet));
+    steps.extend(pki::reload_steps(&chosen, &restarted));
+
+    signals::defer()?;
+    let access = NodeAccess {
+        name: node.name.clone(),
+        cri_socket: node.cri_socket.clone(),
+        kubeconfig: paths::ADMIN_CONF.into(),
+        context: None,
+    };
+    let engine = Engine { machine: &ThisMachine::new(&access)?, timeout: DEFAULT_TIMEOUT };
+    for step in &steps {
+        engine.perform(step).await?;
+    }
+    report::result(format!(
+        "Renewed {}, until {}.",
+        count(chosen.len(), "certificate"),
+        (now + valid_for).strftime("%F")
+    ));
+    if chosen.iter().any(|state| state.leaf.name == "admin.conf") {
+        report::result(format!("Copies of {}, such as ~/.kube/config, still hold the old one.", paths::ADMIN_CONF));
+    }
+    Ok(())
+}
+
+fn choose<'a>(node: &'a Node, names: &[String], now: Timestamp) -> Result<Vec<&'a LeafState>> {
+    let all = names.is_empty() || names == ["all"];
+    if let Some(unknown) = names.iter().find(|name| !all && !leaves(node).any(|state| state.leaf.name == **name)) {
+        return Err(Error::failed(format!("this node has no certificate named {unknown}"))
+            .hint("`kubewinch certs check-expiration` lists them"));
+    }
+    // The kubelet's certificate is renewed only if it has expired, since the kubelet rotates it until then.
+    let is_wanted = |state: &&LeafState| {
+        names.contains(&state.leaf.name) || all && (state.leaf.name != pki::KUBELET || state.summary.not_after <= now)
+    };
+    let (chosen, external): (Vec<_>, Vec<_>) =
+        leaves(node).filter(is_wanted).partition(|state| state.renewal == Renewal::Possible);
+    for state in external {
+        let reason =
+            if let Renewal::Broken(reason) = &state.renewal { reason } else { "its CA's key is not on this node" };
+        report::warn(format!("{} is left alone: {reason}", state.leaf.name));
+    }
+    if chosen.is_empty() {
+        return Err(Error::refused("there is no certificate that this node can renew")
+            .hint("run this on a control plane that holds the CA's key"));
+    }
+    Ok(chosen)
+}
+
+async fn configured_validity() -> Option<SignedDuration> {
+    let api =
+        Api::connect(&KubeconfigRef::at(paths::ADMIN_CONF)).await.ok()?.with_retry_timeout(std::time::Duration::ZERO);
+    let wanted = [config_fetch::KUBEADM.0, config_fetch::KUBELET.0].map(ObjectRef::config_map);
+    let facts = Facts { objects: cluster::objects(&api, wanted).await.ok()?, ..Facts::default() };
+    Some(config_fetch::settings(&facts, &Default::default()).ok()?.cluster.certificate_validity())
+}

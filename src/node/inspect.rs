@@ -1,0 +1,188 @@
+//! Builds a node's report for a roll: its role, its findings, and what each action would change.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::inputs::Action;
+use super::proposal::Proposal;
+use super::protocol::{ControlPlaneState, InspectRequest, KubeletState, NodeReport};
+use super::{changes, recovery};
+use crate::checks::{Finding, Severity};
+use crate::engine::files::same_manifest;
+use crate::engine::journal::{Journal, Progress, State};
+use crate::error::{Error, Result};
+use crate::facts::Facts;
+use crate::host::{Disk, binaries};
+use crate::kubeadm::merge::Outcome;
+use crate::kubeadm::release::Release;
+use crate::kubeadm::short_digest;
+use crate::model::{Component, Image, ObjectRef, Step, Version, paths};
+use crate::phases::{self, config_fetch};
+use crate::pipeline::{Command, Discovery, Request};
+use crate::report::edits;
+
+pub const BINARIES_CHECK: &str = "NodePrograms";
+
+pub fn is_control_plane() -> bool {
+    Disk::system().exists(Component::ApiServer.manifest())
+}
+
+pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: InspectRequest) -> Result<NodeReport> {
+    let (first_hop, target) = hops.first().zip(hops.last()).ok_or_else(|| Error::failed("the roll has no target"))?;
+    let is_control_plane = is_control_plane();
+    let request = inputs.request(&node, is_control_plane, target)?;
+    let request = Request { command: Command::Check, via: Some(first_hop.clone()), ..request };
+    let facts = Discovery::run(&phases::ORDER, &request).await?.facts;
+    let checked = Proposal::new(&request, &facts, Some(target))?;
+    let running = &checked.upgrade.running.version;
+    let (installed, problems) = binaries::find().await;
+    let last = Journal::load(&Disk::system())?;
+    let open = last.as_ref().filter(|last| last.state == State::Open);
+
+    let mut report = NodeReport {
+        hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
+        findings: findings(&checked, problems, last.as_ref()),
+        has_open_journal: open.is_some(),
+        digests: digests(&facts),
+        written_by_run: run.map(|run| written_by(&run, &facts)).transpose()?.unwrap_or_default(),
+        ..NodeReport::default()
+    };
+    let mut images = later_images(&checked, &hops)?;
+    let mut actions = vec![(Action::Kubelet, &kubelet)];
+    // The coordinator's first guess at the hops may be too far for this node. It then asks again.
+    if is_control_plane && running.minor().abs_diff(first_hop.minor()) <= 1 {
+        actions.extend([(Action::ControlPlane, first_hop), (Action::Addons, first_hop)]);
+    }
+    for (action, version) in actions {
+        let mut request = inputs.request_for(action, &node, is_control_plane, version)?;
+        request.kubelet_binaries = (action == Action::Kubelet).then(|| installed.clone());
+        let Proposal { plan, .. } = Proposal::new(&request, &facts, Some(version))?;
+        let interrupted = open.filter(|open| action_of(open) == action).into_iter().flat_map(Journal::unfinished);
+        let steps: Vec<_> = interrupted.map(|entry| &entry.step).chain(&plan.steps).collect();
+        let is_absent = |image: &&String| facts.node.iter().all(|node| !node.system.images.contains(*image));
+        let pulls = plan.images.iter().filter(is_absent).filter(|_| !steps.is_empty());
+        let pulls = pulls.map(|image| changes::without_diff(format!("pull {image}"), String::new()));
+        report.changes.insert(action, pulls.chain(changes::of_steps(steps.iter().copied())?).collect());
+        if action == Action::Kubelet {
+            let is_half_upgraded = last.as_ref().is_some_and(|last| is_half_upgraded(last, &steps));
+            let unpackaged = installed.iter().filter(|binary| binary.package.is_none());
+            report.kubelet = KubeletState {
+                unpackaged: unpackaged.map(|binary| binary.name.clone()).collect(),
+                needs_binaries: steps.iter().any(|step| matches!(step, Step::InstallBinaries { .. })),
+                needs_restart: steps.iter().any(|step| matches!(step, Step::StartKubelet { .. })),
+                is_half_upgraded,
+            };
+        }
+        for merge in &plan.merges {
+            let kept = merge.edits.iter().filter(|edit| edit.outcome == Outcome::Kept);
+            report.kept_edits.extend(kept.map(|edit| format!("{}: {}", merge.subject, edits::summary(edit))));
+        }
+        report.left_alone.extend(plan.notes);
+        images.extend(plan.images);
+    }
+    let unfinished = last.as_ref().filter(|last| action_of(last) == Action::ControlPlane).filter(|last| {
+        open.is_some() || (last.state == State::Failed && last.new_api_server_was_ready() && last.to == *running)
+    });
+    let unfinished = unfinished.map(|last| last.to.clone());
+    report.control_plane = is_control_plane.then(|| ControlPlaneState { version: running.clone(), unfinished, images });
+    Ok(report)
+}
+
+/// The action whose job finishes this journal.
+fn action_of(journal: &Journal) -> Action {
+    if journal.kubelet_upgrade().is_some() || !is_control_plane() { Action::Kubelet } else { Action::ControlPlane }
+}
+
+/// A failed undo no longer counts once the kubelet has nothing left to change, as after a repair by hand.
+fn is_half_upgraded(last: &Journal, steps: &[&Step]) -> bool {
+    match last.state {
+        State::Open => last.kubelet_upgrade().is_some(),
+        _ => last.is_kubelet_half_upgraded() && !steps.is_empty(),
+    }
+}
+
+fn findings(checked: &Proposal, binaries: Vec<(&str, String)>, last: Option<&Journal>) -> Vec<Finding> {
+    let of_binary = |(name, problem)| {
+        let finding = Finding::blocker(BINARIES_CHECK, problem, format!("upgrade {name} there by your own means"));
+        if name == "kubelet" { finding } else { finding.with_severity(Severity::Warning) }
+    };
+    // The coordinator checks kubelet skew itself, because it upgrades kubelets before they get too old. A node in
+    // the middle of an interrupted run is not judged until that run is finished.
+    let is_open = last.is_some_and(|last| last.state == State::Open);
+    let matters =
+        |found: &&Finding| !is_open && found.check != "KubeletVersionSkew" && found.severity != Severity::Unchecked;
+    let last_run = last.and_then(recovery::describe_if_unfinished);
+    let last_run = last_run.map(|state| Finding::warning("LastRun", state, "see `kubewinch upgrade status` there"));
+    binaries
+        .into_iter()
+        .map(of_binary)
+        .chain(checked.findings.iter().filter(matters).cloned())
+        .chain(last_run)
+        .collect()
+}
+
+fn stored_configurations(facts: &Facts) -> impl Iterator<Item = (ObjectRef, &serde_json::Value)> {
+    let names = [config_fetch::KUBEADM.0, config_fetch::KUBELET.0].map(ObjectRef::config_map);
+    names
+        .into_iter()
+        .filter(|_| facts.cluster.is_some())
+        .filter_map(|name| Some((name.clone(), &facts.object(&name)?["data"])))
+}
+
+/// Certificates and kubeconfigs are left out, since the kubelet rotates its own.
+fn digests(facts: &Facts) -> BTreeMap<String, String> {
+    let files = facts.node.iter().flat_map(|node| &node.files).filter(|(path, _)| !path.starts_with(paths::STATE));
+    let files = files.map(|(path, text)| (path.display().to_string(), short_digest(text)));
+    files
+        .chain(stored_configurations(facts).map(|(name, data)| (name.to_string(), short_digest(data.to_string()))))
+        .collect()
+}
+
+/// Finds the files and stored configurations that are as a step of this run left them.
+fn written_by(run: &str, facts: &Facts) -> Result<BTreeSet<String>> {
+    let (journals, mut written) = (Journal::of_run(&Disk::system(), run)?, BTreeSet::new());
+    let file = |path: &std::path::Path| facts.node.as_ref().and_then(|node| node.file(path));
+    for entry in journals.iter().flat_map(|journal| &journal.steps).filter(|entry| entry.progress != Progress::Pending)
+    {
+        match &entry.step {
+            Step::WriteFile { path, after, .. } if file(path) == after.as_deref() => {
+                written.insert(path.display().to_string());
+            }
+            Step::PutObject { object, after, .. }
+                if facts.object(object).is_some_and(|live| live["data"] == after["data"]) =>
+            {
+                written.insert(object.to_string());
+            }
+            _ => {}
+        }
+        // A swap or its undo may leave the interim annotation in a manifest, so these are compared when parsed.
+        for pod in entry.step.swaps() {
+            let path = pod.component.manifest();
+            let text = file(&path).unwrap_or_default();
+            if [&pod.before, &pod.after].iter().any(|known| same_manifest(pod.component, known, text)) {
+                written.insert(path.display().to_string());
+            }
+        }
+    }
+    Ok(written)
+}
+
+/// Returns the images of the hop that was checked, and of later hops, which use the same repositories.
+fn later_images(Proposal { upgrade, plan, .. }: &Proposal, hops: &[Version]) -> Result<BTreeSet<String>> {
+    let mut images = plan.images.clone();
+    let versioned = plan.images.iter().map(|image| Image::parse(image));
+    let versioned: Vec<_> =
+        versioned.filter(|image| image.version().as_ref() == Some(&upgrade.target.version)).collect();
+    let etcd = upgrade.node().and_then(|node| node.manifest(Component::Etcd).ok());
+    for hop in hops.iter().filter(|hop| **hop > upgrade.target.version) {
+        images.extend(versioned.iter().map(|image| format!("{}:{}", image.repository, hop.tag())));
+        let wanted = upgrade.config().image(Component::Etcd, &Release::target(hop)?);
+        let is_older = |running: Image| {
+            running.repository == Image::parse(&wanted).repository
+                && running.version() < Image::parse(&wanted).version()
+        };
+        if upgrade.request.etcd_upgrade && etcd.as_ref().is_some_and(|etcd| is_older(Image::parse(etcd.image()))) {
+            images.insert(wanted);
+        }
+    }
+    Ok(images)
+}

@@ -1,0 +1,13 @@
+//! Everything that runs on a node: `upgrade apply`, `node` and `rollback`, `certs renew`, and a roll's agent.
+
+pub mod agent;
+pub mod certs;
+mod changes;
+pub mod inputs;
+mod inspect;
+pub mod preview;
+pub mod proposal;
+pub mod protocol;
+pub mod recovery;
+mod unit;
+pub mod upgrade;

@@ -1,0 +1,142 @@
+//! The calls from a roll's coordinator to its agent on a node, and their replies.
+//!
+//! Both ends are the same release of kubewinch, so these types may change. `PlannedChange` may not: it is also in
+//! saved plans and in JSON output.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::inputs::{Action, Inputs};
+use crate::checks::Finding;
+use crate::error::Error;
+use crate::model::Version;
+
+/// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
+/// protocol, so the number before the colon goes up whenever these types change.
+pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-2:");
+/// Starts an output line that says what a running job is waiting for.
+pub const STATUS_PREFIX: &str = "kubewinch-status:";
+
+/// A call is sent as JSON on stdin, so that none of it passes through a shell.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "call", rename_all = "kebab-case")]
+pub enum Call {
+    /// Replies with a [`NodeReport`].
+    Inspect(InspectRequest),
+    /// Replies with findings.
+    Stage(StageRequest),
+    /// Replies with a [`JobResult`].
+    Run(Job),
+}
+
+/// Asks a node to run its checks and plan its part of a roll. It changes nothing.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct InspectRequest {
+    pub node: String,
+    pub inputs: Inputs,
+    /// The versions that the control plane goes through. The last is the roll's target.
+    pub hops: Vec<Version>,
+    /// The first version that this node's kubelet goes to.
+    pub kubelet: Version,
+    /// The run that is being resumed, for [`NodeReport::written_by_run`].
+    pub run: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeReport {
+    /// Set if the node has an API server manifest. This, and not the Node's label, makes it a control plane.
+    pub control_plane: Option<ControlPlaneState>,
+    pub hosts_etcd: bool,
+    pub kubelet: KubeletState,
+    pub findings: Vec<Finding>,
+    /// What each action would change, at the first hop or at the first kubelet version.
+    pub changes: BTreeMap<Action, Vec<PlannedChange>>,
+    /// Local edits that are kept, and other things that are left alone.
+    pub kept_edits: Vec<String>,
+    pub left_alone: Vec<String>,
+    /// A run was interrupted here, and the next job finishes it first.
+    pub has_open_journal: bool,
+    /// A digest of each file and stored configuration that the node planned from, by path or object name.
+    pub digests: BTreeMap<String, String>,
+    /// The keys of `digests` whose present content was written by the run that is being resumed.
+    pub written_by_run: BTreeSet<String>,
+}
+
+impl NodeReport {
+    pub fn changes(&self, action: Action) -> &[PlannedChange] {
+        self.changes.get(&action).map_or(&[], Vec::as_slice)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ControlPlaneState {
+    pub version: Version,
+    /// The target of a run that was interrupted, or that failed after its API server was up.
+    pub unfinished: Option<Version>,
+    /// The images of every hop.
+    pub images: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct KubeletState {
+    /// The binaries that no package owns, which the coordinator must upload.
+    pub unpackaged: Vec<String>,
+    pub needs_binaries: bool,
+    pub needs_restart: bool,
+    /// An earlier kubelet upgrade was neither finished nor undone.
+    pub is_half_upgraded: bool,
+}
+
+/// One change in a preview, with secrets masked. Nodes that make the same change describe it identically.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PlannedChange {
+    pub description: String,
+    /// The file or object that changes. It is empty for a restart, a snapshot or an image pull.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub subject: String,
+    /// The added and removed lines.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub diff: String,
+    /// The subject is an API object that the whole cluster shares. Only the first job that finds it changes it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub cluster_wide: bool,
+}
+
+/// The checksums of uploaded binaries, by their names.
+pub type Uploads = BTreeMap<String, String>;
+
+/// Asks a node to pull images, verify its uploads and download packages, before any node is changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct StageRequest {
+    pub node: String,
+    pub inputs: Inputs,
+    pub target: Version,
+    pub images: BTreeSet<String>,
+    pub releases: BTreeMap<Version, Uploads>,
+}
+
+/// Asks a node to run one action. Sending the same `id` again waits for that job and does not start another.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub id: String,
+    pub run: String,
+    pub node: String,
+    pub inputs: Inputs,
+    pub action: Action,
+    pub version: Version,
+    pub uploads: Uploads,
+    /// What the preview showed for this job, if it could be known. The job refuses to make any other edit.
+    pub previewed: Option<Vec<PlannedChange>>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct JobResult {
+    pub id: String,
+    pub error: Option<Error>,
+    /// After a failure: the kubelet was not changed, or has been put back.
+    pub kubelet_is_intact: bool,
+}

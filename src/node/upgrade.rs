@@ -1,0 +1,151 @@
+//! Upgrades this node, for `upgrade apply`, `upgrade node` and a roll's job: lock, plan, check, and run the steps.
+
+use std::time::Instant;
+
+use super::proposal::Proposal;
+use super::protocol::PlannedChange;
+use super::{changes, preview, recovery};
+use crate::api::WriteMode;
+use crate::checks;
+use crate::engine::journal::Journal;
+use crate::engine::objects;
+use crate::error::{Error, Result};
+use crate::host::Disk;
+use crate::model::NodeAccess;
+use crate::phases::{self, preflight, readiness};
+use crate::pipeline::{Discovery, Request};
+use crate::report::{self, Task};
+
+#[derive(Clone, Copy)]
+pub enum Caller<'a> {
+    Operator {
+        asks_first: bool,
+    },
+    /// The coordinator holds the Lease, and has already asked the operator.
+    Roll {
+        run: &'a str,
+        previewed: Option<&'a [PlannedChange]>,
+    },
+}
+
+pub async fn run(request: &Request, caller: Caller<'_>) -> Result<()> {
+    let began = Instant::now();
+    if request.dry_run {
+        return dry_run(request).await;
+    }
+    let (command, asks_first) = match caller {
+        Caller::Operator { asks_first } => (request.command.section_name(), asks_first),
+        Caller::Roll { .. } => ("cluster", false),
+    };
+    let _lock = preflight::lock_host(&format!("upgrade {command}")).await?;
+    let lease = matches!(caller, Caller::Operator { .. }).then(recovery::lease_lock);
+    let has_resumed = recovery::resume(request, lease.as_ref(), asks_first).await?;
+
+    let discovery = Discovery::run(&phases::ORDER, request).await?;
+    let (facts, api) = (&discovery.facts, discovery.api()?);
+    let proposal = Proposal::new(request, facts, request.version.as_ref())?;
+    let Proposal { upgrade, plan, findings } = &proposal;
+    // The checks are skipped here: the resumed run has verified its components, and they may still be starting.
+    if has_resumed && plan.steps.is_empty() {
+        report::result(preview::closing(upgrade, began.elapsed()));
+        return Ok(());
+    }
+    preview::introduce(&proposal);
+    // Workers change nothing that is shared, so they need no Lease.
+    let lease = lease.filter(|_| facts.cluster.is_some());
+    if let Some(lease) = lease.as_ref().filter(|_| !plan.steps.is_empty()) {
+        let task = Task::start("wait for the Lease");
+        lease.wait_until_free(api, facts.control_plane_is_healthy(), &|status| task.status(status)).await?;
+    }
+    checks::enforce(findings)?;
+    if request.selection.is_preflight_only() {
+        readiness::prepare(upgrade, plan, api).await?;
+        report::result("No blocker, and the images are on the node.");
+        return Ok(());
+    }
+    if plan.steps.is_empty() {
+        report::result("Nothing to change.");
+        return Ok(());
+    }
+    if asks_first {
+        report::result(preview::steps(plan, false));
+        if !report::confirm(&preview::question(upgrade, api)).await {
+            return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
+        }
+    }
+    match lease {
+        Some(lease) => {
+            lease.acquire(api).await?;
+            lease.hold(api, plan_again_and_execute(&discovery, &proposal, caller, asks_first)).await?;
+        }
+        None => execute(&discovery, &proposal, caller).await?,
+    }
+    report::result(preview::closing(upgrade, began.elapsed()));
+    Ok(())
+}
+
+/// Plans again under the Lease, because another control plane's run may have ended since the facts were read, and
+/// a prompt can stay open for hours.
+async fn plan_again_and_execute(
+    first: &Discovery<'_>,
+    shown: &Proposal<'_>,
+    caller: Caller<'_>,
+    was_asked: bool,
+) -> Result<()> {
+    if !was_asked && first.facts.api_server_versions().len() <= 1 {
+        return execute(first, shown, caller).await;
+    }
+    let discovery = Discovery::run(&phases::ORDER, first.request).await?;
+    let fresh = Proposal::new(first.request, &discovery.facts, first.request.version.as_ref())?;
+    checks::enforce(&fresh.findings)?;
+    if was_asked && preview::steps(&fresh.plan, true) != preview::steps(&shown.plan, true) {
+        return Err(Error::refused("the cluster changed while the prompt was open; nothing was changed")
+            .hint("run the command again to see the new steps"));
+    }
+    execute(&discovery, &fresh, caller).await
+}
+
+async fn execute(
+    discovery: &Discovery<'_>,
+    Proposal { upgrade, plan, .. }: &Proposal<'_>,
+    caller: Caller<'_>,
+) -> Result<()> {
+    let (Some(node), kubeconfig) = (upgrade.node(), &discovery.kubeconfig) else { return Ok(()) };
+    let access = NodeAccess {
+        name: node.name.clone(),
+        cri_socket: node.cri_socket.clone(),
+        kubeconfig: std::path::absolute(&kubeconfig.path).unwrap_or_else(|_| kubeconfig.path.clone()),
+        context: kubeconfig.context.clone(),
+    };
+    let (from, to) = (upgrade.running.version.clone(), upgrade.target.version.clone());
+    let mut journal = Journal::new(access, from, to, plan.steps.clone());
+    if let Caller::Roll { run, previewed } = caller {
+        previewed.map_or(Ok(()), |previewed| changes::require_previewed(&plan.steps, previewed))?;
+        journal.run = Some(run.to_owned());
+    }
+    readiness::prepare(upgrade, plan, discovery.api()?).await?;
+    let mut journal = journal.begin(&Disk::system())?;
+    let outcome = recovery::run_journal(&mut journal, upgrade.request).await;
+    let undone = journal.undone_swaps().map(|pod| pod.component.name());
+    let patched = report::some_of(undone.filter(|name| upgrade.request.patches.touch(name)));
+    outcome.map_err(|error| match error.hint.clone().filter(|_| !patched.is_empty()) {
+        Some(hint) => error.hint(format!("{hint}. This run's patches change {patched}, so look there first")),
+        None => error,
+    })
+}
+
+async fn dry_run(request: &Request) -> Result<()> {
+    recovery::warn_if_unfinished(request);
+    let discovery = Discovery::run(&phases::ORDER, request).await?;
+    let proposal = Proposal::new(request, &discovery.facts, request.version.as_ref())?;
+    preview::introduce(&proposal);
+    checks::enforce(&proposal.findings)?;
+    // The client is wrapped in the dry-run layer, so these writes run the real code but reach no server.
+    if let Some(api) = &discovery.api {
+        for step in &proposal.plan.steps {
+            objects::put(api, step, WriteMode::Store).await?;
+        }
+    }
+    report::result(preview::dry_run(&proposal));
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! Simulated nodes behind the transport, for tests of a whole roll. Their jobs update a fake API server.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde_json::json;
+
+use super::{Host, Probe, Status, Transport};
+use crate::api::fake::FakeServer;
+use crate::assets::Asset;
+use crate::checks::Finding;
+use crate::error::{Error, Result};
+use crate::model::{ObjectRef, Version, paths};
+use crate::node::inputs::Action;
+use crate::node::protocol::{
+    ControlPlaneState, InspectRequest, Job, JobResult, KubeletState, NodeReport, PlannedChange, StageRequest,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    /// This call and all later ones have no effect.
+    Kill,
+    LoseRequest,
+    LoseReply,
+}
+
+/// Counts the calls to the API and to the nodes together, and breaks one of them.
+#[derive(Clone, Default)]
+pub struct Calls(Arc<Mutex<(usize, Option<(usize, Fault)>)>>);
+
+impl Calls {
+    pub fn break_call(&self, fault: Option<(usize, Fault)>) {
+        *self.0.lock().unwrap() = (0, fault);
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.lock().unwrap().0
+    }
+
+    pub fn is_killed(&self) -> bool {
+        matches!(*self.0.lock().unwrap(), (made, Some((at, Fault::Kill))) if made > at)
+    }
+
+    pub fn make<T>(&self, effect: impl FnOnce() -> T) -> Result<T> {
+        let (number, fault) = {
+            let mut state = self.0.lock().unwrap();
+            state.0 += 1;
+            (state.0 - 1, state.1)
+        };
+        match fault {
+            Some((at, Fault::Kill)) if number >= at => {}
+            Some((at, Fault::LoseRequest)) if number == at => {}
+            Some((at, Fault::LoseReply)) if number == at => drop(effect()),
+            _ => return Ok(effect()),
+        }
+        Err(Error::failed("the connection was lost"))
+    }
+}
+
+#[derive(Clone)]
+pub struct FakeNode {
+    pub control_plane: Option<Version>,
+    pub kubelet: Version,
+    /// The text of its kubelet configuration, and the run that wrote it.
+    pub config: (String, Option<String>),
+    pub has_pending_config: bool,
+    pub is_half_upgraded: bool,
+    pub has_roll_files: bool,
+    pub has_upload: bool,
+    /// Its jobs end with this error, and change nothing.
+    pub job_error: Option<Error>,
+}
+
+pub struct FakeTransport {
+    pub server: FakeServer,
+    pub calls: Calls,
+    pub nodes: RefCell<BTreeMap<String, FakeNode>>,
+    pub addons: RefCell<Version>,
+    /// The jobs that changed something, in order.
+    pub jobs: RefCell<Vec<(String, Action, Version)>>,
+    /// Called as each job begins.
+    pub on_job: RefCell<Box<dyn Fn(&FakeServer, &Job)>>,
+}
+
+fn change(subject: &str, diff: String, cluster_wide: bool) -> PlannedChange {
+    PlannedChange { description: format!("update {subject}"), subject: subject.into(), diff, cluster_wide }
+}
+
+impl FakeNode {
+    pub fn new(control_plane: Option<Version>, kubelet: Version) -> Self {
+        Self {
+            control_plane,
+            kubelet,
+            config: ("maxPods: 110".into(), None),
+            has_pending_config: false,
+            is_half_upgraded: false,
+            has_roll_files: false,
+            has_upload: false,
+            job_error: None,
+        }
+    }
+
+    pub fn report(&self, hop: &Version, kubelet: &Version, addons: &Version, run: Option<&String>) -> NodeReport {
+        let needs_binaries = self.kubelet.differs_from(kubelet);
+        let needs_restart = needs_binaries || self.has_pending_config;
+        let mut changes = BTreeMap::new();
+        let mut add = |action, is_due: bool, change| changes.extend(is_due.then(|| (action, vec![change])));
+        add(Action::Kubelet, needs_restart, change(paths::KUBELET_CONFIG, format!("+for: {kubelet}"), false));
+        if let Some(version) = &self.control_plane {
+            add(Action::ControlPlane, version != hop, change("kube-apiserver.yaml", format!("+image: {hop}"), false));
+            add(Action::Addons, addons != hop, change("DaemonSet kube-proxy", format!("+image: {hop}"), true));
+        }
+        let state = |version| ControlPlaneState { version, unfinished: None, images: Default::default() };
+        let is_own_write = run.is_some() && self.config.1.as_ref() == run;
+        NodeReport {
+            control_plane: self.control_plane.clone().map(state),
+            kubelet: KubeletState {
+                unpackaged: vec!["kubelet".into()],
+                needs_binaries,
+                needs_restart,
+                is_half_upgraded: self.is_half_upgraded,
+            },
+            changes,
+            digests: [(paths::KUBELET_CONFIG.into(), crate::kubeadm::short_digest(&self.config.0))].into(),
+            written_by_run: is_own_write.then(|| paths::KUBELET_CONFIG.into()).into_iter().collect(),
+            ..NodeReport::default()
+        }
+    }
+}
+
+impl FakeTransport {
+    fn on<T>(&self, host: &Host, effect: impl FnOnce(&mut FakeNode) -> T) -> Result<T> {
+        self.calls.make(|| effect(self.nodes.borrow_mut().get_mut(&host.name).unwrap()))
+    }
+
+    fn set_status(&self, node: &str, is_ready: bool, kubelet: &Version) {
+        let conditions = json!([{"type": "Ready", "status": if is_ready { "True" } else { "False" }}]);
+        let status = json!({"status": {"conditions": conditions, "nodeInfo": {"kubeletVersion": kubelet}}});
+        self.server.edit(&ObjectRef::node(node), &status);
+    }
+
+    fn begin(&self, node: &mut FakeNode, job: &Job) {
+        self.on_job.borrow()(&self.server, job);
+        if job.action == Action::Kubelet && node.job_error.is_none() {
+            assert!(node.kubelet == job.version || (node.has_upload && job.uploads.contains_key("kubelet")));
+            node.is_half_upgraded = true;
+            self.set_status(&job.node, false, &node.kubelet);
+        }
+    }
+
+    fn finish(&self, node: &mut FakeNode, job: &Job) -> Option<Error> {
+        if node.job_error.is_some() {
+            return node.job_error.clone();
+        }
+        let version = job.version.clone();
+        let has_changed = match job.action {
+            Action::ControlPlane => node.control_plane.replace(version.clone()).as_ref() != Some(&version),
+            Action::Addons => self.addons.replace(version.clone()) != version,
+            Action::Kubelet => {
+                (node.kubelet, node.is_half_upgraded, node.has_pending_config) = (version.clone(), false, false);
+                node.config = (format!("for: {version}"), Some(job.run.clone()));
+                self.set_status(&job.node, true, &version);
+                true
+            }
+        };
+        self.jobs.borrow_mut().extend(has_changed.then(|| (job.node.clone(), job.action, version)));
+        None
+    }
+}
+
+#[async_trait(?Send)]
+impl Transport for FakeTransport {
+    fn destination(&self, host: &Host) -> Result<String> {
+        Ok(host.name.clone())
+    }
+
+    async fn probe(&self, host: &Host) -> Result<Probe> {
+        self.on(host, |node| Probe {
+            architecture: "amd64".into(),
+            has_leftovers: node.has_roll_files,
+            ..Probe::default()
+        })
+    }
+
+    async fn inspect(&self, host: &Host, _: &Probe, request: InspectRequest, _: Status<'_>) -> Result<NodeReport> {
+        self.on(host, |node| {
+            node.has_roll_files = true;
+            node.report(&request.hops[0], &request.kubelet, &self.addons.borrow(), request.run.as_ref())
+        })
+    }
+
+    async fn upload(&self, host: &Host, _: &Asset) -> Result<()> {
+        self.on(host, |node| node.has_upload = true)
+    }
+
+    async fn stage(&self, host: &Host, _: StageRequest) -> Result<Vec<Finding>> {
+        self.on(host, |_| Vec::new())
+    }
+
+    /// A job has two calls, so that a fault can also leave it half done, as a power cut would.
+    async fn submit(&self, host: &Host, job: Job, _: Status<'_>) -> Result<JobResult> {
+        self.on(host, |node| self.begin(node, &job))?;
+        tokio::time::sleep(Duration::from_millis(300)).await;
+        let error = self.on(host, |node| self.finish(node, &job))?;
+        Ok(JobResult { id: job.id, error, kubelet_is_intact: true })
+    }
+
+    async fn clean(&self, host: &Host) -> Result<()> {
+        self.on(host, |node| (node.has_roll_files, node.has_upload) = (false, false))
+    }
+}

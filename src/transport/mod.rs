@@ -1,0 +1,64 @@
+//! How a roll's coordinator reaches its nodes. SSH is the real transport, and the tests have a fake.
+
+mod addresses;
+pub mod agent_binary;
+#[cfg(test)]
+pub mod fake;
+pub mod ssh;
+mod ssh_command;
+
+use std::collections::BTreeSet;
+
+use async_trait::async_trait;
+
+pub use self::addresses::read_addresses;
+use crate::assets::Asset;
+use crate::checks::Finding;
+use crate::error::Result;
+use crate::node::protocol::{InspectRequest, Job, JobResult, NodeReport, StageRequest};
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    /// The name of its Node.
+    pub name: String,
+    pub internal_ip: Option<std::net::IpAddr>,
+}
+
+/// What can be learnt about a host before anything is uploaded to it.
+#[derive(Clone, Debug, Default)]
+pub struct Probe {
+    /// As Kubernetes names it, such as `amd64`.
+    pub architecture: String,
+    /// The checksum of the agent that an earlier roll left.
+    pub agent: Option<String>,
+    /// The checksums of the files that an earlier roll uploaded.
+    pub uploads: BTreeSet<String>,
+    /// An earlier roll left files here. They may be needed to finish or undo its work.
+    pub has_leftovers: bool,
+}
+
+/// Receives what a node is waiting for.
+pub type Status<'a> = &'a dyn Fn(&str);
+
+/// Every call can safely be made twice.
+#[async_trait(?Send)]
+pub trait Transport {
+    /// Where this host is reached. Two hosts with one destination are a mistake.
+    fn destination(&self, host: &Host) -> Result<String>;
+    async fn probe(&self, host: &Host) -> Result<Probe>;
+    /// Uploads the agent if the probe did not find it, and gets the node's report.
+    async fn inspect(
+        &self,
+        host: &Host,
+        probe: &Probe,
+        request: InspectRequest,
+        status: Status<'_>,
+    ) -> Result<NodeReport>;
+    async fn upload(&self, host: &Host, file: &Asset) -> Result<()>;
+    async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>>;
+    /// Submits a job, or attaches to it if it is running, and waits for its result. An error means that the job
+    /// may or may not have run.
+    async fn submit(&self, host: &Host, job: Job, status: Status<'_>) -> Result<JobResult>;
+    /// Removes the agent and the uploads.
+    async fn clean(&self, host: &Host) -> Result<()>;
+}

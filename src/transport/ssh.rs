@@ -1,0 +1,167 @@
+//! The transport over SSH. A node needs only sshd, a shell, coreutils and systemd.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+
+use super::agent_binary::architecture_of;
+use super::ssh_command::{Fault, Input, SshCommand};
+use super::{Host, Probe, Status, Transport};
+use crate::assets::Asset;
+use crate::checks::Finding;
+use crate::error::{Context, Error, Result};
+use crate::kubeadm::short_digest;
+use crate::model::paths;
+use crate::node::protocol::{
+    Call, InspectRequest, Job, JobResult, NodeReport, REPLY_PREFIX, STATUS_PREFIX, StageRequest,
+};
+use crate::report;
+
+const TOOLS: &str = "cat chmod mkdir mv rm rmdir sha256sum uname systemctl systemd-run";
+const SHORT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Longer than all the timeouts within any one job together.
+const LONG_TIMEOUT: Duration = Duration::from_secs(90 * 60);
+const RECONNECTIONS: usize = 3;
+
+pub struct Ssh {
+    command: SshCommand,
+    /// Destinations by node name, for nodes that are not reached at their InternalIP.
+    addresses: BTreeMap<String, String>,
+    agents: BTreeMap<&'static str, Asset>,
+    /// The directory on each node that holds the agent.
+    folder: String,
+}
+
+impl Ssh {
+    pub fn new(
+        config: Option<PathBuf>,
+        user: Option<String>,
+        addresses: BTreeMap<String, String>,
+        agents: BTreeMap<&'static str, Asset>,
+    ) -> Self {
+        Self { command: SshCommand { config, user }, addresses, agents, folder: paths::ROLL.to_owned() }
+    }
+
+    /// Uses a directory of its own on each node, so that a dry run cannot touch the files of a running roll.
+    pub fn for_dry_run(self) -> Self {
+        let unique = short_digest(format!("{} {}", std::process::id(), jiff::Timestamp::now()));
+        Self { folder: format!("{}{unique}", paths::PREVIEW_PREFIX), ..self }
+    }
+
+    /// Runs a script, and runs it again if the connection drops. Every script here is safe to repeat.
+    async fn run(
+        &self,
+        host: &Host,
+        script: &str,
+        input: Input<'_>,
+        limits: (Duration, usize),
+        on_line: Status<'_>,
+    ) -> Result<String> {
+        let (destination, (timeout, mut reconnections)) = (self.destination(host)?, limits);
+        loop {
+            match self.command.run(&destination, script, input, timeout, on_line).await {
+                Ok(output) => return Ok(output),
+                Err(Fault::Connection(error)) if reconnections > 0 => report::detail(error),
+                Err(Fault::Connection(error) | Fault::Script(error)) => return Err(error),
+            }
+            reconnections -= 1;
+            sleep(Duration::from_secs(1)).await;
+        }
+    }
+
+    /// Copies a file, which gets its final name only after the shell command `verify` has succeeded.
+    async fn copy(&self, host: &Host, file: &Asset, folder: &str, name: &str, verify: &str) -> Result<()> {
+        let script = format!(
+            "set -e; umask 077; mkdir -p {folder}; cd {folder}; cat >{name}.part; {verify}; chmod 700 {name}.part; \
+             mv {name}.part {name}"
+        );
+        self.run(host, &script, Input::File(&file.path), (LONG_TIMEOUT, RECONNECTIONS), &|_| {}).await.map(drop)
+    }
+
+    async fn call<T: DeserializeOwned>(&self, host: &Host, call: Call, status: Status<'_>) -> Result<T> {
+        let on_line = |line: &str| line.strip_prefix(STATUS_PREFIX).into_iter().for_each(status);
+        let (script, request) = (format!("exec {}/agent agent serve", self.folder), serde_json::to_string(&call));
+        let request = request.context("a call")?;
+        let output = self.run(host, &script, Input::Text(&request), (LONG_TIMEOUT, RECONNECTIONS), &on_line).await?;
+        // The reply is searched for, because a login script may have printed something first.
+        let reply = output.lines().find_map(|line| Some(line.split_once(REPLY_PREFIX)?.1)).unwrap_or_default();
+        serde_json::from_str(reply).context("the node's reply")?
+    }
+}
+
+#[async_trait(?Send)]
+impl Transport for Ssh {
+    fn destination(&self, host: &Host) -> Result<String> {
+        let destination = self.addresses.get(&host.name).cloned().or(host.internal_ip.map(|ip| ip.to_string()));
+        destination.ok_or_else(|| Error::failed("it has no InternalIP").hint("give its address in --node-addresses"))
+    }
+
+    async fn probe(&self, host: &Host) -> Result<Probe> {
+        let (folder, agent) = (&self.folder, format!("{}/agent", self.folder));
+        let script = format!(
+            "for tool in {TOOLS}; do command -v $tool >/dev/null || echo missing $tool; done; \
+             echo machine $(uname -m); [ -d {folder} ] && echo leftovers; sha256sum {agent} {folder}/files/* 2>/dev/null; true"
+        );
+        let (mut probe, mut missing) = (Probe::default(), Vec::new());
+        let output = self.run(host, &script, Input::Text(""), (SHORT_TIMEOUT, 0), &|_| {}).await?;
+        for line in output.lines() {
+            match line.split_whitespace().collect::<Vec<_>>()[..] {
+                ["missing", tool] => missing.push(tool),
+                ["machine", machine] => probe.architecture = architecture_of(machine).to_owned(),
+                ["leftovers"] => probe.has_leftovers = true,
+                [sum, path] if path == agent => probe.agent = Some(sum.to_owned()),
+                [sum, path] if path.ends_with(sum) => _ = probe.uploads.insert(sum.to_owned()),
+                _ => {}
+            }
+        }
+        if !missing.is_empty() {
+            let cause = format!("it lacks {}", missing.join(", "));
+            return Err(Error::failed(cause).hint("install coreutils and systemd there"));
+        }
+        Ok(probe)
+    }
+
+    async fn inspect(
+        &self,
+        host: &Host,
+        probe: &Probe,
+        request: InspectRequest,
+        status: Status<'_>,
+    ) -> Result<NodeReport> {
+        let agent = self.agents.get(probe.architecture.as_str()).ok_or_else(|| {
+            Error::failed(format!("there is no kubewinch for its architecture, {}", probe.architecture))
+                .hint("name one with --node-binary")
+        })?;
+        if probe.agent.as_ref() != Some(&agent.sha256) {
+            let verify = format!(
+                "set -- $(sha256sum agent.part); \
+                 [ $1 = {} ] || {{ rm agent.part; echo the copy does not match its checksum >&2; exit 1; }}",
+                agent.sha256
+            );
+            self.copy(host, agent, &self.folder, "agent", &verify).await?;
+        }
+        self.call(host, Call::Inspect(request), status).await
+    }
+
+    /// The agent verifies the file before any use, which is several times faster than sha256sum.
+    async fn upload(&self, host: &Host, file: &Asset) -> Result<()> {
+        self.copy(host, file, paths::UPLOADS, &file.sha256, "true").await
+    }
+
+    async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>> {
+        self.call(host, Call::Stage(request), &|_| {}).await
+    }
+
+    async fn submit(&self, host: &Host, job: Job, status: Status<'_>) -> Result<JobResult> {
+        self.call(host, Call::Run(job), status).await
+    }
+
+    async fn clean(&self, host: &Host) -> Result<()> {
+        let script = format!("rm -rf {}; rmdir {} 2>/dev/null; true", self.folder, paths::STATE);
+        self.run(host, &script, Input::Text(""), (SHORT_TIMEOUT, 1), &|_| {}).await.map(drop)
+    }
+}

@@ -1,0 +1,108 @@
+//! Runs a script through the system's `ssh`, so that the operator's configuration, jump hosts and host-key policy apply.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+
+use crate::error::{Context, Error, Result};
+
+/// The exit status that ssh uses for its own failures.
+const CONNECTION_FAILED: i32 = 255;
+/// These turn off prompts, which nobody could answer, and detect a dead connection.
+const OPTIONS: [&str; 6] = [
+    "BatchMode=yes",
+    "ConnectTimeout=10",
+    "ServerAliveInterval=5",
+    "ServerAliveCountMax=4",
+    "RequestTTY=no",
+    "ClearAllForwardings=yes",
+];
+const AS_ROOT: &str = r#"[ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1""#;
+
+#[derive(Default)]
+pub struct SshCommand {
+    pub config: Option<PathBuf>,
+    pub user: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Input<'a> {
+    Text(&'a str),
+    File(&'a Path),
+}
+
+pub enum Fault {
+    /// The script may or may not have run.
+    Connection(Error),
+    Script(Error),
+}
+
+impl SshCommand {
+    /// Runs a script as root, and gives `on_line` each line of its output as it comes.
+    /// Scripts hold only constants and checksums; all else goes through stdin.
+    pub async fn run(
+        &self,
+        destination: &str,
+        script: &str,
+        input: Input<'_>,
+        limit: Duration,
+        on_line: &dyn Fn(&str),
+    ) -> Result<String, Fault> {
+        let mut command = Command::new("ssh");
+        command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
+        command.args(self.config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
+        command.args(self.user.iter().flat_map(|user| ["-l", user]));
+        let remote = shlex::try_join(["sh", "-c", AS_ROOT, "sh", script]).context("a script").map_err(Fault::Script)?;
+        command.args(["--", destination, &remote]);
+        // Removes S3 credentials from the environment, so that a `SendEnv *` cannot send them to a node.
+        for (name, _) in std::env::vars_os()
+            .filter(|(name, _)| ["AWS_", "S3_"].iter().any(|start| name.to_string_lossy().starts_with(start)))
+        {
+            command.env_remove(name);
+        }
+        let (stdin, text) = match input {
+            Input::Text(text) => (Stdio::piped(), text),
+            Input::File(path) => (std::fs::File::open(path).context(path.display()).map_err(Fault::Script)?.into(), ""),
+        };
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        let mut child = command
+            .spawn()
+            .context("cannot start ssh")
+            .map_err(|error| Fault::Script(error.hint("install OpenSSH's client")))?;
+        let stdin = child.stdin.take();
+        let feed = async move {
+            if let Some(mut stdin) = stdin {
+                let _ = stdin.write_all(text.as_bytes()).await;
+            }
+        };
+        let (stdout, mut printed) = (child.stdout.take(), String::new());
+        let listen = async {
+            let Some(mut lines) = stdout.map(|stdout| BufReader::new(stdout).split(b'\n')) else { return };
+            while let Ok(Some(line)) = lines.next_segment().await {
+                let line = String::from_utf8_lossy(&line);
+                on_line(&line);
+                printed.extend([&line, "\n"]);
+            }
+        };
+        let finished =
+            tokio::time::timeout(limit, async { tokio::join!(feed, listen, child.wait_with_output()).2 }).await;
+        let late = |_| Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs())));
+        let output = finished.map_err(late)?.context("ssh").map_err(Fault::Script)?;
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        let lines: Vec<_> =
+            stderr.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added")).collect();
+        let stderr = lines[lines.len().saturating_sub(4)..].join(" ");
+        match output.status.code() {
+            Some(0) => Ok(printed),
+            Some(CONNECTION_FAILED) | None => {
+                Err(Fault::Connection(Error::failed(format!("the connection to {destination} failed: {stderr}")).hint(
+                    "check that `ssh` reaches it with no prompt; see --ssh-config, --ssh-user and --node-addresses",
+                )))
+            }
+            Some(status) => Err(Fault::Script(Error::failed(format!("{stderr} (status {status})")))),
+        }
+    }
+}
