@@ -29,10 +29,14 @@ pub enum Fault {
 
 /// Counts the calls to the API and to the nodes together, and breaks one of them.
 #[derive(Clone, Default)]
-pub struct Calls(Arc<Mutex<(usize, Option<(usize, Fault)>)>>);
+pub struct Calls(Arc<Mutex<(usize, BrokenCall)>>);
+
+/// The number of the call to break, and how.
+type BrokenCall = Option<(usize, Fault)>;
+type JobHook = Box<dyn Fn(&FakeServer, &Job)>;
 
 impl Calls {
-    pub fn break_call(&self, fault: Option<(usize, Fault)>) {
+    pub fn break_call(&self, fault: BrokenCall) {
         *self.0.lock().unwrap() = (0, fault);
     }
 
@@ -82,7 +86,7 @@ pub struct FakeTransport {
     /// The jobs that changed something, in order.
     pub jobs: RefCell<Vec<(String, Action, Version)>>,
     /// Called as each job begins.
-    pub on_job: RefCell<Box<dyn Fn(&FakeServer, &Job)>>,
+    pub on_job: RefCell<JobHook>,
 }
 
 fn change(subject: &str, diff: String, cluster_wide: bool) -> PlannedChange {
