@@ -1,4 +1,4 @@
-//! CoreDNS and kube-proxy, once every API server runs the target. An absent add-on is never installed.
+//! Upgrades CoreDNS and kube-proxy once every API server runs the target version. A missing add-on is not installed.
 
 use serde_json::Value;
 
@@ -25,7 +25,8 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             plan.notes.push(format!("{}, which is absent or disabled", addon.name()));
             continue;
         };
-        // It is merged on every control plane, so that a conflict or a missing image stops the first one.
+        // Merges the workload even if it is not updated yet, so that a conflict or a missing image already stops the
+        // upgrade of the first control plane.
         let wanted = workload(upgrade, addon, live, plan)?;
         let image = addon.container(&wanted).text("/image");
         if image != addon.container(live).text("/image") {
@@ -51,24 +52,25 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-/// The control planes whose API server will not run the target when this phase comes.
+/// Returns the control planes whose API server will not yet run the target version when this phase runs.
 fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
     let (mut versions, target) = (upgrade.facts.api_server_versions(), &upgrade.target.version);
     if let Some(node) = upgrade.node() {
         let own = if upgrade.request.selection.plans("control-plane") { target } else { &upgrade.running.version };
         versions.insert(&node.name, own.clone());
     }
-    // Admission may have refused a mirror pod. That node's API server counts as upgraded only if its kubelet is.
-    let unseen =
+    // A control plane may have no mirror pod, if admission rejected it. Its API server then counts as upgraded only if
+    // its kubelet is.
+    let without_mirror_pod =
         upgrade.facts.nodes().iter().filter(|node| node.control_plane && !versions.contains_key(node.name.as_str()));
-    let unseen = unseen
+    let without_mirror_pod = without_mirror_pod
         .filter(|node| node.kubelet.parse::<Version>().is_ok_and(|kubelet| kubelet < *target))
         .map(|node| node.name.clone());
     versions
         .iter()
         .filter(|(_, version)| version.numbers() != target.numbers())
         .map(|(node, _)| node.to_string())
-        .chain(unseen)
+        .chain(without_mirror_pod)
         .collect()
 }
 
@@ -76,7 +78,7 @@ fn tag_version(addon: Addon, workload: &Value) -> Option<Version> {
     Image::parse(addon.container(workload).text("/image")).version()
 }
 
-/// Returns the workload as it should be. It equals `live` if nothing needs to change.
+/// Returns the desired Deployment or DaemonSet. It equals `live` if nothing needs to change.
 fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> Result<Value> {
     let local = addons::authored_fields(live);
     let proxies = proxy_variables(addon.container(live));
@@ -94,7 +96,8 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
     addons::keep_scale(&mut unpatched, live);
     let target = upgrade.request.patches.apply(addon.patch_target(), &unpatched)?;
 
-    // Add-ons can trail by several minors, so the base is whichever release's the workload is most like.
+    // Renders the add-on for every release and uses the closest match as the merge base, because an add-on can be
+    // several minors behind the control plane.
     let stored = upgrade.settings.stored.as_ref().unwrap_or(upgrade.config());
     let mut candidates: Vec<_> = Release::all().map(|release| render(stored, &release)).collect();
     for candidate in &mut candidates {
@@ -118,6 +121,7 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
     Ok(if meaning::same(&merged, &local) { live.clone() } else { addons::with_authored_fields(live, &merged) })
 }
 
+/// Returns the add-on's updated ConfigMap, or `None` to leave it unchanged. An edited Corefile is never replaced.
 fn configuration(upgrade: &Upgrade, addon: Addon, config_map: &Value, minor_changes: bool) -> Option<Value> {
     let (config, target) = (upgrade.config(), &upgrade.target);
     match addon {

@@ -1,4 +1,5 @@
-//! The cluster's configuration: two ConfigMaps, and the `--config` file where it holds one.
+//! Reads the cluster's configuration from the kubeadm-config and kubelet-config ConfigMaps, and from the `--config`
+//! file if it holds a ClusterConfiguration.
 
 use crate::error::{Error, Result};
 use crate::facts::{Facts, cluster};
@@ -16,7 +17,7 @@ pub const KUBEADM: (&str, &str) = ("kubeadm-config", "ClusterConfiguration");
 pub const KUBELET: (&str, &str) = ("kubelet-config", "kubelet");
 
 pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
-    // One after the other, on the connection that is open, is quicker than opening a second.
+    // Reads them sequentially, because reusing the open connection is faster than opening a second one.
     for name in [KUBEADM.0, KUBELET.0] {
         let found = cluster::objects(discovery.api()?, [ObjectRef::config_map(name)]).await?;
         discovery.facts.objects.extend(found);

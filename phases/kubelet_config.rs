@@ -1,6 +1,8 @@
-//! The kubelet's config.yaml, and the move of the CRI socket from a flag and an annotation into a file.
+//! Updates the kubelet's config.yaml, and moves the CRI socket from a kubelet flag and a Node annotation into the
+//! kubelet's instance configuration file.
 //!
-//! The kubelet reads these at its next start. They are written in an order in which it could start at any time.
+//! The kubelet reads these files at its next start. They are written in an order that leaves a valid configuration
+//! after every write, in case it restarts in between.
 
 use serde_json::{Value, json};
 
@@ -64,7 +66,8 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
         json_patch::merge(&mut config, instance);
         config
     };
-    // In a roll the API server is upgraded long before the file, which is still the one for the running kubelet.
+    // Uses the running kubelet's release for the merge base during `upgrade cluster`, because the API server is
+    // upgraded long before this file is.
     let kubelet = node.kubelet.reported.as_ref().filter(|_| request.kubelet_binaries.is_some());
     let running = &kubelet.map_or_else(|| running.clone(), Release::nearest);
     let recorded = record::base(node, RECORD, "", request.patches.touch(patches::KUBELET));

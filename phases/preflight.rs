@@ -42,8 +42,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let (node, (api, server_time));
     if request.command == Command::Plan {
         discovery.kubeconfig = KubeconfigRef::of_the_user(request.kubeconfig.clone(), request.context.clone());
-        let is_here = system::is_root() && is_for_this_node(&discovery.kubeconfig);
-        let read = async { if is_here { read_node().await.map(Some) } else { Ok(None) } };
+        let is_local_cluster = system::is_root() && is_for_this_node(&discovery.kubeconfig);
+        let read = async { if is_local_cluster { read_node().await.map(Some) } else { Ok(None) } };
         ((api, server_time), node) = tokio::try_join!(connect(&discovery.kubeconfig), read)?;
         discovery.facts.node = node.filter(|node| node.control_plane);
     } else {
@@ -64,7 +64,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     Ok(())
 }
 
-/// The client, and the server's time or the reason why it did not answer.
+/// Returns the client, with the server's time or the error from the first request.
 async fn connect(kubeconfig: &KubeconfigRef) -> Result<(Api, Result<Option<Timestamp>>)> {
     let api = Api::connect(kubeconfig).await?;
     let time = api.time().await;
@@ -81,7 +81,8 @@ fn is_for_this_node(kubeconfig: &KubeconfigRef) -> bool {
     own.is_some() && (is_admin_conf || own == ca(kubeconfig))
 }
 
-/// Names expired certificates on disk as the cause, since the client sees only a refused connection.
+/// Reports any expired certificates on disk as the cause of a connection error, since the client sees only a refused
+/// connection.
 fn diagnose(discovery: &Discovery, error: Error) -> Error {
     let Some(node) = &discovery.facts.node else { return error };
     let leaves = node.certificates.leaves.iter().chain(&node.kubelet.credential);

@@ -38,8 +38,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let of_cluster = async {
         let addons = Addon::ALL.into_iter().flat_map(|addon| [addon.workload(), addon.config_map()]);
         let others = [ObjectRef::namespace("kube-system")];
-        let grants = if request.plans_grants() { rbac::all() } else { Vec::new() };
-        let wanted = addons.chain(others).chain(grants.iter().map(ObjectRef::of));
+        let rbac_objects = if request.plans_grants() { rbac::all() } else { Vec::new() };
+        let wanted = addons.chain(others).chain(rbac_objects.iter().map(ObjectRef::of));
         if sees_cluster {
             tokio::try_join!(cluster::objects(&api, wanted), cluster::read(&api, last_minor)).map(Some)
         } else {
@@ -66,7 +66,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Runs the checks. Merge conflicts block even if preflight is skipped, since either side could be the wrong one.
+/// Runs the preflight checks. Merge conflicts block the upgrade even if preflight is skipped, because only the operator
+/// knows which value is right.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
     let Upgrade { request, facts, settings, running, target, destination } = upgrade;
     let mut found = Vec::new();
@@ -115,7 +116,7 @@ fn waive_if_ignored(finding: Finding, request: &Request) -> Finding {
     if is_ignored { finding.with_severity(Severity::Warning) } else { finding }
 }
 
-/// Pulls by the request's `imagePullPolicy`, and returns a finding for each image that is still missing.
+/// Pulls the images according to `imagePullPolicy`, and returns a finding for each image that is still missing.
 pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<String>) -> Result<Vec<Finding>> {
     let runtime = Runtime::at(cri_socket)?;
     let fetch = async |image: &String| {
@@ -131,9 +132,9 @@ pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<
 }
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
-    let trials = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
-    let refusals = futures::future::join_all(trials).await.into_iter().filter_map(Result::err);
-    refusals
+    let dry_runs = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
+    let errors = futures::future::join_all(dry_runs).await.into_iter().filter_map(Result::err);
+    errors
         .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))
         .collect()
 }

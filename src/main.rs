@@ -6,7 +6,8 @@ fn main() -> ExitCode {
     kubewinch::run(std::env::args_os())
 }
 
-/// A static glibc still loads the modules that nsswitch.conf names, and crashes in those of another glibc.
+/// Restricts host name lookups to glibc's built-in `files` and `dns`. A statically linked glibc would otherwise load
+/// the NSS modules in nsswitch.conf, and crash if they were built for another glibc version.
 #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
 fn use_builtin_name_lookup() {
     use std::ffi::{c_char, c_int};

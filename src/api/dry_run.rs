@@ -1,4 +1,4 @@
-//! The dry run's fake: reads pass to the server, and writes land in an overlay that later reads see.
+//! The API client layer for dry runs. Reads go to the server. Writes go to an in-memory overlay that later reads see.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -57,7 +57,7 @@ where
             let (method, mut path) = (request.method().clone(), request.uri().path().to_owned());
             let body: Value = serde_json::from_slice(request.body()).unwrap_or_default();
             if method == Method::POST {
-                // It is a POST, but it stores nothing.
+                // A SelfSubjectReview goes to the server, because it stores nothing although it is a POST.
                 if path == SELF_REVIEW {
                     return inner.oneshot(request).await;
                 }

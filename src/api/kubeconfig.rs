@@ -1,4 +1,4 @@
-//! Reading kubeconfigs. They hold keys and tokens, so no error here quotes one.
+//! Reads kubeconfigs. Errors never quote their content, because they hold keys and tokens.
 
 use std::path::{Path, PathBuf};
 
@@ -54,7 +54,7 @@ impl KubeconfigRef {
     }
 }
 
-/// A kubeconfig, seen through its current context.
+/// A parsed kubeconfig. Its methods use the cluster and user of the current context.
 pub struct Document {
     path: PathBuf,
     value: Value,
@@ -80,13 +80,14 @@ impl Document {
         self.value.text(&format!("{}/{field}", self.current(kind)))
     }
 
-    /// The file that a field names, which may be relative to the kubeconfig.
+    /// Returns the path in a field, resolving a relative one against the kubeconfig's directory.
     pub fn file(&self, kind: &str, field: &str) -> Option<PathBuf> {
         let name = Some(self.get(kind, field)).filter(|name| !name.is_empty())?;
         Some(self.path.parent().unwrap_or(Path::new("")).join(name))
     }
 
-    /// The text with one field changed. Comments and layout stay wherever the old value is unique.
+    /// Returns the text with one field changed. Comments and layout are preserved if the old value is unique in the
+    /// text. Otherwise the YAML may have to be serialised again.
     pub fn with(&self, text: &str, kind: &str, field: &str, new: &str) -> String {
         let mut value = self.value.clone();
         if let Some(slot) = value.pointer_mut(&format!("{}/{field}", self.current(kind))) {

@@ -1,6 +1,6 @@
-//! The Kubernetes API: kube's client under a retry layer and, in a dry run, an overlay.
+//! The Kubernetes API client: kube's client, wrapped in a retry layer and, in a dry run, in the dry-run layer.
 //!
-//! Objects that are edited travel as JSON values, so that fields which k8s-openapi does not know survive. Those
+//! Objects that are edited are handled as JSON values, which preserves fields that k8s-openapi does not know. Those
 //! that are only read or merge-patched go through kube's typed API; see [`typed`].
 
 mod dry_run;
@@ -31,23 +31,23 @@ use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 
 const SELF_REVIEW: &str = "/apis/authentication.k8s.io/v1/selfsubjectreviews";
-/// Before any change, a failure is reported quickly instead of being retried for long.
+/// The default retry timeout. It is short so that a failure before any change is reported quickly.
 const SHORT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Api {
     server: String,
-    /// Absent when no real server stands behind the transport.
+    /// `None` if the client was not built from a kubeconfig, as in tests.
     config: Option<kube::Config>,
     context: String,
     transport: Transport,
-    /// Serves watches, whose responses never end and so cannot pass through the layers.
+    /// The client for watches, which bypass the retry and dry-run layers because their responses never end.
     watch_client: Option<kube::Client>,
     retry_timeout: Duration,
     dry_run: Option<DryRunLayer>,
 }
 
-/// The answer to a write. `Stale` means that someone else wrote first: read again and retry.
+/// The result of a write. `Stale` is a 409 Conflict: someone else wrote first, so read again and retry.
 #[derive(Debug, PartialEq)]
 pub enum Written {
     Stored(Value),
@@ -57,7 +57,7 @@ pub enum Written {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WriteMode {
     Store,
-    /// The server runs admission on the write and stores nothing.
+    /// A server-side dry run (`dryRun=All`): the server runs admission and stores nothing.
     Probe,
 }
 
@@ -87,7 +87,7 @@ impl Api {
         }
     }
 
-    /// From here on no write reaches the server.
+    /// Returns a client whose writes never reach the server.
     pub fn dry_run(self) -> Self {
         Self { dry_run: Some(DryRunLayer::default()), ..self }
     }
@@ -97,13 +97,13 @@ impl Api {
         Self { retry_timeout, ..self.clone() }
     }
 
-    /// One API server, without the load balancer or a proxy, and with no retries.
+    /// Returns a client for one API server, which bypasses the load balancer and any proxy, and does not retry.
     pub fn direct(&self, address: std::net::SocketAddr) -> Result<Self> {
         let server = format!("https://{address}");
         let mut config = self.config.clone().ok_or_else(|| Error::failed(format!("there is no way to {server}")))?;
         config.cluster_url = server.parse().context(&server)?;
         config.proxy_url = None;
-        // Every API server's certificate has this name; not all have every address.
+        // Verifies the name `kubernetes`, which is a SAN of every API server's certificate. The address may not be.
         config.tls_server_name = Some("kubernetes".into());
         Ok(Self {
             server,
@@ -113,7 +113,8 @@ impl Api {
         })
     }
 
-    /// Tries this node's own server first: a load balancer takes a while to see that it is back.
+    /// Returns a client that tries this node's own API server first, because a load balancer is slow to notice that a
+    /// restarted server is back.
     pub fn preferring(&self, local: &Self) -> Self {
         Self { transport: transport::fall_back(local.transport.clone(), self.transport.clone()), ..self.clone() }
     }
@@ -137,7 +138,7 @@ impl Api {
         self.layered().oneshot(request).await
     }
 
-    /// The transport under the retry layer and, in a dry run, under the overlay.
+    /// Wraps the transport in the retry layer and, in a dry run, in the dry-run layer.
     fn layered(&self) -> Transport {
         let retrying = ServiceBuilder::new().layer(RetryLayer::new(self.retry_timeout)).service(self.transport.clone());
         let layered = match &self.dry_run {
@@ -170,7 +171,7 @@ impl Api {
         })
     }
 
-    /// Every item of a collection, a page at a time. A small `T` keeps memory low in a large cluster.
+    /// Lists every item of a collection, with pagination. A small `T` keeps memory low in a large cluster.
     pub async fn list<T: DeserializeOwned>(&self, collection: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
         self.list_as("application/json", collection, query).await
     }
@@ -207,11 +208,12 @@ impl Api {
         }
     }
 
-    /// A path that is not an object, such as `/readyz`. The error holds the body of a refusal.
+    /// Reads a non-resource URL, such as `/readyz`. On an error status, the error holds the reason from the response
+    /// body.
     pub async fn text(&self, path: &str) -> Result<String> {
         let response = self.send(Method::GET, path, None).await?;
         if !response.status().is_success() {
-            return Err(refusal(&response, &format!("read {path}")));
+            return Err(response_error(&response, &format!("read {path}")));
         }
         Ok(String::from_utf8_lossy(response.body()).into_owned())
     }
@@ -221,7 +223,7 @@ impl Api {
         info.text("/gitVersion").parse().context("the API server's version")
     }
 
-    /// Proves that the server answers to this credential, and gives the time by its clock.
+    /// Checks that the server accepts this credential, and returns the server's time from the `Date` header.
     pub async fn time(&self) -> Result<Option<jiff::Timestamp>> {
         let response = self.send(Method::GET, "/version", None).await?;
         decode::<Value>(&response, "read the version")?;
@@ -229,7 +231,7 @@ impl Api {
         Ok(date.and_then(|date| jiff::fmt::rfc2822::parse(date).ok()).map(|time| time.timestamp()))
     }
 
-    /// The user that the server takes this credential for.
+    /// Returns the user name that this credential authenticates as, from a SelfSubjectReview.
     pub async fn user_name(&self) -> Result<String> {
         let review = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"});
         let answer: Value =
@@ -242,7 +244,7 @@ impl Api {
         self.write(Method::POST, object.collection(), body, mode, &format!("create {object}")).await
     }
 
-    /// Applies a merge patch, provided that the object is still as it was read.
+    /// Applies a merge patch, provided that the object still has the `resourceVersion` of `read`.
     pub async fn patch(&self, read: &Value, patch: &Value, mode: WriteMode) -> Result<Written> {
         let (object, mut patch) = (ObjectRef::of(read), patch.clone());
         patch.mapping(&["metadata"]).insert("resourceVersion".into(), read["metadata"]["resourceVersion"].clone());
@@ -268,7 +270,7 @@ impl Api {
 
 fn decode<T: DeserializeOwned>(response: &Response<Bytes>, action: &str) -> Result<T> {
     if !response.status().is_success() {
-        return Err(refusal(response, action));
+        return Err(response_error(response, action));
     }
     serde_json::from_slice(response.body()).map_err(|_| {
         Error::failed(format!("cannot {action}: the answer is not what Kubernetes sends"))
@@ -276,11 +278,11 @@ fn decode<T: DeserializeOwned>(response: &Response<Bytes>, action: &str) -> Resu
     })
 }
 
-fn refusal(response: &Response<Bytes>, action: &str) -> Error {
+fn response_error(response: &Response<Bytes>, action: &str) -> Error {
     let body = String::from_utf8_lossy(response.body());
     let reason = match serde_json::from_str::<Value>(&body) {
         Ok(status) => status.text("/message").to_owned(),
-        // A health endpoint lists its checks, and marks those that fail.
+        // Extracts the failed checks, which a health endpoint prefixes with `[-]`.
         Err(_) => {
             body.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect::<Vec<_>>().join(", ")
         }

@@ -13,8 +13,8 @@ use super::transport::{Transport, retry_after};
 use crate::error::{Error, Result};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(12);
-const FIRST_PAUSE: Duration = Duration::from_millis(100);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 pub struct RetryLayer {
     retry_timeout: Duration,
@@ -53,17 +53,17 @@ impl Service<Request<Bytes>> for Retry {
     fn call(&mut self, request: Request<Bytes>) -> Self::Future {
         let (inner, deadline) = (self.inner.clone(), Instant::now() + self.retry_timeout);
         Box::pin(async move {
-            let (mut pause, mut server_is_ready) = (FIRST_PAUSE, false);
+            let (mut backoff, mut server_is_ready) = (INITIAL_BACKOFF, false);
             loop {
                 let outcome = attempt(inner.clone(), request.clone()).await;
                 let status = outcome.as_ref().map(Response::status);
                 let is_temporary = match status {
-                    // A server that has just started says Forbidden until it has loaded its roles.
+                    // Retries Forbidden, which a starting API server returns until it has loaded its RBAC roles.
                     Ok(StatusCode::FORBIDDEN) => !server_is_ready,
                     Ok(status) => status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
                     Err(error) => !error.cause.to_lowercase().contains("certificate"),
                 };
-                let delay = outcome.as_ref().ok().and_then(retry_after).unwrap_or_default().max(pause);
+                let delay = outcome.as_ref().ok().and_then(retry_after).unwrap_or_default().max(backoff);
                 if !is_temporary || Instant::now() + delay > deadline {
                     return outcome;
                 }
@@ -75,7 +75,7 @@ impl Service<Request<Bytes>> for Retry {
                 }
                 if !server_is_ready || status != Ok(StatusCode::FORBIDDEN) {
                     sleep(delay).await;
-                    pause = LONGEST_PAUSE.min(pause * 2);
+                    backoff = MAX_BACKOFF.min(backoff * 2);
                 }
             }
         })
@@ -98,7 +98,8 @@ mod tests {
     use crate::api::transport::refuse;
     use crate::model::ObjectRef;
 
-    /// Reads a Node from a server that gives these statuses in turn, the last for ever.
+    /// Counts the requests made to read a Node from a server that returns these statuses in order, and then repeats the
+    /// last.
     async fn calls_made(statuses: &'static [u16]) -> usize {
         let calls = Arc::new(Mutex::new(0));
         let counter = calls.clone();
@@ -113,7 +114,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn an_answer_that_cannot_change_is_not_retried() {
+    async fn not_found_and_unauthorized_are_not_retried() {
         assert_eq!(calls_made(&[404]).await, 1);
         assert_eq!(calls_made(&[401]).await, 1);
     }
@@ -131,7 +132,7 @@ mod tests {
     }
 
     #[tokio::test(start_paused = true)]
-    async fn a_silent_server_is_given_up_on() {
+    async fn a_call_with_no_response_times_out() {
         let api = Api::over(Transport::new(tower::service_fn(|_| std::future::pending())), "fake");
         let error = api.require(&ObjectRef::node("a")).await.unwrap_err();
         assert!(error.cause.ends_with("no answer to GET /api/v1/nodes/a in 12 s"), "{error}");

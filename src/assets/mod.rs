@@ -1,4 +1,4 @@
-//! Release files: where they come from, their checksums, the cache and the bundle.
+//! Fetches Kubernetes release files from a release source, verifies their checksums, and caches or bundles them.
 
 pub mod bundle;
 mod s3;
@@ -19,23 +19,23 @@ use crate::report;
 pub const DEFAULT_SOURCE: &str = "https://dl.k8s.io/release";
 
 const LOOKUP_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(2);
-/// Several times the largest release file. It bounds what a wrong server can make us store.
+/// Limits how much a faulty server can make us write to disk. It is several times the largest release file.
 const LARGEST_FILE: u64 = 1 << 30;
 
-/// A tree that is laid out like Kubernetes' release server.
+/// A release source: a URL, S3 prefix, directory or bundle with the same layout as dl.k8s.io/release.
 pub struct Source {
     name: String,
-    place: Place,
+    location: Location,
 }
 
-enum Place {
+enum Location {
     Web(String),
     S3(Box<s3::Store>),
-    /// A bundle's folder lasts as long as its guard.
+    /// A local directory. For an unpacked bundle it is temporary, and is deleted when the `TempDir` is dropped.
     Folder(PathBuf, #[expect(dead_code, reason = "held for its drop")] Option<tempfile::TempDir>),
 }
 
-/// A file whose content has been checked.
+/// A local file and the SHA-256 of its content.
 #[derive(Clone, Debug)]
 pub struct Asset {
     pub path: PathBuf,
@@ -53,29 +53,29 @@ pub fn release_path(version: &Version, architecture: &str, binary: &str) -> Stri
 
 impl Source {
     pub fn open(name: &str, cache: &Path) -> Result<Self> {
-        let place = match name.split_once("://") {
-            Some(("http" | "https", _)) => Place::Web(name.trim_end_matches('/').to_owned()),
+        let location = match name.split_once("://") {
+            Some(("http" | "https", _)) => Location::Web(name.trim_end_matches('/').to_owned()),
             Some(("s3", rest)) => {
-                Place::S3(Box::new(s3::Store::from_environment(rest, &|name| std::env::var(name).ok())?))
+                Location::S3(Box::new(s3::Store::from_environment(rest, &|name| std::env::var(name).ok())?))
             }
-            None if Path::new(name).is_dir() => Place::Folder(name.into(), None),
+            None if Path::new(name).is_dir() => Location::Folder(name.into(), None),
             None if Path::new(name).is_file() => {
                 let folder = bundle::unpack(Path::new(name), cache)?;
-                Place::Folder(folder.path().to_owned(), Some(folder))
+                Location::Folder(folder.path().to_owned(), Some(folder))
             }
             _ => {
                 return Err(Error::invalid(format!("the release source {name} does not exist"))
                     .hint("give an HTTP(S) URL, a folder, a .tar.gz bundle or s3://BUCKET/PREFIX"));
             }
         };
-        Ok(Self { name: name.trim_end_matches('/').to_owned(), place })
+        Ok(Self { name: name.trim_end_matches('/').to_owned(), location })
     }
 
     async fn read(&self, path: &str, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
-        let outcome = match &self.place {
-            Place::Web(base) => web::download(&format!("{base}/{path}"), Trust::Internet, sink).await,
-            Place::S3(store) => web::download(&store.signed_url(path), Trust::Internet, sink).await,
-            Place::Folder(folder, _) => open(&folder.join(path)).and_then(|file| each_chunk(file, sink)),
+        let outcome = match &self.location {
+            Location::Web(base) => web::download(&format!("{base}/{path}"), Trust::Internet, sink).await,
+            Location::S3(store) => web::download(&store.signed_url(path), Trust::Internet, sink).await,
+            Location::Folder(folder, _) => open(&folder.join(path)).and_then(|file| each_chunk(file, sink)),
         };
         outcome.map_err(|error| {
             let hint = "check the version and --release-source, which names the level that holds vX.Y.Z/";
@@ -83,8 +83,8 @@ impl Source {
         })
     }
 
-    /// The first word of a small file.
-    async fn word(&self, path: &str) -> Result<String> {
+    /// Reads the first word of a small file, such as a checksum or a version.
+    async fn first_word(&self, path: &str) -> Result<String> {
         let mut bytes = Vec::new();
         let mut keep = |more: &[u8]| {
             bytes.extend_from_slice(more);
@@ -99,24 +99,25 @@ impl Source {
             .to_owned())
     }
 
-    /// The newest release of a minor.
+    /// Returns the newest stable release of this minor that the source has.
     pub async fn stable(&self, minor: u64) -> Result<Version> {
-        let found = match &self.place {
-            Place::Folder(folder, _) => {
+        let found = match &self.location {
+            Location::Folder(folder, _) => {
                 let names = Disk::system().list(folder)?;
                 let versions = names.iter().filter_map(|path| path.file_name()?.to_str()?.parse::<Version>().ok());
                 versions.filter(|version| version.minor() == minor && version.pre_release().is_empty()).max()
             }
-            _ => self.word(&format!("stable-1.{minor}.txt")).await?.parse().ok(),
+            _ => self.first_word(&format!("stable-1.{minor}.txt")).await?.parse().ok(),
         };
         found
             .filter(|version| version.series() == (1, minor))
             .ok_or_else(|| Error::failed(format!("{} has no release of 1.{minor}", self.name)))
     }
 
-    /// The file in the cache, which holds it under its checksum.
+    /// Downloads a file into the cache, unless it is there already, and verifies it. Cached files are named by their
+    /// SHA-256.
     pub async fn fetch(&self, path: &str, cache: &Path) -> Result<Asset> {
-        let sha256 = self.word(&format!("{path}.sha256")).await?.to_lowercase();
+        let sha256 = self.first_word(&format!("{path}.sha256")).await?.to_lowercase();
         if sha256.len() != 64 || !sha256.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return Err(
                 Error::failed(format!("{}/{path}.sha256 holds no SHA-256", self.name)).hint("copy that file again")

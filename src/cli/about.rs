@@ -1,4 +1,4 @@
-//! `version`, `completion` and the man pages.
+//! The `version` and `completion` commands, and man page generation.
 
 use std::path::Path;
 

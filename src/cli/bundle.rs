@@ -1,4 +1,4 @@
-//! `bundle`.
+//! The `bundle` command: packs release binaries into a tarball for offline use, and lists the images to mirror.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +14,7 @@ pub async fn run(args: Bundle) -> Result<()> {
     let releases =
         args.versions.iter().collect::<BTreeSet<_>>().into_iter().map(Release::target).collect::<Result<Vec<_>>>()?;
     let (source, cache) = (args.source.open()?, args.source.cache());
-    let (mut files, mut images, stock) =
+    let (mut files, mut images, defaults) =
         (Vec::new(), BTreeSet::new(), ClusterConfig::default().without_customisations());
     for release in &releases {
         for path in args
@@ -25,11 +25,11 @@ pub async fn run(args: Bundle) -> Result<()> {
             let asset = Task::run(format!("fetch {path}"), async |_| source.fetch(&path, &cache).await).await?;
             files.push((path, asset));
         }
-        images.extend(Component::ALL.map(|component| stock.image(component, release)));
+        images.extend(Component::ALL.map(|component| defaults.image(component, release)));
         images.extend([
-            stock.kubernetes_image("kube-proxy", &release.version),
-            stock.coredns_image(release),
-            stock.pause_image(release),
+            defaults.kubernetes_image("kube-proxy", &release.version),
+            defaults.coredns_image(release),
+            defaults.pause_image(release),
         ]);
     }
     let newest = args.versions.iter().max().map(ToString::to_string).unwrap_or_default();

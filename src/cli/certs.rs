@@ -1,4 +1,4 @@
-//! `certs check-expiration`, from the node's own files.
+//! The `certs check-expiration` command, which reads only this node's files.
 
 use console::style;
 use jiff::Timestamp;
@@ -31,14 +31,14 @@ pub async fn check_expiration(form: Form) -> Result<()> {
         Renewal::Possible => "kubewinch",
         _ => "its CA",
     };
-    let authorities = &node.certificates.authorities;
+    let cas = &node.certificates.authorities;
     let short = |path: &std::path::Path| path.strip_prefix(paths::PKI).unwrap_or(path).display().to_string();
     let rows = leaves(&node).map(|state| row(state.leaf.name.clone(), &state.summary, renewer(state)));
-    let rows = rows.chain(authorities.iter().map(|(path, summary)| row(short(path), summary, "you")));
+    let rows = rows.chain(cas.iter().map(|(path, summary)| row(short(path), summary, "you")));
     let entry = |state: &LeafState| json!({"name": state.leaf.name, "expirationDate": state.summary.not_after, "externallyManaged": state.renewal != Renewal::Possible});
     let document = json!({
         "certificates": leaves(&node).map(entry).collect::<Vec<_>>(),
-        "certificateAuthorities": authorities.iter().map(|(path, summary)| json!({"name": short(path), "expirationDate": summary.not_after})).collect::<Vec<_>>(),
+        "certificateAuthorities": cas.iter().map(|(path, summary)| json!({"name": short(path), "expirationDate": summary.not_after})).collect::<Vec<_>>(),
     });
     output::print(form, &document, || table::render(["CERTIFICATE", "EXPIRES", "LEFT", "WHO RENEWS IT"], rows));
     Ok(())

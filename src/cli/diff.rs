@@ -49,6 +49,7 @@ pub async fn run(args: upgrade::Diff) -> Result<()> {
     args.export_patches.map_or(Ok(()), |folder| export_patches(&plan, &folder))
 }
 
+/// Writes the local edits that the plan keeps as kubeadm JSON patches, for `--export-patches`.
 fn export_patches(plan: &Plan, folder: &Path) -> Result<()> {
     let (disk, mut files) = (Disk::system(), Vec::new());
     for merge in plan.merges.iter().filter(|merge| merge.edits.iter().any(|edit| edit.outcome == Outcome::Kept)) {

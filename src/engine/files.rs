@@ -13,12 +13,14 @@ use crate::kubeadm::meaning;
 use crate::model::{Component, EtcdAccess, Leaf, Step, paths};
 use crate::pki;
 
+/// Writes a file, or removes it if `after` is `None`. Fails if someone else has changed it since planning, except for
+/// kubewinch's own state files.
 pub fn replace(disk: &Disk, path: &Path, before: Option<&str>, after: Option<&str>) -> Result<()> {
-    let (present, is_ours) = (disk.read(path)?, path.starts_with(paths::STATE));
+    let (present, is_state_file) = (disk.read(path)?, path.starts_with(paths::STATE));
     match after {
         _ if present.as_deref() == after => Ok(()),
-        _ if present.as_deref() != before && !is_ours => Err(changed_meanwhile(path)),
-        Some(text) => disk.write(path, text, if is_ours { 0o600 } else { 0o644 }),
+        _ if present.as_deref() != before && !is_state_file => Err(changed_meanwhile(path)),
+        Some(text) => disk.write(path, text, if is_state_file { 0o600 } else { 0o644 }),
         None => disk.remove(path),
     }
 }
@@ -59,6 +61,7 @@ pub fn set_server(disk: &Disk, path: &Path, server: &str) -> Result<()> {
     disk.write(path, &kubeconfig.with(&text, "cluster", "server", server), 0o600)
 }
 
+/// Renews a certificate, unless its serial number shows that it has been renewed since planning.
 pub fn renew(disk: &Disk, leaf: &Leaf, planned_serial: &str, valid_for_seconds: i64) -> Result<()> {
     if pki::summarise(&pki::read(disk, leaf)?)?.serial != planned_serial {
         return Ok(());
@@ -66,7 +69,7 @@ pub fn renew(disk: &Disk, leaf: &Leaf, planned_serial: &str, valid_for_seconds: 
     pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds))
 }
 
-/// Takes a snapshot, and deletes older ones only after the new one is verified.
+/// Takes an etcd snapshot and keeps the newest `keep`. Older ones are deleted only after the new one is verified.
 pub async fn snapshot(machine: &dyn Machine, etcd: &EtcdAccess, directory: &Path, keep: usize) -> Result<()> {
     const NAME: &str = "etcd-%Y%m%dT%H%M%SZ.db";
     let disk = machine.disk();

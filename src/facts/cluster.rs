@@ -1,4 +1,4 @@
-//! Reading the cluster through its API.
+//! Reads facts about the cluster from the Kubernetes API.
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -22,20 +22,21 @@ use crate::model::{Component, ObjectRef};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
-/// A workstation often cannot reach single API servers, and must not wait long to find that out.
+/// The timeout for calling one API server directly. It is short, because a workstation often can reach only the load
+/// balancer.
 const DIRECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Reads those of the objects that exist, and drops their status and the metadata that the server sets.
 pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> Result<BTreeMap<String, Value>> {
     let found = try_join_all(wanted.into_iter().map(async |object| api.get(&object).await)).await?;
-    let settled = found.into_iter().flatten().map(|mut object| {
+    let stripped = found.into_iter().flatten().map(|mut object| {
         object.drop_key("", "status");
         for key in ["resourceVersion", "uid", "generation", "creationTimestamp"] {
             object.drop_key("/metadata", key);
         }
         (ObjectRef::of(&object).path(), object)
     });
-    Ok(settled.collect())
+    Ok(stripped.collect())
 }
 
 /// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`.
@@ -81,7 +82,7 @@ pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
     Ok(pods.into_iter().filter_map(convert).collect())
 }
 
-/// Each API server's node and address.
+/// Returns each API server's node name and advertised address.
 fn api_addresses(pods: &[MirrorPod]) -> Vec<(String, SocketAddr)> {
     let servers = pods.iter().filter(|pod| pod.component == Component::ApiServer);
     servers
@@ -98,6 +99,8 @@ async fn api_servers(api: &Api, addresses: &[(String, SocketAddr)]) -> Vec<ApiSe
     join_all(addresses.iter().map(ask)).await
 }
 
+/// Lists the admission webhooks and policies that can reject a write. Webhooks with `failurePolicy: Ignore` are left
+/// out.
 async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
     let list = async |kind: &str| api.list::<Value>(&format!("{ADMISSION}/{kind}"), &[]).await;
     let (validating, mutating, policies) = tokio::join!(
@@ -109,14 +112,14 @@ async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
     let hooks = configurations.iter().flat_map(|owner| owner.items("/webhooks").iter().map(move |hook| (owner, hook)));
     let describe = async |(owner, hook): (&Value, &Value)| {
         let service = &hook["clientConfig"]["service"];
-        let is_dead = service.is_object() && has_endpoints(api, service).await == Ok(false);
+        let has_no_endpoints = service.is_object() && has_endpoints(api, service).await == Ok(false);
         AdmissionHook {
             name: format!("webhook {} of {}", hook.text("/name"), owner.text("/metadata/name")),
             scope: ["rules", "namespaceSelector", "objectSelector", "matchConditions"]
                 .map(|key| (key, hook[key].clone()))
                 .into_iter()
                 .collect(),
-            dead_service: is_dead.then(|| format!("{}/{}", service.text("/namespace"), service.text("/name"))),
+            dead_service: has_no_endpoints.then(|| format!("{}/{}", service.text("/namespace"), service.text("/name"))),
         }
     };
     let mut found = join_all(hooks.filter(|(_, hook)| hook["failurePolicy"] != "Ignore").map(describe)).await;
@@ -171,8 +174,9 @@ pub async fn selected_pods(api: &Api, namespace: &str, selector: &LabelSelector)
     typed::list(&api.namespaced(namespace), ListParams::default().labels_from(&selector), Some).await
 }
 
+/// Lists the PodDisruptionBudgets that allow no disruption now. Pods are looked up only for the first few.
 async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
-    const MOST_LOOKUPS: usize = 20;
+    const MAX_LOOKUPS: usize = 20;
     let mut budgets = disruption_budgets(api).await?;
     budgets.retain(|budget| {
         budget.status.as_ref().is_some_and(|status| status.disruptions_allowed == 0 && status.expected_pods > 0)
@@ -180,13 +184,14 @@ async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
     let describe = async |(index, budget): (usize, &PodDisruptionBudget)| {
         let namespace = budget.namespace().unwrap_or_default();
         let pods = match budget.spec.as_ref().and_then(|spec| spec.selector.as_ref()) {
-            Some(selector) if index < MOST_LOOKUPS => {
-                selected_pods(api, &namespace, selector).await.unwrap_or_default()
-            }
+            Some(selector) if index < MAX_LOOKUPS => selected_pods(api, &namespace, selector).await.unwrap_or_default(),
             _ => Vec::new(),
         };
-        let place = |pod: Pod| (pod.name_any(), pod.spec.and_then(|spec| spec.node_name).unwrap_or_default());
-        Budget { name: format!("{namespace}/{}", budget.name_any()), pods: pods.into_iter().map(place).collect() }
+        let name_and_node = |pod: Pod| (pod.name_any(), pod.spec.and_then(|spec| spec.node_name).unwrap_or_default());
+        Budget {
+            name: format!("{namespace}/{}", budget.name_any()),
+            pods: pods.into_iter().map(name_and_node).collect(),
+        }
     };
     Ok(join_all(budgets.iter().enumerate().map(describe)).await)
 }

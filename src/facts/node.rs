@@ -1,4 +1,4 @@
-//! Reading the node that this process runs on.
+//! Reads facts about the node that this process runs on.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,13 +20,15 @@ use crate::pki;
 pub async fn read(disk: &Disk) -> Result<Node> {
     let unit = system::kubelet_unit().await;
     let mut node = Node { control_plane: disk.exists(Component::ApiServer.manifest()), ..Node::default() };
-    let own = [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS].map(PathBuf::from);
+    let kubelet_files =
+        [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS].map(PathBuf::from);
     let manifests = Component::ALL.map(Component::manifest);
-    for path in own.iter().chain(&manifests).chain(&disk.list(paths::RECORDS)?).chain(&unit.environment_files) {
+    for path in kubelet_files.iter().chain(&manifests).chain(&disk.list(paths::RECORDS)?).chain(&unit.environment_files)
+    {
         node.files.extend(disk.read(path)?.map(|text| (path.clone(), text)));
     }
     for path in disk.list(paths::MANIFESTS)? {
-        // The kubelet loads every file here but hidden ones, and passes over what it cannot read.
+        // Reads the same files as the kubelet, which loads all but hidden ones and skips those that it cannot read.
         if path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
             && let Ok(Some(text)) = disk.read(&path)
         {
@@ -40,7 +42,8 @@ pub async fn read(disk: &Disk) -> Result<Node> {
         running: unit.running,
         unit_settings: unit.settings.clone(),
         environment_files: unit.environment_files,
-        // Skips `kubelet --version` if that file is the running one, since it takes as long as the rest of a plan.
+        // Skips `kubelet --version` if the installed binary is the running one, because that call takes as long as all
+        // the rest of planning.
         installed: match unit.executable {
             Some(file) if file == Path::new(binary) => None,
             _ => system::installed_kubelet(binary).await.and_then(|version| version.parse().ok()),
@@ -58,20 +61,21 @@ pub async fn read(disk: &Disk) -> Result<Node> {
 }
 
 fn certificates_folder(node: &Node) -> PathBuf {
-    let key = node.manifest(Component::ApiServer).ok().and_then(|api| api.host_path(&api.flag("tls-cert-file")?));
-    key.filter(|file| file.ends_with("apiserver.crt"))
+    let cert = node.manifest(Component::ApiServer).ok().and_then(|api| api.host_path(&api.flag("tls-cert-file")?));
+    cert.filter(|file| file.ends_with("apiserver.crt"))
         .and_then(|file| Some(file.parent()?.to_owned()))
         .unwrap_or(paths::PKI.into())
 }
 
-/// What to look at beyond the usual.
+/// The inputs of [`examine`].
 pub struct ExamineOptions<'a> {
     pub kubeconfig: &'a KubeconfigRef,
     pub backup_folder: &'a Path,
+    /// Extra paths to check for existence. Those that do not exist are added to `Node::missing`.
     pub paths: Vec<PathBuf>,
 }
 
-/// Adds what the runtime, the components and etcd say.
+/// Adds the facts that come from the container runtime, the components' health checks and etcd.
 pub async fn examine(node: &mut Node, disk: &Disk, options: ExamineOptions<'_>) -> Result<()> {
     let runtime = Runtime::at(&node.cri_socket)?;
     let (system, health_problems, etcd) = tokio::join!(
@@ -95,7 +99,7 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
     let advertised =
         node.manifest(Component::ApiServer).ok().and_then(|api| api.advertised()).map(|endpoint| endpoint.ip());
     let folders = [backup_folder, Path::new(paths::STATE), Path::new(paths::KUBERNETES), Path::new("/var/lib/kubelet")];
-    let leftovers = disk.list(Path::new(paths::KUBERNETES).join("tmp")).unwrap_or_default();
+    let kubeadm_tmp = disk.list(Path::new(paths::KUBERNETES).join("tmp")).unwrap_or_default();
     System {
         runtime_fault: described.as_ref().err().map(|error| error.cause.clone()),
         runtime: described.unwrap_or_default(),
@@ -109,7 +113,10 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
             .into_iter()
             .filter_map(|folder| Some((folder.to_owned(), disk.free_bytes(folder)?)))
             .collect(),
-        kubeadm_backups: leftovers.iter().filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd")).count(),
+        kubeadm_backups: kubeadm_tmp
+            .iter()
+            .filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd"))
+            .count(),
     }
 }
 
@@ -154,7 +161,7 @@ async fn etcd_of(node: &Node) -> Option<Etcd> {
     Some(Etcd { local: Some(access), members: known(members), read_millis })
 }
 
-/// Asks an external etcd's members, with the API server's URLs and client certificate.
+/// Reads the status of an external etcd's members, using the API server's etcd URLs and client certificate.
 async fn external_etcd(api_server: &Manifest) -> Etcd {
     let file = |flag| api_server.flag(flag).and_then(|file| api_server.host_path(&file)).unwrap_or_default();
     let tls = TlsFiles { ca: file("etcd-cafile"), certificate: file("etcd-certfile"), key: file("etcd-keyfile") };

@@ -17,7 +17,7 @@ use crate::model::json::JsonExt;
 use crate::model::{Component, TlsFiles, paths};
 use crate::yaml;
 
-const KUBELET_START: Duration = Duration::from_secs(45);
+const KUBELET_START_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub fn manifest(disk: &Disk, component: Component) -> Result<Manifest> {
     Manifest::parse(component, &disk.require(component.manifest())?)
@@ -56,7 +56,7 @@ pub async fn health(manifest: &Manifest, kubeconfig: &KubeconfigRef) -> Result<(
 }
 
 pub async fn is_listening(address: SocketAddr) -> bool {
-    // A full backlog leaves a connection waiting, so only a refusal means that the port is closed.
+    // Only a failed connection counts as closed. A timeout does not, because a full listen backlog also causes one.
     !matches!(timeout(Duration::from_secs(1), tokio::net::TcpStream::connect(address)).await, Ok(Err(_)))
 }
 
@@ -70,8 +70,8 @@ pub async fn await_kubelet(disk: &Disk) -> Result<()> {
         if answer.is_ok() || (address.port() == 0 && system::is_active("kubelet").await) {
             return Ok(());
         }
-        // One crash is final, because systemd would restart the kubelet only for it to fail in the same way.
-        if began.elapsed() > KUBELET_START || system::kubelet_restarts().await >= 1 {
+        // Fails on the first crash, because the kubelet would crash in the same way each time systemd restarts it.
+        if began.elapsed() > KUBELET_START_TIMEOUT || system::kubelet_restarts().await >= 1 {
             let last = system::kubelet_errors().await;
             return Err(Error::failed(format!("the kubelet did not come up. Its journal says:\n{last}"))
                 .hint("see `journalctl -u kubelet`"));

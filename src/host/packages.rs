@@ -1,4 +1,4 @@
-//! Kubernetes' own packages, through apt or dnf. Each minor has its own repository.
+//! Downloads and installs the Kubernetes packages with apt or dnf. Each minor version has its own repository.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -11,16 +11,17 @@ use crate::model::{Package, PackageManager, Version, paths};
 
 const TIMEOUT: Duration = Duration::from_secs(900);
 
-async fn run(program: &str, arguments: &[&str], folder: &Path) -> Result<String> {
-    let mut command = Command::new(program);
+async fn run(binary: &str, arguments: &[&str], folder: &Path) -> Result<String> {
+    let mut command = Command::new(binary);
     command.args(arguments).current_dir(folder).envs([
         ("DEBIAN_FRONTEND", "noninteractive"),
         ("NEEDRESTART_SUSPEND", "1"),
         ("LC_ALL", "C"),
     ]);
-    system::output_of(command, program, TIMEOUT).await
+    system::output_of(command, binary, TIMEOUT).await
 }
 
+/// Returns the deb or rpm package that owns a file, if any.
 pub async fn owner(file: &Path) -> Option<Package> {
     let (file, root) = (file.to_str()?, Path::new("/"));
     if let Ok(found) = run("dpkg-query", &["--search", file], root).await {
@@ -66,8 +67,9 @@ fn staging(version: &Version, part: &str) -> Result<PathBuf> {
     std::fs::create_dir_all(&folder).context(folder.display()).map(|()| folder)
 }
 
-/// Downloads through a copy of the repository settings, so that the node's own stay as they are until the install.
-/// The installed packages are downloaded too, for an undo. That may fail, since their repository may be gone.
+/// Downloads the packages of this version, using a copy of the repository files so that the node's own are unchanged
+/// until the install. It also tries to download the installed versions, for a rollback. A failure of that is ignored,
+/// because their repository may be gone.
 pub async fn download(packages: &[Package], version: &Version) -> Result<()> {
     let Some(manager) = packages.first().map(|package| package.manager) else { return Ok(()) };
     let (disk, [sources, new, old]) = (Disk::system(), ["sources", "new", "old"].map(|part| staging(version, part)));
@@ -88,13 +90,13 @@ pub async fn download(packages: &[Package], version: &Version) -> Result<()> {
     })
 }
 
-fn words<'a>(fixed: &[&'a str], more: &'a [String]) -> Vec<&'a str> {
-    fixed.iter().copied().chain(more.iter().map(String::as_str)).collect()
+fn join_args<'a>(base_args: &[&'a str], more: &'a [String]) -> Vec<&'a str> {
+    base_args.iter().copied().chain(more.iter().map(String::as_str)).collect()
 }
 
 async fn download_debs(packages: &[Package], number: &str, sources: &Path, new: &Path, old: &Path) -> Result<()> {
     let installed: Vec<_> = packages.iter().map(|package| format!("{}={}", package.name, package.version)).collect();
-    let _ = run("apt-get", &words(&["download", "-oAPT::Sandbox::User=root"], &installed), old).await;
+    let _ = run("apt-get", &join_args(&["download", "-oAPT::Sandbox::User=root"], &installed), old).await;
 
     let mut options = vec![
         format!("-oDir::Etc::SourceParts={}", sources.display()),
@@ -105,17 +107,17 @@ async fn download_debs(packages: &[Package], number: &str, sources: &Path, new: 
             .map(String::from),
     );
     // A failed update is reported only if the packages are then missing, since it may concern another repository.
-    let refreshed = run("apt-get", &words(&["update"], &options), new).await;
+    let refreshed = run("apt-get", &join_args(&["update"], &options), new).await;
     let mut wanted = Vec::new();
     for Package { name, .. } in packages {
-        let listed = run("apt-cache", &words(&["madison", name], &options), new).await?;
+        let listed = run("apt-cache", &join_args(&["madison", name], &options), new).await?;
         let mut versions = listed.lines().filter_map(|line| line.split('|').nth(1)).map(str::trim);
         let found = versions.find(|version| version.split('-').next() == Some(number));
         let missing =
             || refreshed.clone().err().unwrap_or_else(|| Error::failed(format!("no repository has {name} {number}")));
         wanted.push(format!("{name}={}", found.ok_or_else(missing)?));
     }
-    let fixed = [
+    let base_args = [
         "install",
         "--yes",
         "--download-only",
@@ -124,7 +126,7 @@ async fn download_debs(packages: &[Package], number: &str, sources: &Path, new: 
         "--allow-change-held-packages",
         "--allow-downgrades",
     ];
-    run("apt-get", &words(&fixed, &[options, wanted].concat()), new).await.map(drop)
+    run("apt-get", &join_args(&base_args, &[options, wanted].concat()), new).await.map(drop)
 }
 
 async fn download_rpms(packages: &[Package], number: &str, sources: &Path, new: &Path, old: &Path) -> Result<()> {
@@ -138,12 +140,12 @@ async fn download_rpms(packages: &[Package], number: &str, sources: &Path, new: 
     dnf(&["install", "--refresh", "--downloadonly"], &wanted, new).await
 }
 
-/// Runs dnf past `exclude` lines and version locks, which is how Kubernetes packages are usually held.
+/// Runs dnf with `exclude` lines and version locks disabled, because Kubernetes packages are usually pinned with them.
 async fn dnf(action: &[&str], more: &[String], folder: &Path) -> Result<()> {
-    let past_holds = ["--assumeyes", "--disableexcludes=all", "--disableplugin=versionlock"];
-    // Otherwise the first install would delete every other package that has been staged.
+    let ignore_pins = ["--assumeyes", "--disableexcludes=all", "--disableplugin=versionlock"];
+    // Keeps the cache, because otherwise the first install would delete every other staged package.
     let keep = ["--setopt=keepcache=True"];
-    run("dnf", &words(&[action, &past_holds, &keep].concat(), more), folder).await.map(drop)
+    run("dnf", &join_args(&[action, &ignore_pins, &keep].concat(), more), folder).await.map(drop)
 }
 
 pub async fn install(packages: &[Package], version: &Version) -> Result<()> {
@@ -162,7 +164,7 @@ pub async fn restore(packages: &[Package], attempted: &Version) -> Result<()> {
     install_from(packages, &staging(attempted, "old")?).await
 }
 
-/// A repository file whose URL moves to another minor.
+/// An edit that points the URL in a repository file at another minor version.
 pub struct RepositoryEdit {
     pub path: PathBuf,
     pub before: String,
@@ -198,13 +200,13 @@ async fn install_from(packages: &[Package], folder: &Path) -> Result<()> {
     if packages[0].manager == PackageManager::Dnf {
         dnf(&["install", "--disablerepo=*"], &files, folder).await?;
     } else {
-        let fixed =
+        let base_args =
             ["install", "--yes", "--reinstall", "--no-remove", "--allow-change-held-packages", "--allow-downgrades"];
         let options = ["-oDPkg::Lock::Timeout=120", "-oDPkg::Options::=--force-confold", "-oAPT::Sandbox::User=root"];
-        let installed = run("apt-get", &words(&[&fixed[..], &options].concat(), &files), folder).await;
+        let installed = run("apt-get", &join_args(&[&base_args[..], &options].concat(), &files), folder).await;
         let held: Vec<_> = packages.iter().filter(|package| package.held).map(|package| package.name.clone()).collect();
         if !held.is_empty() {
-            run("apt-mark", &words(&["hold"], &held), folder).await?;
+            run("apt-mark", &join_args(&["hold"], &held), folder).await?;
         }
         installed?;
     }
@@ -216,7 +218,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_kubernetes_repository_moves() {
+    fn only_the_kubernetes_repository_url_is_rewritten() {
         let text = "deb https://pkgs.k8s.io/core:/stable:/v1.33/deb/ /\ndeb https://mirror/isv:/cri-o:/stable:/v1.33/deb/ /\ndeb https://x/v1.2/ /";
         assert_eq!(with_minor(text, 32..=34, 34), text.replacen("1.33", "1.34", 1));
     }

@@ -1,4 +1,4 @@
-//! systemd, the kernel and the kubelet's process.
+//! Runs commands on this host, and queries systemd, the kernel and the kubelet process.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -22,8 +22,8 @@ pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result
 pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> Result<String> {
     // It gets its own process group, so that Ctrl-C at the terminal does not reach it.
     command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-    let late = |_| Error::failed(format!("{name} did not end in {} s", timeout.as_secs()));
-    let output = tokio::time::timeout(timeout, command.output()).await.map_err(late)?.context(name)?;
+    let timed_out = |_| Error::failed(format!("{name} did not end in {} s", timeout.as_secs()));
+    let output = tokio::time::timeout(timeout, command.output()).await.map_err(timed_out)?.context(name)?;
     let [printed, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
     if output.status.success() {
@@ -53,7 +53,7 @@ pub async fn restart_kubelet() -> Result<()> {
         .hint("see `journalctl -u kubelet`"))
 }
 
-/// How often the kubelet has died since it was last started on purpose.
+/// Counts how often the kubelet has exited since it was last started explicitly, rather than by automatic restart.
 pub async fn kubelet_restarts() -> u64 {
     let shown = run("systemctl", &["show", "--property=NRestarts,SubState", "kubelet"], QUERY_TIMEOUT)
         .await
@@ -67,7 +67,7 @@ pub async fn kubelet_log() -> String {
     run("journalctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default()
 }
 
-/// The kubelet's last errors, or else its last lines.
+/// Returns the kubelet's last error lines from the systemd journal, or its last log lines if there are no errors.
 pub async fn kubelet_errors() -> String {
     last_errors(&kubelet_log().await)
 }
@@ -83,12 +83,12 @@ fn last_errors(log: &str) -> String {
     lines[lines.len().saturating_sub(5)..].iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
 }
 
-/// What systemd knows of the kubelet.
+/// The kubelet's systemd unit and its running process.
 #[derive(Default)]
 pub struct KubeletUnit {
     /// The command line of the running process; empty if none runs.
     pub running: Vec<String>,
-    /// The file that the running process was started from, unless it has been replaced since.
+    /// The binary that the running process was started from, unless it has been replaced since.
     pub executable: Option<PathBuf>,
     /// The unit's own `ExecStart` and `Environment` settings.
     pub settings: String,
@@ -98,7 +98,7 @@ pub struct KubeletUnit {
 /// Returns the path of the kubelet binary that a unit's settings name.
 pub fn kubelet_binary(settings: &str) -> &str {
     let words: Vec<_> = settings.split_whitespace().collect();
-    // A flag's value can end the same way, as in `--root-dir /data/kubelet`.
+    // Checks for a regular file, because a flag's value can also end in `/kubelet`, as in `--root-dir /data/kubelet`.
     words.into_iter().find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).unwrap_or("kubelet")
 }
 
@@ -121,9 +121,9 @@ pub async fn kubelet_unit() -> KubeletUnit {
     unit
 }
 
-/// The version of the kubelet that is installed, which need not be the one that runs.
-pub async fn installed_kubelet(program: &str) -> Option<String> {
-    Some(run(program, &["--version"], QUERY_TIMEOUT).await.ok()?.rsplit(' ').next()?.to_owned())
+/// Returns the version of the installed kubelet binary, which may differ from the running one.
+pub async fn installed_kubelet(binary: &str) -> Option<String> {
+    Some(run(binary, &["--version"], QUERY_TIMEOUT).await.ok()?.rsplit(' ').next()?.to_owned())
 }
 
 pub fn is_root() -> bool {
@@ -142,7 +142,7 @@ pub fn has_address(address: std::net::IpAddr) -> bool {
     std::net::UdpSocket::bind((address, 0)).is_ok()
 }
 
-/// The ids of the pods that have a control group, under either driver and either version.
+/// Returns the UIDs of the pods that have a cgroup. It supports the systemd and cgroupfs drivers, and cgroup v1 and v2.
 pub fn pods_with_cgroups() -> BTreeSet<String> {
     fn search(folder: &Path, depth: usize, found: &mut BTreeSet<String>) {
         let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();

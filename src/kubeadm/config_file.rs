@@ -1,4 +1,4 @@
-//! The file given with `--config`.
+//! Parses the kubeadm configuration file given with `--config`.
 
 use std::time::Duration;
 
@@ -33,7 +33,7 @@ pub struct UpgradeConfig {
     _kind: IgnoredAny,
 }
 
-/// The settings of one command.
+/// The UpgradeConfiguration settings for one command: `apply`, `node`, `plan` or `diff`.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", deny_unknown_fields)]
 pub struct Section {
@@ -90,16 +90,16 @@ impl TryFrom<String> for Timeout {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, Self::Error> {
-        const LONGEST: Duration = Duration::from_secs(24 * 3600);
+        const MAX_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
         let duration = super::go_duration(&text).map(|duration| duration.unsigned_abs());
-        match duration.filter(|duration| !duration.is_zero() && *duration <= LONGEST) {
+        match duration.filter(|duration| !duration.is_zero() && *duration <= MAX_TIMEOUT) {
             None => Err("not a timeout, expected a duration such as 4m0s, of at most 24h"),
             duration => Ok(Self(duration)),
         }
     }
 }
 
-/// What an upgrade uses of an InitConfiguration. The rest describes a node that now exists.
+/// The InitConfiguration fields that an upgrade uses. The others matter only when a node is created.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct InitConfig {
@@ -126,7 +126,7 @@ impl ConfigFile {
         let documents = yaml::parse_all(text, name)?;
         for document in &documents {
             let kind = document.text("/kind");
-            if !file.take(document, Source { name, text })? {
+            if !file.read_document(document, Source { name, text })? {
                 file.warnings.push(format!("{name}: ignoring its {kind}, which an upgrade does not read"));
             } else if used.contains(&kind) {
                 return Err(Error::invalid(format!("{name} holds more than one {kind}")).hint("keep one of them"));
@@ -142,7 +142,7 @@ impl ConfigFile {
         Ok(file)
     }
 
-    /// One command's settings. A preview has no patches of its own, and takes those of `apply`.
+    /// Returns one command's settings. `plan` and `diff` have no patches setting, so they use that of `apply`.
     pub fn section(&self, command: &str) -> Section {
         let UpgradeConfig { apply, node, plan, diff, .. } = &self.upgrade;
         match command {
@@ -153,8 +153,8 @@ impl ConfigFile {
         }
     }
 
-    /// Reads one document, and says whether it is of a kind that matters here.
-    fn take(&mut self, document: &Value, source: Source) -> Result<bool> {
+    /// Parses one YAML document into `self`. Returns false if an upgrade does not use its kind.
+    fn read_document(&mut self, document: &Value, source: Source) -> Result<bool> {
         let (kind, name) = (document.text("/kind"), source.name);
         let require = |versions: &[&str]| {
             if versions.contains(&document.text("/apiVersion")) {
@@ -184,9 +184,9 @@ impl ConfigFile {
             }
             _ => return Ok(false),
         }
-        // Passing over `etcdUpgade: false` would do the very thing that its author forbade.
-        if let Some(slip) = unknown.iter().find(|field| field.misspelt) {
-            return Err(Error::invalid(&slip.message).hint("correct the name, or remove the field"));
+        // A misspelt field is an error: ignoring `etcdUpgade: false` would upgrade etcd against the operator's wish.
+        if let Some(typo) = unknown.iter().find(|field| field.misspelt) {
+            return Err(Error::invalid(&typo.message).hint("correct the name, or remove the field"));
         }
         self.warnings.extend(unknown.into_iter().map(|field| field.message));
         Ok(true)
@@ -200,7 +200,7 @@ mod tests {
     const UPGRADE: &str = "apiVersion: kubeadm.k8s.io/v1beta4\nkind: UpgradeConfiguration\n";
 
     #[test]
-    fn reads_several_kinds_and_warns_of_the_rest() {
+    fn reads_known_kinds_and_warns_about_others() {
         let text = format!(
             "{UPGRADE}apply: {{etcdUpgrade: false}}\ntimeouts: {{upgradeManifests: 1m30s}}\n---\n\
              apiVersion: kubeadm.k8s.io/v1beta3\nkind: InitConfiguration\nnodeRegistration: {{name: srv11}}\n---\n\
@@ -214,7 +214,7 @@ mod tests {
     }
 
     #[test]
-    fn faults_name_the_line_and_the_field() {
+    fn errors_name_the_line_and_the_field() {
         for (fields, cause) in [
             ("apply:\n  etcdUpgade: false", "line 4: unknown field apply.etcdUpgade (did you mean etcdUpgrade?)"),
             ("node: {}\napply:\n  dryRun: s3cret", "line 5: apply.dryRun should be a boolean"),
@@ -229,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn a_file_with_nothing_to_read_is_an_error() {
+    fn a_file_with_no_usable_kind_or_a_duplicate_kind_is_invalid() {
         for text in ["", "kind: Pod", "just words", &format!("{UPGRADE}---\n{UPGRADE}")] {
             assert_eq!(ConfigFile::parse("f.yaml", text).unwrap_err().kind, crate::error::Kind::Invalid);
         }

@@ -1,10 +1,11 @@
-//! The three-way merge that carries local edits into what a new release generates.
+//! The three-way merge that preserves local edits when a file or object is generated for a new release.
 
 use serde_json::Value;
 
 use super::meaning::{Place, same_at};
 use super::shape::{Parts, Shape};
 
+/// What to do when a local edit and the new configuration both change the same field (`--on-conflict`).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Policy {
@@ -17,27 +18,29 @@ pub enum Policy {
     Reset,
 }
 
-/// The versions of one document, or of one part of it. Null stands for an absent part.
+/// The inputs of a merge, for a whole document or for one field of it. Null means that the field is absent.
 #[derive(Clone, Debug, Default)]
 pub struct Sides {
-    /// What was generated before. Where the target differs from it, the target has something to say.
+    /// The merge base: what was generated before. If `local` and `target` both differ from it, they conflict.
     pub base: Value,
-    /// Other forms that a stock file can have. A value found in one of them is no edit.
+    /// Other forms that an unedited document can have. A local value that matches one of them is not a local edit.
     pub stock: Vec<Value>,
+    /// What is on the node or in the cluster now.
     pub local: Value,
+    /// What is generated for the new release, with this run's patches applied.
     pub target: Value,
-    /// The target before this run's patches, which win wherever they changed it.
+    /// `target` without this run's patches. A field that a patch changed overrides any local edit.
     pub unpatched: Value,
 }
 
 impl Sides {
-    /// A target that no patch has touched.
+    /// Creates merge inputs that hold only a target, with no patches.
     pub fn toward(target: Value) -> Self {
         Self { unpatched: target.clone(), target, ..Self::default() }
     }
 }
 
-/// A place where the local document departs from what was generated.
+/// A field in which the local document differs from what was generated.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Edit {
     pub path: String,
@@ -65,7 +68,7 @@ pub fn merge(sides: Sides, policy: Policy) -> Merged {
     Merged { document, edits: merger.edits }
 }
 
-/// The candidate that `local` departs from in the fewest places: the one it most likely came from.
+/// Returns the candidate that differs from `local` in the fewest fields, which is its most likely merge base.
 pub fn closest(candidates: &[Value], local: &Value) -> Value {
     let distance = |base: &&Value| {
         let sides = Sides { base: (*base).clone(), local: local.clone(), ..Sides::toward((*base).clone()) };
@@ -143,8 +146,9 @@ impl Merger {
     }
 }
 
-/// The shape in which all sides can be taken apart. An absent list is an empty one, but a mapping
-/// that one side lacks was added or removed as a whole, and half of it may not be valid.
+/// Returns the shape by which all sides can be split and merged part by part, or `None` to merge the value as a whole.
+/// An absent list counts as empty. A mapping that one side lacks is not split, because it was added or removed as a
+/// whole and a part of it may not be valid.
 fn common_shape(place: Place, sides: &Sides) -> Option<Shape> {
     let present = [&sides.local, &sides.target, &sides.base].into_iter().filter(|side| !side.is_null());
     let mut shapes = present.map(|side| Shape::of(place.field, side));
@@ -204,7 +208,7 @@ mod tests {
     }
 
     #[test]
-    fn a_local_repository_gets_the_new_tag() {
+    fn a_locally_edited_image_repository_gets_the_new_tag() {
         let image = |image: &str| json!({"image": image});
         let target = image("k8s/a:v2");
         let sides = Sides {

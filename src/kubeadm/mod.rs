@@ -1,5 +1,5 @@
-//! What kubeadm knows, as pure functions and tables: its configuration, the files and objects that
-//! it generates for each release, its patches, and how to merge all that with local edits.
+//! kubeadm's behaviour, as pure functions and tables: its configuration, the files and objects that it generates for
+//! each release, and its patches. Also the merge of the generated output with local edits.
 
 pub mod addons;
 pub mod cluster_config;
@@ -46,8 +46,8 @@ pub fn short_digest(bytes: impl AsRef<[u8]>) -> String {
     sha256_hex(bytes)[..16].to_owned()
 }
 
-/// Sets one key of a component's ConfigMap. kubeadm marks an unedited one with a hash of its
-/// values; that mark is carried along if it was valid, and dropped if it was not.
+/// Returns a component's ConfigMap with one key set. kubeadm recognises an unedited ConfigMap by an annotation that
+/// holds a hash of its values. The annotation is updated if it matched the old values, and removed otherwise.
 pub fn with_component_config(config_map: &Value, key: &str, text: String) -> Value {
     let hash = |config_map: &Value| {
         let mut entries: Vec<_> = config_map["data"].as_object().into_iter().flatten().collect();
@@ -66,7 +66,7 @@ pub fn with_component_config(config_map: &Value, key: &str, text: String) -> Val
     updated
 }
 
-/// A duration as Go writes it, such as `8760h0m0s`.
+/// Parses a Go duration, such as `8760h0m0s`.
 pub fn go_duration(text: &str) -> Option<jiff::SignedDuration> {
     let is_go = text.starts_with(|c: char| c.is_ascii_digit()) && text.ends_with(['h', 'm', 's']);
     if is_go { text.parse().ok() } else { None }

@@ -1,4 +1,4 @@
-//! The patches in a `--patches` folder.
+//! Parses and applies the kubeadm patches in a `--patches` directory.
 
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::core::v1::Pod;
@@ -40,7 +40,8 @@ pub struct Patches {
 }
 
 impl Patches {
-    /// Takes one file, named `target[suffix][+type].yaml` or `.json`. `read` is called only for such a name.
+    /// Adds one patch file, named `target[suffix][+type].yaml` or `.json`. A file with any other name is skipped with a
+    /// warning, and `read` is not called for it.
     pub fn add(&mut self, file: &str, read: impl FnOnce() -> Result<String>) -> Result<()> {
         let name = file.rsplit('/').next().unwrap_or(file);
         let Some(stem) = name.strip_suffix(".yaml").or(name.strip_suffix(".json")) else {
@@ -79,11 +80,12 @@ impl Patches {
         self.patches.is_empty()
     }
 
+    /// Whether any patch applies to this target.
     pub fn touch(&self, target: &str) -> bool {
         self.patches.iter().any(|patch| patch.target == target)
     }
 
-    /// The document with every patch for this target applied, in order.
+    /// Returns the document with every patch for this target applied, in order.
     pub fn apply(&self, target: &str, document: &Value) -> Result<Value> {
         let mut patched = document.clone();
         for patch in self.patches.iter().filter(|patch| patch.target == target) {
@@ -92,9 +94,9 @@ impl Patches {
                     .hint("correct the patch; `kubewinch upgrade diff` without --patches shows what it applies to")
             })?;
             patched.drop_nulls();
-            respell(Place::default(), &mut patched);
+            normalise(Place::default(), &mut patched);
             for list in ["/spec/containers", "/spec/initContainers"] {
-                // kubeadm writes this for every container, a patched-in one too.
+                // Adds `resources: {}`, which kubeadm writes for every container, even one that a patch added.
                 let containers = patched.pointer_mut(list).and_then(Value::as_array_mut).into_iter().flatten();
                 containers.for_each(|container| container.fill_from(&serde_json::json!({"resources": {}})));
             }
@@ -121,16 +123,17 @@ impl Patch {
     }
 }
 
-/// A patch may write `cpu: 0.5`, which Kubernetes stores as `500m`, or `readOnly: false`, which it leaves out.
-fn respell(place: Place, value: &mut Value) {
+/// Normalises values to the form that Kubernetes serialises: `cpu: 0.5` becomes `500m`, and `readOnly: false` is
+/// removed.
+fn normalise(place: Place, value: &mut Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| respell(place, item)),
+        Value::Array(items) => items.iter_mut().for_each(|item| normalise(place, item)),
         Value::Object(members) => {
             members.retain(|name, member| {
                 *member != false || !same_at(place.child(Shape::Mapping, name), member, &Value::Null)
             });
             for (name, member) in members {
-                respell(place.child(Shape::Mapping, name), member);
+                normalise(place.child(Shape::Mapping, name), member);
             }
         }
         _ if is_quantity(place) => {
@@ -141,7 +144,8 @@ fn respell(place: Place, value: &mut Value) {
     }
 }
 
-/// The kubelet would ignore a manifest that does not decode, and the component would be gone.
+/// Checks that the patched object is still valid and has the same kind and name. The kubelet ignores a manifest that it
+/// cannot decode, so the component would stop running.
 fn validate(patched: &Value, original: &Value, file: &str) -> Result<()> {
     let name = format!("after {file}");
     let source = Source { name: &name, text: "" };
@@ -177,7 +181,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_patch_is_named_and_not_quoted() {
+    fn a_patch_error_names_the_file_but_not_its_content() {
         for (file, text) in [
             ("etcd+jason.yaml", "{}"),
             ("etcd.yaml", "a: [s3cret"),

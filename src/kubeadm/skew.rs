@@ -1,13 +1,13 @@
-//! Kubernetes' rules on which versions may run together.
+//! The Kubernetes version skew policy.
 
 use super::release::Release;
 use crate::error::{Error, Result};
 use crate::model::Version;
 
-/// How many minors a kubelet may trail the API server.
+/// How many minor versions a kubelet may be older than the API server.
 pub const KUBELET_LAG: u64 = 3;
 
-/// A control plane moves one minor at a time. No flag lifts this.
+/// Refuses to change the control plane by more than one minor version. No flag overrides this.
 pub fn require_one_step(running: &Version, target: &Version) -> Result<()> {
     if running.minor().abs_diff(target.minor()) <= 1 {
         return Ok(());
@@ -22,7 +22,7 @@ pub fn require_one_step(running: &Version, target: &Version) -> Result<()> {
     }))
 }
 
-/// The releases that lead to the target, with the newest known patch of each minor on the way.
+/// Returns the upgrade path: the newest known patch release of each intermediate minor, and then the target.
 pub fn path(running: &Version, target: &Version) -> Vec<Version> {
     let between = Release::all()
         .map(|release| release.version)

@@ -11,7 +11,7 @@ use super::json::JsonExt;
 pub struct ObjectRef {
     pub api_version: String,
     pub kind: String,
-    /// Empty for a cluster-wide object.
+    /// Empty for a cluster-scoped object.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub namespace: String,
     pub name: String,
@@ -44,7 +44,8 @@ impl ObjectRef {
         Self::new(text("/apiVersion"), text("/kind"), text("/metadata/namespace"), text("/metadata/name"))
     }
 
-    /// The URL path of the object's collection. Every kind that kubewinch names has a regular plural.
+    /// Returns the URL path of the object's collection. Appending `s` gives the plural of every kind that kubewinch
+    /// uses.
     pub fn collection(&self) -> String {
         let root = if self.api_version.contains('/') { "apis" } else { "api" };
         let scope = match self.namespace.as_str() {

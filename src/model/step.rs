@@ -1,4 +1,4 @@
-//! Steps: what a run intends to do. They are stored in the journal, so their fields are stable.
+//! The steps that make up a node's plan. They are stored in the journal, so their serialised fields are stable.
 
 use std::path::PathBuf;
 
@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::{Binary, Component, EtcdMember, ObjectRef, TlsFiles, Version};
 
-/// One change. Carrying it out twice equals carrying it out once. No step holds a private key.
+/// One action on a node or an API object. Every step is idempotent, and none holds a private key.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "action", rename_all = "kebab-case", rename_all_fields = "camelCase")]
 pub enum Step {
@@ -22,7 +22,7 @@ pub enum Step {
         serial: String,
         valid_for_seconds: i64,
     },
-    /// Replaces static pods that go down and come up together.
+    /// Replaces the manifests of static pods that must be stopped and started together.
     SwapPods {
         pods: Vec<PodSwap>,
         etcd: Option<EtcdAccess>,
@@ -37,7 +37,7 @@ pub enum Step {
         component: Component,
         path: PathBuf,
     },
-    /// `None` stands for no file.
+    /// Creates, updates or removes a file. `None` means that the file does not exist.
     WriteFile {
         path: PathBuf,
         before: Option<String>,
@@ -50,13 +50,13 @@ pub enum Step {
         after: String,
     },
     RestartKubelet,
-    /// Creates the object, or patches the difference into it.
+    /// Creates the API object, or patches it with the difference between `before` and `after`.
     PutObject {
         object: ObjectRef,
         before: Option<Value>,
         after: Value,
     },
-    /// Confirms that these components still run and answer.
+    /// Checks that these components are still running and healthy.
     Verify {
         components: Vec<Component>,
     },
@@ -86,7 +86,7 @@ pub enum Step {
     },
 }
 
-/// How the engine reaches a node's container runtime and the API, without asking the API first.
+/// How the engine connects to a node's container runtime and to the API. It is stored so that no API lookup is needed.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeAccess {
@@ -115,7 +115,7 @@ pub struct EtcdAccess {
     pub tls: TlsFiles,
     /// The other members' client URLs, for when the local one is down.
     pub peers: Vec<String>,
-    /// What the local member reported before the run.
+    /// The etcd version that the local member reported before the run.
     pub version: Option<Version>,
 }
 
@@ -139,8 +139,9 @@ pub enum LeafFormat {
 }
 
 impl Step {
-    /// Returns the step that undoes this one. Renewed certificates, snapshots and created objects have none, since
-    /// they do no harm and other nodes may rely on them. Nor do binaries: changing a kubelet needs a drain.
+    /// Returns the step that undoes this one. Renewed certificates, snapshots and created objects have none, since they
+    /// do no harm and other nodes may rely on them. Installed binaries have none, since changing a kubelet needs a
+    /// drain.
     pub fn inverse(&self) -> Option<Self> {
         Some(match self.clone() {
             Self::SwapPods { pods, etcd, drain_millis } => {
@@ -175,7 +176,7 @@ impl Step {
         }
     }
 
-    /// The text that this step leaves in a file.
+    /// Returns the text that this step writes to `file`, if it writes that file.
     pub fn text_for(&self, file: &std::path::Path) -> Option<&str> {
         match self {
             Self::WriteFile { path, after, .. } if path == file => after.as_deref(),
@@ -183,7 +184,7 @@ impl Step {
         }
     }
 
-    /// One line for progress and previews.
+    /// Describes the step in one line, for progress output and previews.
     pub fn describe(&self) -> String {
         let names = |components: Vec<Component>| components.iter().map(|c| c.name()).collect::<Vec<_>>().join(", ");
         match self {

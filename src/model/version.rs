@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 
-/// A release of Kubernetes, etcd or CoreDNS. It is written with a `v`, and read with or without.
+/// A version of Kubernetes, etcd or CoreDNS. It is printed with a leading `v`, and parsed with or without one.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Version(semver::Version);
@@ -15,7 +15,7 @@ impl Version {
         Self(semver::Version::new(1, minor, patch))
     }
 
-    /// The version in an image tag, where `_` stands for `+`.
+    /// Parses an image tag, in which `_` stands for `+`.
     pub fn from_tag(tag: &str) -> Option<Self> {
         tag.replace('_', "+").parse().ok()
     }
@@ -40,13 +40,14 @@ impl Version {
         (self.0.major, self.0.minor)
     }
 
-    /// The three numbers alone: etcd's `3.5.21-0` is a build of 3.5.21, not a pre-release.
+    /// Returns major, minor and patch without any suffix. Semver would treat etcd's `3.5.21-0` as a pre-release, but it
+    /// is a build of 3.5.21.
     pub fn numbers(&self) -> (u64, u64, u64) {
         (self.0.major, self.0.minor, self.0.patch)
     }
 
-    /// Whether a component that reports this version still has to move to `target`. A vendor's build suffix on
-    /// the same three numbers does not call for a downgrade.
+    /// Whether a component at this version must be upgraded or downgraded to reach `target`. A vendor's build suffix on
+    /// the same major, minor and patch does not cause a downgrade.
     pub fn differs_from(&self, target: &Self) -> bool {
         self < target || self.numbers() > target.numbers()
     }

@@ -1,4 +1,4 @@
-//! What the phases work with: the request, the discovery that gathers facts, and the plan.
+//! Runs the phases. Gathering phases read facts into a `Discovery`, and planning phases add steps to a `Plan`.
 
 pub mod inputs;
 mod plan;
@@ -21,18 +21,18 @@ pub struct Discovery<'a> {
     pub request: &'a Request,
     pub facts: Facts,
     pub kubeconfig: KubeconfigRef,
-    /// Absent until preflight has connected, and in a rehearsal from a capture.
+    /// `None` until preflight has connected, and when the facts are loaded from a capture (`--from`).
     pub api: Option<Api>,
 }
 
-/// The nodes on which a phase has work.
+/// The kind of node that a planning phase applies to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Role {
-    /// The one on which `upgrade apply` runs.
+    /// The control plane on which `upgrade apply` runs.
     FirstControlPlane,
     ControlPlane,
     AnyNode,
-    /// A node whose kubelet a roll upgrades. The command line cannot choose or skip such a phase.
+    /// A node whose kubelet `upgrade cluster` upgrades. Such a phase cannot be selected or skipped on the command line.
     DrainedNode,
 }
 
@@ -59,7 +59,7 @@ impl Phase {
         Self { name, parts, work: Work::Decide(role, decide) }
     }
 
-    /// The names by which the command line can choose or skip this phase and its parts.
+    /// Returns the names that select or skip this phase and its sub-phases on the command line.
     pub fn names(&self, command: Command) -> Vec<String> {
         match self.work {
             Work::Gather(_) if self.name != "preflight" => Vec::new(),
@@ -95,6 +95,7 @@ impl<'a> Discovery<'a> {
 }
 
 impl Plan {
+    /// Runs each selected planning phase that applies to this node, in order.
     pub fn make(phases: &[Phase], upgrade: &Upgrade) -> Result<Self> {
         let (mut plan, request) = (Self::default(), upgrade.request);
         let is_control_plane = upgrade.facts.cluster.is_some();

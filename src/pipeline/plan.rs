@@ -1,4 +1,4 @@
-//! What the planning phases produce.
+//! The plan for one node: the steps, merges and images that the planning phases produce.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ pub struct Plan {
     /// Each phase, with the index of its first step.
     starts: Vec<(&'static str, usize)>,
     pub merges: Vec<Merge>,
-    /// What was left alone, and why.
+    /// Messages for the operator about what the plan does not change, and why.
     pub notes: Vec<String>,
     pub images: BTreeSet<String>,
 }
@@ -37,7 +37,7 @@ impl Plan {
         self.starts.push((phase, self.steps.len()));
     }
 
-    /// Puts a step before all others.
+    /// Inserts a step at the start of the plan.
     pub fn prepend(&mut self, step: Step) {
         self.steps.insert(0, step);
         self.starts.iter_mut().skip(1).for_each(|(_, start)| *start += 1);
@@ -48,7 +48,7 @@ impl Plan {
         self.starts.iter().zip(ends).map(|((phase, start), end)| (*phase, &self.steps[*start..end]))
     }
 
-    /// Merges, and notes the edits for the operator.
+    /// Returns the result of a three-way merge, and records the local edits so that they can be reported.
     pub fn merge(&mut self, subject: impl ToString, patch_target: &'static str, sides: Sides, policy: Policy) -> Value {
         let generated = sides.unpatched.clone();
         let merged = merge(sides, policy);
@@ -69,11 +69,12 @@ impl Plan {
         self.images.extend(manifest::images(pod).map(str::to_owned));
     }
 
-    /// A file's text once the steps so far have run.
+    /// Returns the text that a file will have after the steps planned so far.
     pub fn file<'a>(&'a self, node: &'a Node, path: &str) -> Option<&'a str> {
         self.steps.iter().rev().find_map(|step| step.text_for(path.as_ref())).or(node.file(path))
     }
 
+    /// Adds a step that writes the file, unless it would already have this text.
     pub fn write(&mut self, node: &Node, path: &str, text: String) {
         let before = self.file(node, path).map(str::to_owned);
         if before.as_ref() != Some(&text) {
@@ -81,13 +82,14 @@ impl Plan {
         }
     }
 
+    /// Adds a step that creates or updates the API object, unless it is unchanged.
     pub fn put(&mut self, before: Option<&Value>, after: Value) {
         if before != Some(&after) {
             self.steps.push(Step::PutObject { object: ObjectRef::of(&after), before: before.cloned(), after });
         }
     }
 
-    /// Creates the roles and bindings that are absent, and completes those that lack something.
+    /// Adds steps that create missing RBAC roles and bindings, and that add missing permissions to existing ones.
     pub fn grant(&mut self, upgrade: &Upgrade, objects: Vec<Value>) {
         for wanted in objects.into_iter().filter(|_| upgrade.request.plans_grants()) {
             let live = upgrade.facts.object(&ObjectRef::of(&wanted));

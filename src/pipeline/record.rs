@@ -1,4 +1,4 @@
-//! What a run generated for a file: the base of the next merge. The stored format is stable.
+//! Records what a run generated for a file, for use as the base of the next three-way merge. The format is stable.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,7 +13,8 @@ const FORMAT: u64 = 1;
 #[derive(Serialize, Deserialize)]
 struct Record {
     format: u64,
-    /// The image in the file that was written. Another image means that kubeadm has run since.
+    /// The image in the file that was written. If the file now has another, kubeadm has run since and the record is
+    /// stale.
     image: String,
     rendered: Value,
     patched: Value,
@@ -23,7 +24,9 @@ fn path(name: &str) -> String {
     format!("{}/{name}.json", paths::RECORDS)
 }
 
-/// With patches, this run's replace the last run's. Without, what those did counts as a local edit and stays.
+/// Returns the recorded merge base, unless it is missing or stale. If this run has patches, the base includes the last
+/// run's patches, so that the new ones replace them. Otherwise it does not, so that their changes are kept as local
+/// edits.
 pub fn base(node: &Node, name: &str, image: &str, has_patches: bool) -> Option<Value> {
     let record: Record = serde_json::from_str(node.file(path(name))?).ok()?;
     (record.format <= FORMAT && record.image == image).then_some(if has_patches {

@@ -1,4 +1,4 @@
-//! All that a planning phase may look at.
+//! The read-only input of the planning phases: the request, facts, configuration and versions.
 
 use serde_json::Value;
 
@@ -12,7 +12,8 @@ use crate::model::{Component, Version};
 
 /// The cluster's configuration, parsed.
 pub struct Settings {
-    /// The one in effect: the stored one, or with `--reconfigure` the file's.
+    /// The ClusterConfiguration in effect: the one in ConfigMap kubeadm-config, or with `--reconfigure` the one in
+    /// `--config`.
     pub cluster: ClusterConfig,
     pub stored: Option<ClusterConfig>,
     pub kubelet: Value,
@@ -36,7 +37,7 @@ impl<'a> Upgrade<'a> {
         let running = running_version(facts).map_or_else(stored, Ok)?;
         let destination = match (wanted, request.command) {
             (Some(version), _) => Release::target(version)?,
-            // After a run that failed half way the stored version is the old one.
+            // Takes the newer version, because after a run that failed half way kubeadm-config still has the old one.
             (None, Command::Diff) => Release::target(&stored()?.max(running.clone()))?,
             (None, Command::Node) => Release::target(&stored()?)?,
             (None, _) => Release::nearest(&running),
@@ -48,7 +49,8 @@ impl<'a> Upgrade<'a> {
             }
             _ => destination.clone(),
         };
-        // A roll previews a kubelet's upgrade while the control plane is still several minors behind.
+        // Skips the skew check for a kubelet upgrade, which `upgrade cluster` previews while the control plane may
+        // still be several minors behind.
         if facts.cluster.is_some() && request.kubelet_binaries.is_none() {
             skew::require_one_step(&running, &target.version)?;
         } else if facts.cluster.is_none() && request.command == Command::Apply {
@@ -67,7 +69,7 @@ impl<'a> Upgrade<'a> {
     }
 }
 
-/// The version of this node's API server, of a worker's kubelet, or of the cluster.
+/// Returns the version of this node's API server, or on a worker of its kubelet. Falls back to the cluster's version.
 pub fn running_version(facts: &Facts) -> Option<Version> {
     let own = facts.node.as_ref().and_then(|node| match node.control_plane {
         true => node.manifest(Component::ApiServer).ok()?.version().filter(|version| version.major() == 1),

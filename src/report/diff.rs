@@ -1,4 +1,4 @@
-//! What a step would change, as a unified diff of the parsed documents, so that formatting does not show.
+//! Shows what a step would change as a unified diff. YAML is parsed first, so that formatting changes do not show.
 
 use console::style;
 use serde_json::Value;
@@ -48,7 +48,7 @@ impl Change {
         }
     }
 
-    /// With headers and line numbers, as `diff -u` writes it.
+    /// Returns the diff with headers and line numbers, as `diff -u` writes it.
     pub fn unified(&self, context: usize) -> String {
         let header = style(format!("--- {0}\n+++ {0}", self.subject)).bold().to_string();
         std::iter::once(header)
@@ -57,18 +57,18 @@ impl Change {
             .join("\n")
     }
 
-    /// Without headers and line numbers.
+    /// Returns the lines of the diff, without headers or line numbers.
     pub fn excerpt(&self, context: usize) -> Vec<String> {
         self.lines(context).into_iter().filter(|line| !line.starts_with('@')).collect()
     }
 
-    /// The diff with line numbers, and without headers or colour.
+    /// Returns the diff with line numbers, and without headers or colour.
     pub fn hunks(&self, context: usize) -> String {
         self.lines(context).join("\n")
     }
 
-    /// Only the added and removed lines. An environment file holds all its flags on one line, including the node's
-    /// name and address, so it is compared flag by flag.
+    /// Returns only the added and removed lines. An environment file holds all its flags on one line, including the
+    /// node's name and address, so it is compared flag by flag.
     pub fn changed_lines(&self) -> Vec<String> {
         if !self.subject.ends_with(".env") {
             return self.excerpt(0);

@@ -1,4 +1,4 @@
-//! All that reaches the operator. Results go to stdout; progress, warnings and errors to stderr.
+//! All output to the operator. Results go to stdout; progress, warnings and errors to stderr.
 //!
 //! A failed write is ignored, so that a closed pipe or terminal never stops a run half way.
 
@@ -24,7 +24,7 @@ pub fn set_verbosity(level: u8) {
     VERBOSITY.store(level, Ordering::Relaxed);
 }
 
-/// A line of the command's result.
+/// Prints a line of the command's result to stdout.
 pub fn result(text: impl Display) {
     progress::suspend(|| drop(writeln!(io::stdout(), "{text}")));
 }
@@ -35,7 +35,7 @@ pub fn note(text: impl Display) {
     }
 }
 
-/// Shown only with `--v`.
+/// Prints a timestamped debug line to stderr, only with `--v`.
 pub fn detail(text: impl Display) {
     if VERBOSITY.load(Ordering::Relaxed) > 0 {
         note(style(format!("{} {text}", jiff::Timestamp::now().strftime("%T%.3f"))).for_stderr().dim());
@@ -52,12 +52,12 @@ pub fn error(error: &Error) {
     tell(style("hint:").cyan().bold(), hint);
 }
 
-/// A labelled message on stderr, folded between words on a terminal.
+/// Prints a labelled message to stderr, word-wrapped on a terminal.
 pub fn tell(label: StyledObject<&str>, text: impl Display) {
     note(fold_lines_to(width_of(&Term::stderr()), &format!("{} {}", label.for_stderr(), printable(text))));
 }
 
-/// Asks a question. Anything but a yes, the end of input included, is a no.
+/// Asks for confirmation. Any answer other than "y" or "yes", including end of input, counts as no.
 ///
 /// The answer is read on another thread, so that a Lease is still renewed while the question is open.
 pub async fn confirm(question: &str) -> bool {
@@ -79,7 +79,7 @@ pub fn printable(text: impl Display) -> String {
     crate::redact::text(&text.to_string()).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
 }
 
-/// "1 node", "2 nodes".
+/// Formats a number with its noun: "1 node", "2 nodes".
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
@@ -93,17 +93,17 @@ pub fn version_change(from: &Version, to: &Version, destination: impl Display) -
     }
 }
 
-/// A bold title above its lines, after a blank line. Returns `None` if there are no lines.
+/// Formats a blank line, a bold title and its lines. Returns `None` if there are no lines.
 pub fn section(title: &str, lines: impl IntoIterator<Item = String>) -> Option<String> {
     let lines: Vec<_> = lines.into_iter().collect();
     (!lines.is_empty()).then(|| format!("\n{}\n{}", style(title).bold(), lines.join("\n")))
 }
 
-/// A list of names that stays short in a large cluster.
+/// Joins the first few names and counts the rest, so that the list stays short in a large cluster.
 pub fn some_of<T: Display>(names: impl IntoIterator<Item = T>) -> String {
-    const MOST: usize = 8;
+    const MAX_SHOWN: usize = 8;
     let mut names = names.into_iter();
-    let shown = names.by_ref().take(MOST).map(|name| name.to_string()).collect::<Vec<_>>().join(", ");
+    let shown = names.by_ref().take(MAX_SHOWN).map(|name| name.to_string()).collect::<Vec<_>>().join(", ");
     match names.count() {
         0 => shown,
         rest => format!("{shown} and {rest} more"),
@@ -114,12 +114,13 @@ pub fn indent(text: &str, spaces: usize) -> String {
     text.lines().map(|line| format!("{:spaces$}{line}", "")).collect::<Vec<_>>().join("\n")
 }
 
-/// Folds a sentence to the terminal's width. In a pipe it stays one line, for grep.
+/// Word-wraps text to the terminal's width, indenting the first line by `first` and the others by `rest`. If stdout is
+/// a pipe the text stays on one line, so that grep can match it.
 pub fn fold(text: &str, first: usize, rest: usize) -> String {
     fold_to(width_of(&Term::stdout()), text, first, rest)
 }
 
-/// Folds each line under its own indentation.
+/// Word-wraps each line, keeping its indentation.
 pub fn fold_lines(text: &str) -> String {
     fold_lines_to(width_of(&Term::stdout()), text)
 }
@@ -155,7 +156,7 @@ fn fold_to(width: usize, text: &str, first: usize, rest: usize) -> String {
 
 #[cfg(test)]
 #[test]
-fn lines_fold_between_words_and_keep_their_indentation() {
+fn lines_wrap_between_words_and_keep_their_indentation() {
     assert_eq!(
         fold_lines_to(14, "error: one two three\n  fix: four five six"),
         "error: one two\n  three\n  fix: four\n    five six"

@@ -1,4 +1,4 @@
-//! The `--node-addresses` file.
+//! Parses the `--node-addresses` file.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -31,7 +31,7 @@ pub fn read_addresses(path: &Path) -> Result<BTreeMap<String, String>> {
         _ if address.is_empty() || address.starts_with('-') || address.contains(char::is_whitespace) => {
             Err(invalid(format!(": {node}")))
         }
-        // ssh takes a port only in a URL.
+        // Turns `host:port` into an ssh:// URL, because ssh accepts a port in the destination only in that form.
         colons if (colons == 1 || address.contains("]:")) && !address.contains("://") => {
             Ok((node, format!("ssh://{address}")))
         }

@@ -7,7 +7,7 @@ use crate::assets::Asset;
 use crate::error::{Context, Error, Result};
 use crate::node::protocol::REPLY_PREFIX;
 
-/// ELF's machine numbers, with the names that Kubernetes and `uname` use.
+/// Each architecture's ELF `e_machine` number, Kubernetes name and `uname -m` name.
 const MACHINES: [(u16, &str, &str); 3] =
     [(62, "amd64", "x86_64"), (183, "arm64", "aarch64"), (21, "ppc64le", "ppc64le")];
 
@@ -15,7 +15,8 @@ pub fn architecture_of(uname: &str) -> &str {
     MACHINES.iter().find(|(.., known)| *known == uname).map_or(uname, |(_, name, _)| name)
 }
 
-/// A binary for each architecture: those that were given, and this one if it is static.
+/// Returns an agent binary for each architecture: those from `--node-binary`, and the running binary if it is
+/// statically linked.
 pub fn collect(given: &[PathBuf]) -> Result<BTreeMap<&'static str, Asset>> {
     let own = own_file().filter(|_| cfg!(target_feature = "crt-static")).and_then(|path| inspect(&path).ok());
     let given = given.iter().map(|path| inspect(path)).collect::<Result<Vec<_>>>()?;
@@ -29,7 +30,8 @@ pub fn collect(given: &[PathBuf]) -> Result<BTreeMap<&'static str, Asset>> {
     Ok(found)
 }
 
-/// Returns the file that this code is mapped from. /proc/self/exe would name the loader, if one started us.
+/// Returns the path of the running binary, from /proc/self/maps. /proc/self/exe is not used, because it names the
+/// dynamic loader if kubewinch was started through one.
 fn own_file() -> Option<PathBuf> {
     let here = own_file as fn() -> _ as usize;
     std::fs::read_to_string("/proc/self/maps").ok()?.lines().find_map(|line| {
@@ -39,6 +41,7 @@ fn own_file() -> Option<PathBuf> {
     })
 }
 
+/// Checks that a file is a Linux build of this kubewinch release, and returns its architecture and checksum.
 fn inspect(path: &Path) -> Result<(&'static str, Asset)> {
     let bytes = std::fs::read(path).context(path.display()).map_err(|error| error.hint("check --node-binary"))?;
     let machine = bytes.get(18..20).filter(|_| bytes.starts_with(b"\x7fELF"));

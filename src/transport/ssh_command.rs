@@ -1,4 +1,4 @@
-//! Runs a script through the system's `ssh`, so that the operator's configuration, jump hosts and host-key policy apply.
+//! Runs a script through the system's `ssh`, so that the operator's SSH config, jump hosts and host-key policy apply.
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
@@ -11,7 +11,7 @@ use crate::error::{Context, Error, Result};
 
 /// The exit status that ssh uses for its own failures.
 const CONNECTION_FAILED: i32 = 255;
-/// These turn off prompts, which nobody could answer, and detect a dead connection.
+/// ssh options that disable prompts, which nobody could answer, and detect a dead connection.
 const OPTIONS: [&str; 6] = [
     "BatchMode=yes",
     "ConnectTimeout=10",
@@ -35,14 +35,14 @@ pub enum Input<'a> {
 }
 
 pub enum Fault {
-    /// The script may or may not have run.
+    /// The connection failed, so the script may or may not have run.
     Connection(Error),
     Script(Error),
 }
 
 impl SshCommand {
-    /// Runs a script as root, and gives `on_line` each line of its output as it comes.
-    /// Scripts hold only constants and checksums; all else goes through stdin.
+    /// Runs a script as root, and calls `on_line` with each line of its output as it arrives. Scripts must hold only
+    /// constants and checksums; all other data goes through stdin.
     pub async fn run(
         &self,
         destination: &str,
@@ -73,13 +73,13 @@ impl SshCommand {
             .context("cannot start ssh")
             .map_err(|error| Fault::Script(error.hint("install OpenSSH's client")))?;
         let stdin = child.stdin.take();
-        let feed = async move {
+        let write_stdin = async move {
             if let Some(mut stdin) = stdin {
                 let _ = stdin.write_all(text.as_bytes()).await;
             }
         };
         let (stdout, mut printed) = (child.stdout.take(), String::new());
-        let listen = async {
+        let read_stdout = async {
             let Some(mut lines) = stdout.map(|stdout| BufReader::new(stdout).split(b'\n')) else { return };
             while let Ok(Some(line)) = lines.next_segment().await {
                 let line = String::from_utf8_lossy(&line);
@@ -88,9 +88,10 @@ impl SshCommand {
             }
         };
         let finished =
-            tokio::time::timeout(limit, async { tokio::join!(feed, listen, child.wait_with_output()).2 }).await;
-        let late = |_| Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs())));
-        let output = finished.map_err(late)?.context("ssh").map_err(Fault::Script)?;
+            tokio::time::timeout(limit, async { tokio::join!(write_stdin, read_stdout, child.wait_with_output()).2 })
+                .await;
+        let timed_out = |_| Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs())));
+        let output = finished.map_err(timed_out)?.context("ssh").map_err(Fault::Script)?;
         let stderr = String::from_utf8_lossy(&output.stderr);
         let lines: Vec<_> =
             stderr.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added")).collect();

@@ -25,7 +25,7 @@ def write_audit_policy(cluster: Cluster) -> None:
 
 
 def start_external_etcd(cluster: Cluster) -> None:
-    """An etcd that systemd runs on cp1, with two client ports, and whose CA key is gone."""
+    """Starts an external etcd under systemd on cp1, with two client ports and no CA key."""
     for name in ("etcd-ca", "etcd-server", "apiserver-etcd-client"):
         options = ("--cert-dir=/etc/etcd", f"--kubernetes-version=v{OLD}")
         cluster.on("cp1", "kubeadm", "init", "phase", "certs", name, *options)

@@ -31,7 +31,10 @@ def lab(pytestconfig: pytest.Config) -> Iterator[Lab]:
 
 @pytest.fixture(scope="session")
 def kubeadm(lab: Lab) -> oracle.Oracle:
-    """Ask for this before any cluster: the first recording takes the lab for itself."""
+    """The recorded result of a real kubeadm upgrade.
+
+    Request it before any cluster fixture, because the first recording replaces the lab's cluster.
+    """
     return oracle.load(lab)
 
 
@@ -49,6 +52,6 @@ def fresh(lab: Lab) -> Lab:
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
-    """A full run is long, so a failure is shown when it happens."""
+    """Prints each failure immediately, because a full run takes long."""
     if report.failed:
         print(f"\n{report.longreprtext[-3000:]}\n{report.capstdout[-3000:]}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""Drives kubewinch on a lab cluster, as an operator does, and reads the cluster back."""
+"""Runs kubewinch on a lab cluster, as an operator does, and inspects the cluster's state."""
 
 import json
 import os
@@ -50,7 +50,7 @@ class Result:
         return self
 
     def failed(self, *statuses: int, within: float = 15) -> str:
-        """Asserts a prompt end with a cause and a hint, and returns the text from the cause on."""
+        """Asserts a failure in time with an error and a hint. Returns stderr from `error:` on."""
         assert self.status in statuses, self.output
         cause = re.search(r"(?ms)^error: .*^\s*hint: .*", self.stderr)
         assert cause, self.output
@@ -62,7 +62,7 @@ class Run:
     """A command on a node, which a test can signal before it ends."""
 
     def __init__(self, cluster: Cluster, node: str, argv: tuple[str, ...], stdin: str) -> None:
-        """A node of "" is the workstation on the bridge."""
+        """Starts the command. If `node` is "", it runs on the lab's workstation."""
         self.scratch = tempfile.TemporaryDirectory()
         self.folder = Path(self.scratch.name)
         print(f"{node}$ {' '.join(argv)}")
@@ -83,14 +83,14 @@ class Run:
         return any(text in (self.folder / name).read_text() for name in ("out", "err"))
 
     def send(self, number: signal.Signals) -> None:
-        """Signals the command itself, since runc cannot pass on a SIGKILL."""
+        """Signals the command's own process, since runc cannot forward a SIGKILL."""
         wait_for("the command's process id", (self.folder / "pid").exists, 10)
         assert self.process.poll() is None, self.wait().output
         with suppress(ProcessLookupError):
             os.kill(int((self.folder / "pid").read_text()), number)
 
     def run_until(self, happened: Callable[[], bool]) -> None:
-        """Returns within milliseconds of `happened`, which must come before the command ends."""
+        """Polls every 5 ms until `happened()` is true. Fails if the command ends first."""
         while not happened():
             assert self.process.poll() is None, self.wait().output
             assert time.monotonic() < self.started + RUN_LIMIT_S, self.wait().output
@@ -119,7 +119,7 @@ class Lab(Cluster):
         self.install(self.binary, "kubewinch")
 
     def share(self, base: Base) -> None:
-        """For tests that leave the cluster as they found it, and so can follow each other."""
+        """Starts this base, or reuses it if it is shared. For tests that change nothing."""
         if self.shared != base:
             self.fresh(base)
             self.shared = base
@@ -141,7 +141,10 @@ class Lab(Cluster):
         binary: Path | None = None,
         asks: bool = False,
     ) -> Run:
-        """A later flag overrides the lab's own. `before` is a command that starts kubewinch."""
+        """Starts `upgrade cluster`.
+
+        Flags in `more` override the lab's defaults. `before` is a wrapper command, such as `env`.
+        """
         binary = binary or self.binary
         words = (*([f"v{version}"] if version else []), *([] if asks else ["--yes"]))
         flags = (*roll_flags(self), f"--node-binary={binary}", *more)
@@ -156,7 +159,7 @@ class Lab(Cluster):
         return json.loads(self.roll_record("status", "-o", "json").succeeded().stdout)
 
     def patches(self, name: str, patch: object, folder: str = "patches") -> str:
-        """Writes a patch on the workstation, and returns the flag that names its folder."""
+        """Writes a patch on the workstation, and returns the `--patches` flag for it."""
         (self.state / folder).mkdir(exist_ok=True)
         (self.state / folder / name).write_text(json.dumps(patch))
         return f"--patches={self.state / folder}"
@@ -176,7 +179,7 @@ class Lab(Cluster):
         }
 
     def marks(self) -> dict[str, str]:
-        """The nodes that are cordoned, or that still carry a mark of kubewinch's."""
+        """Returns the nodes that are cordoned, or have a kubewinch annotation or taint."""
         found = {}
         for node in self.get("nodes")["items"]:
             if "kubewinch.io" in json.dumps([node["spec"], node["metadata"].get("annotations")]):
@@ -189,12 +192,12 @@ class Lab(Cluster):
         self.kubectl("apply", "-f", "-", stdin=yaml.safe_dump_all(objects))
 
     def edit_pod(self, component: str, edit: Callable[[Any], object]) -> None:
-        """Edits a manifest by hand, and waits for the pod that results."""
+        """Edits a static pod manifest on cp1, and waits for the new pod."""
         pod, old = self.manifest(component), self.containers("cp1", component)
         edit(pod)
         self.write(f"{MANIFESTS}/{component}.yaml", pod)
         if component == "kube-apiserver":
-            # Left alone, it would use its whole grace period.
+            # Kills the old API server, which would otherwise use its whole grace period.
             time.sleep(1)
             attempt(
                 *self.exec_argv("cp1", "ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", *old)
@@ -226,7 +229,8 @@ class Lab(Cluster):
         """Writes text as it is, and anything else as YAML. Returns `path`."""
         target = self.path(node, path)
         target.parent.mkdir(parents=True, exist_ok=True)
-        # The kubelet must never see half a manifest, and it skips names with a leading dot.
+        # Writes a hidden file, which the kubelet ignores, and renames it, so that the kubelet never
+        # reads a partial manifest.
         partial = target.with_name(f".{target.name}")
         partial.write_text(content if isinstance(content, str) else yaml.safe_dump(content))
         if target.exists():
@@ -253,14 +257,18 @@ class Lab(Cluster):
         return str(json.loads(self.net("curl", "-fsSk", "--max-time", 5, url))["gitVersion"])
 
     def assert_runs(self, version: str, node: str = "cp1") -> None:
-        """Without waiting: a run that has returned must have left these running."""
+        """Asserts the control plane's version without waiting, as kubewinch must have waited."""
         assert self.served_version(node) == f"v{version}"
         for component in COMPONENTS:
             assert self.manifest_tag(component, node) == f"v{version}"
             assert self.running_tags(component, node) == [f"v{version}"]
 
     def assert_is_back_at(self, version: str) -> None:
-        """A controller that the outage has cost its lease may exit a moment after the run."""
+        """Asserts the control plane's version after a rollback.
+
+        It waits, because a controller that lost its Lease in the API outage may exit just after
+        the run.
+        """
 
         def runs_it(component: str) -> bool:
             return self.running_tags(component) == [f"v{version}"]
@@ -298,7 +306,7 @@ class Lab(Cluster):
 
     @contextmanager
     def restoring(self, configmap: str) -> Iterator[None]:
-        """Puts a ConfigMap back afterwards, whether it was edited or deleted."""
+        """Restores a ConfigMap afterwards, whether it was edited or deleted."""
         saved = self.get(f"cm/{configmap}")
         del saved["metadata"]["resourceVersion"], saved["metadata"]["uid"]
         try:
@@ -307,16 +315,22 @@ class Lab(Cluster):
             self.kubectl("replace", "--force", "-f", "-", stdin=json.dumps(saved))
 
     def generated_by_kubeadm(self, component: str, *flags: str) -> Any:
-        """The manifest that the new kubeadm writes on cp1, caught in a folder of its own."""
+        """Returns the manifest that the new kubeadm generates on cp1.
+
+        A private bind mount redirects the write, so the real manifests are unchanged.
+        """
         phase = ("init", "phase", "control-plane", component.removeprefix("kube-"), *flags)
-        caught = f'mkdir -p /root/caught; mount --bind /root/caught {MANIFESTS}; exec "$@"'
+        script = f'mkdir -p /root/caught; mount --bind /root/caught {MANIFESTS}; exec "$@"'
         self.on(
-            "cp1", "unshare", "--mount", "sh", "-ec", caught, "sh", released(NEW, "kubeadm"), *phase
+            "cp1", "unshare", "--mount", "sh", "-ec", script, "sh", released(NEW, "kubeadm"), *phase
         )
         return self.read_yaml(f"/root/caught/{component}.yaml")
 
     def refuse_new_kubelet(self, node: str) -> str:
-        """Makes the unit refuse it only as it starts, where no check can see. Returns the file."""
+        """Makes the new kubelet fail at start, which no preflight check can predict.
+
+        Returns the path of the systemd drop-in that does so.
+        """
         guard = "kubelet --version | grep -v 1.34 || { echo Error: not on my node; exit 1; }"
         unit = f"[Service]\nExecStartPre=/bin/sh -c '{guard}'\n"
         path = self.write("/etc/systemd/system/kubelet.service.d/guard.conf", unit, node)

@@ -1,4 +1,4 @@
-"""One cluster goes through every minor, and kubeadm can still manage it."""
+"""Upgrades one cluster through every minor, and checks that kubeadm can still manage it."""
 
 import json
 
@@ -23,7 +23,7 @@ def upgraded(lab: Lab) -> Lab:
 
 
 def test_kubeadm_finds_every_component_up_to_date(upgraded: Lab) -> None:
-    # Asked about the version that runs, kubeadm prints no plan.
+    # Asks for a later patch release, because kubeadm prints no plan for the running version.
     plan = json.loads(upgraded.on("cp1", "kubeadm", "upgrade", "plan", "v1.34.4", "-o", "json"))
     components = plan["availableUpgrades"][0]["components"]
     assert {"etcd", "CoreDNS", "kube-apiserver"} <= {one["name"] for one in components}

@@ -1,4 +1,4 @@
-"""`upgrade cluster` with binaries from held packages, and a repository for each minor."""
+"""`upgrade cluster` on a node with pinned apt or dnf packages, and one repository per minor."""
 
 import hashlib
 import sys
@@ -41,8 +41,8 @@ class Apt:
             control = f"Package: {name}\nVersion: {version}-1.1\nArchitecture: amd64\n"
             control += f"Maintainer: lab\nDescription: {name}\n"
             (tree / "DEBIAN/control").write_text(control)
-            program = RELEASES / f"v{version}/bin/linux/amd64" / name
-            run("install", "-D", program, tree / "usr/bin" / name)
+            binary = RELEASES / f"v{version}/bin/linux/amd64" / name
+            run("install", "-D", binary, tree / "usr/bin" / name)
             run("dpkg-deb", "-Znone", "--build", tree, folder / f"{name}.deb")
             content = (folder / f"{name}.deb").read_bytes()
             index += f"{control}Filename: ./{name}.deb\nSize: {len(content)}\n"
@@ -55,7 +55,7 @@ class Apt:
 
 
 class Dnf:
-    """Debian's own dnf and rpm, copied onto the node."""
+    """Uses Debian's builds of dnf and rpm, copied onto the node."""
 
     sources = "/etc/yum.repos.d/kubernetes.repo"
 
@@ -91,7 +91,7 @@ class Dnf:
 
 
 @pytest.mark.parametrize("manager", [Apt(), Dnf()], ids=["apt", "dnf"])
-def test_packages_are_staged_put_back_and_upgraded(fresh: Lab, manager: Apt | Dnf) -> None:
+def test_packages_are_staged_rolled_back_and_upgraded(fresh: Lab, manager: Apt | Dnf) -> None:
     def assert_at(version: str) -> None:
         manager.assert_holds(fresh, version)
         assert f"/v1.{minor(version)}/" in fresh.path("w1", manager.sources).read_text()

@@ -1,4 +1,4 @@
-"""`upgrade cluster`: where its files come from, and how they reach the nodes."""
+"""`upgrade cluster`: release sources, and how their files reach the nodes over SSH."""
 
 import json
 import shutil
@@ -16,11 +16,11 @@ from observe import nothing_changes
 
 KEY, SECRET = "lab-key-id", "lab-secret-value"
 S3 = f"http://{GATEWAY}:8333"
-PROGRAMS = f"v{NEW}/bin/linux/amd64"
+BINARIES = f"v{NEW}/bin/linux/amd64"
 
 
 def start_s3(lab: Lab) -> None:
-    """A real S3 server inside the lab's closed network, with the release in files/k8s."""
+    """Starts a real S3 server in the lab's isolated network, with the release in files/k8s."""
     weed, data = conda("seaweedfs", "*") / "weed", lab.state / "s3"
     data.mkdir()
     identity = {"name": "lab", "actions": ["Admin", "Read", "Write"]}
@@ -40,16 +40,16 @@ def start_s3(lab: Lab) -> None:
     )
 
     def upload(*words: object) -> None:
-        """The server answers for a while before it has a volume to write to."""
+        """Retries, because the server accepts requests before it has a volume to write to."""
         wait_for("the S3 server", lambda: lab.net(*put, *words) is not None, 90)
 
     upload("-X", "PUT", f"{S3}/files")
-    for file in (RELEASES / PROGRAMS).iterdir():
-        upload("-T", file, f"{S3}/files/k8s/{PROGRAMS}/{file.name}")
+    for file in (RELEASES / BINARIES).iterdir():
+        upload("-T", file, f"{S3}/files/k8s/{BINARIES}/{file.name}")
 
 
-def test_s3_reaches_every_role_and_its_credentials_reach_no_node(fresh: Lab) -> None:
-    """kubernetes/kops#15684: workers lacked the store's settings and asked the metadata service."""
+def test_s3_source_upgrades_all_nodes_without_sending_them_credentials(fresh: Lab) -> None:
+    """kubernetes/kops#15684: workers lacked the S3 settings and queried the metadata service."""
     start_s3(fresh)
     source = "--release-source=s3://files/k8s"
     unset = (
@@ -128,8 +128,8 @@ def test_bundle_through_a_jump_host_and_sudo_to_nodes_without_tar(fresh: Lab) ->
 @pytest.mark.quick
 def test_wrong_checksum_and_wrong_address(shared: Lab) -> None:
     folder = shared.state / "damaged"
-    shutil.copytree(RELEASES / PROGRAMS, folder / PROGRAMS)
-    (folder / PROGRAMS / "kubelet.sha256").write_text("0" * 64)
+    shutil.copytree(RELEASES / BINARIES, folder / BINARIES)
+    (folder / BINARIES / "kubelet.sha256").write_text("0" * 64)
     addresses = shared.state / "addresses"
     addresses.write_text(f"w1{SUFFIX}: {address('cp1')}\ncp1{SUFFIX}: {address('w1')}\n")
     with nothing_changes(shared, own_state=True):
@@ -142,8 +142,8 @@ def test_wrong_checksum_and_wrong_address(shared: Lab) -> None:
         )
 
 
-def test_started_through_a_loader(fresh: Lab) -> None:
-    """kubernetes/kops#15257: /proc/self/exe named a loader, and the nodes were told to run that."""
+def test_started_through_the_dynamic_loader(fresh: Lab) -> None:
+    """kubernetes/kops#15257: /proc/self/exe was the dynamic loader, and nodes had to run that."""
     subprocess.run(["cargo", "build", "--locked"], check=True)
     target = json.loads(run("cargo", "metadata", "--no-deps", "--format-version=1"))[
         "target_directory"
