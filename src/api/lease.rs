@@ -66,7 +66,7 @@ impl LeaseLock {
 
     /// Watches another run's Lease: refuses if it is renewed, and returns if it is released or expires.
     ///
-    /// An expired Lease is taken only from a healthy control plane. Otherwise its holder may be alive and unable
+    /// Another host's expired Lease is taken only from a healthy control plane. Otherwise its holder may be alive and unable
     /// to renew.
     pub async fn wait_until_free(
         &self,
@@ -85,7 +85,9 @@ impl LeaseLock {
                 now => return self.refuse_if_held(now.as_ref()),
             }
         }
-        if !control_plane_is_healthy {
+        // The id in brackets changes when a workstation reboots, and its rerun may be what repairs the cluster.
+        let host = |holder: &str| holder.split(" (").next().map(str::to_owned);
+        if !control_plane_is_healthy && host(holder) != host(&self.holder) {
             return Err(held_by(holder).hint(
                 "that run has stopped and the control plane is not healthy: finish it or roll it back on that host",
             ));
@@ -212,5 +214,7 @@ mod tests {
         let began = Instant::now();
         take(&lock("node cp1"), &api, false).await.unwrap();
         assert_eq!(began.elapsed(), Duration::ZERO);
+        take(&lock("node cp1 (rebooted)"), &api, false).await.unwrap();
+        assert_eq!(began.elapsed().as_secs(), 60);
     }
 }

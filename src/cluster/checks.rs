@@ -38,6 +38,9 @@ pub fn of_nodes(inventory: &Inventory, plan: &ClusterPlan) -> Vec<Finding> {
             Some(Ok(report)) => {
                 found.extend(report.findings.iter().filter(matters).map(|one| (node.name(), one.clone())))
             }
+            Some(Err(error)) if node.is_unchecked => {
+                found.push((node.name(), node_access(error).with_severity(Severity::Unchecked)))
+            }
             Some(Err(error)) => found.push((node.name(), node_access(error))),
             None => {}
         }
@@ -90,6 +93,13 @@ pub fn of_cluster(inventory: &Inventory, plan: &ClusterPlan, options: &Options, 
         }),
         "these kubelets would not be downgraded, and would stay newer than the API server",
         "make them Ready and selected",
+    );
+    findings.add(
+        "NodeNotPassed",
+        if plan.batches.is_empty() { Severity::Warning } else { Severity::Blocker },
+        &names(&|node| !node.selected && node.has_unfinished_kubelet()),
+        "an earlier roll began on these nodes and they have not passed, but --node-selector leaves them out",
+        "select them too, or pass --ignore-preflight-errors=NodeNotPassed",
     );
     findings.add(
         "NodeRole",

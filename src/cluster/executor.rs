@@ -9,7 +9,7 @@ use tokio::time::timeout;
 use super::context::{PARALLEL_CONNECTIONS, Poll, interrupted};
 use super::events::Stage;
 use super::node_tasks::{NodeTasks, Stop};
-use super::plan::{Batch, NOT_PASSED, Task};
+use super::plan::{Batch, Task, UNFINISHED};
 use super::{controllers, marks};
 use crate::error::{Error, Kind, Result};
 use crate::report::{ProgressCount, some_of};
@@ -72,6 +72,7 @@ impl<'a> Executor<'a> {
     }
 
     async fn run_kubelet_batches(&self, batches: &'a [Batch]) -> Result<()> {
+        self.0.a_worker_has_passed.set(false);
         let total = batches.iter().map(|batch| batch.nodes.len()).sum();
         let progress = ProgressCount::start(&format!("kubelets at {}", batches[0].version), total);
         let (mut deferred, mut blocked) = (Deferred::new(), Deferred::new());
@@ -107,7 +108,9 @@ impl<'a> Executor<'a> {
         let mut poll = wait_for_room();
         let run = async |name: &'a String| (name, self.0.run(batch, name).await);
         while !running.is_empty() || (failure.is_none() && !queue.is_empty()) {
-            while let Some(next) = queue.front().filter(|_| failure.is_none() && in_flight.len() < batch.max_parallel) {
+            while let Some(next) =
+                queue.front().filter(|_| failure.is_none() && in_flight.len() < self.max_parallel(batch))
+            {
                 match self.check_room(batch, next, &in_flight) {
                     Ok(()) => {
                         in_flight.push(next);
@@ -121,7 +124,7 @@ impl<'a> Executor<'a> {
                     Err(_) => break,
                 }
             }
-            // The timeout makes room that appears while nodes are in flight get used.
+            // Wakes each second, so that a node which has become Ready again lets another one start.
             let Ok(Some((name, outcome))) = timeout(Duration::from_secs(1), running.next()).await else { continue };
             in_flight.retain(|other| *other != name);
             poll = wait_for_room();
@@ -153,14 +156,19 @@ impl<'a> Executor<'a> {
         failure.map_or(Ok(deferred), Err)
     }
 
-    /// Says why not, if taking this node down now would exceed `--max-unavailable`.
+    /// Workers go one at a time until one has passed, in case the canary was skipped or deferred.
+    fn max_parallel(&self, batch: &Batch) -> usize {
+        if self.0.a_worker_has_passed.get() || !batch.has(Task::Cordon) { batch.max_parallel } else { 1 }
+    }
+
+    /// Fails, with the reason, if taking this node down now would exceed `--max-unavailable`.
     fn check_room(&self, batch: &Batch, next: &str, in_flight: &[&String]) -> Result<(), String> {
         let NodeTasks { inventory, plan, nodes, .. } = &self.0;
         let is_worker = |name: &str| inventory.nodes.get(name).is_none_or(|node| !node.is_control_plane());
         // Control planes do not count. Nor does a node that is cordoned already, by the operator or an earlier roll.
         let counts = |name: &str| {
             let marks = &inventory.nodes[name].info.marks;
-            is_worker(name) && !(marks.unschedulable && (!marks.cordoned_by_us || batch.title == NOT_PASSED))
+            is_worker(name) && !(marks.unschedulable && (!marks.cordoned_by_us || batch.title == UNFINISHED))
         };
         if !batch.has(Task::Cordon) || !counts(next) {
             return Ok(());

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::system;
 
 #[async_trait(?Send)]
@@ -22,7 +22,9 @@ impl HealthCheck for ShellCommand {
     async fn run(&self, node: &str, timeout: Duration) -> Result<()> {
         let mut command = tokio::process::Command::new("sh");
         command.args(["-c", &self.0]).env("KUBEWINCH_NODE", node);
-        system::output_of(command, "the health check", timeout).await.map(drop)
+        let outcome = system::output_of(command, "the health check", timeout).await;
+        // The output goes on a line of its own, which keeps it out of Events and the roll's record.
+        outcome.map(drop).map_err(|error| Error::failed(error.cause.replacen(") ", ")\n  ", 1)))
     }
 
     fn command(&self) -> &str {

@@ -11,7 +11,7 @@ use super::controllers;
 use super::events::Stage;
 use super::node_info::NodeInfo;
 use crate::api::typed;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::facts::{Facts, cluster};
 use crate::kubeadm::release::Release;
 use crate::model::{Component, ObjectRef, Version};
@@ -26,10 +26,12 @@ pub struct NodeEntry {
     pub info: NodeInfo,
     /// It matches `--node-selector`.
     pub selected: bool,
-    /// The API suggests that it is a control plane, by its label or a mirror pod. Its report has the last word.
+    /// The API suggests that it is a control plane, by its label or a mirror pod. Its report overrides this.
     pub seems_control_plane: bool,
     /// `None` until it has been inspected. A node that the roll leaves out never is.
     pub report: Option<Result<NodeReport>>,
+    /// It is a worker at the target that could not be inspected, so it is skipped and does not block the roll.
+    pub is_unchecked: bool,
     pub probe: Option<Probe>,
     /// The first hop and the kubelet version that the report was made for.
     pub inspected_for: Option<(Version, Version)>,
@@ -58,11 +60,26 @@ impl NodeEntry {
 
     /// Whether the roll may upgrade this node's kubelet.
     pub fn is_eligible(&self) -> bool {
-        self.selected && self.info.skip_reason().is_none()
+        self.selected && self.skip_reason().is_none()
+    }
+
+    pub fn skip_reason(&self) -> Option<&'static str> {
+        self.info.skip_reason().or(self.is_unchecked.then_some("it could not be checked for pending changes"))
+    }
+
+    pub fn is_kubelet_half_upgraded(&self) -> bool {
+        self.report().is_some_and(|report| report.kubelet.is_half_upgraded)
+    }
+
+    /// Whether its control plane was upgraded, and the health check has not succeeded since. The mark is written
+    /// before the job is sent, so it counts only if the control plane has reached the marked version.
+    pub fn has_unfinished_control_plane(&self) -> bool {
+        let marked = self.info.marks.gates.as_ref().and_then(|gates| gates.control_plane.as_ref());
+        marked.zip(self.control_plane()).is_some_and(|(marked, state)| !marked.differs_from(&state.version))
     }
 
     pub fn has_unfinished_kubelet(&self) -> bool {
-        self.info.has_unfinished_kubelet() || self.report().is_some_and(|report| report.kubelet.is_half_upgraded)
+        self.info.has_unfinished_kubelet() || self.is_kubelet_half_upgraded()
     }
 
     /// Whether it is a worker that is down already, and so counts against `--max-unavailable`.
@@ -136,7 +153,9 @@ impl Inventory {
         // A hop that an earlier run began is finished with the release that it began with.
         let is_half_done = newest != running
             || self.stored.as_ref() != Some(newest)
-            || states().any(|state| state.unfinished.is_some());
+            || self
+                .control_planes()
+                .any(|(node, state)| state.unfinished.is_some() || node.has_unfinished_control_plane());
         let is_on_the_way = newest.minor() < target.minor() && Release::target(newest).is_ok();
         let between = self.releases.iter().filter(|(minor, _)| **minor > newest.minor()).map(|(_, release)| release);
         let hops = (is_half_done && is_on_the_way).then_some(newest).into_iter().chain(between).chain([target]);
@@ -197,6 +216,12 @@ impl Inventory {
                 let (inputs, hops, run) = (context.inputs.clone(), route.hops.clone(), run.map(str::to_owned));
                 let request = InspectRequest { node: node.name().to_owned(), inputs, hops, kubelet, run };
                 node.report = Some(inspect_one(context, node, request).await);
+                let is_done =
+                    node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target));
+                node.is_unchecked = matches!(node.report, Some(Err(Error { kind: Kind::Failed, .. })))
+                    && is_done
+                    && !node.is_control_plane()
+                    && !node.has_unfinished_kubelet();
                 progress.advance();
                 node.report().is_some()
             };

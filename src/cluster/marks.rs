@@ -12,6 +12,7 @@ use serde_json::json;
 
 use crate::api::{Api, typed};
 use crate::error::{Error, Result};
+use crate::model::Version;
 
 /// Says that the cordon is ours to lift. It is set in the same write as the cordon.
 const CORDONED: &str = "kubewinch.io/cordoned";
@@ -24,8 +25,9 @@ const OUTDATED: &str = "kubewinch.io/outdated";
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Gates {
-    /// The node's control plane was being upgraded, and not its kubelet.
-    pub control_plane: bool,
+    /// The version that the node's control plane was being upgraded to. `None` if these are its kubelet's gates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub control_plane: Option<Version>,
     /// The drain has finished, and the node has been cordoned ever since.
     pub drained: bool,
     /// A job was sent to the node, so its kubelet may have been changed.

@@ -61,7 +61,7 @@ impl NodeInfo {
 
     /// Whether an earlier roll began on this node's kubelet, and the node has not passed its gates since.
     pub fn has_unfinished_kubelet(&self) -> bool {
-        self.marks.cordoned_by_us || self.marks.gates.as_ref().is_some_and(|gates| !gates.control_plane)
+        self.marks.cordoned_by_us || self.marks.gates.as_ref().is_some_and(|gates| gates.control_plane.is_none())
     }
 
     /// Why its kubelet cannot be upgraded now. A node that is not Ready is still taken if an earlier roll may have

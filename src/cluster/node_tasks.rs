@@ -47,17 +47,19 @@ pub struct NodeTasks<'a> {
     pub nodes: &'a NodeCache,
     pub recorder: &'a Recorder,
     /// False from a control plane's restart until its controllers have been seen to work again.
-    pub leaders_are_working: Cell<bool>,
+    pub controllers_are_ready: Cell<bool>,
+    /// Whether a worker has passed its gates at the version that kubelets are now going to.
+    pub a_worker_has_passed: Cell<bool>,
 }
 
 /// One node's progress through a batch.
-struct Turn<'a> {
+struct NodeProgress<'a> {
     node: &'a NodeEntry,
     batch: &'a Batch,
     /// The Node as it was last read or written.
     live: NodeInfo,
     /// The node's kubelet is as it was before any roll began on it, so a failure may remove all our marks.
-    is_untouched: bool,
+    can_clear_marks: bool,
 }
 
 impl NodeTasks<'_> {
@@ -85,14 +87,13 @@ impl NodeTasks<'_> {
         if batch.stage != Stage::Addons {
             self.recorder.started(node, batch).await;
         }
-        let is_half_upgraded = node.report().is_some_and(|report| report.kubelet.is_half_upgraded);
-        let is_untouched = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
-            && !is_half_upgraded
+        let can_clear_marks = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
+            && !node.is_kubelet_half_upgraded()
             && batch.has(Task::Cordon);
-        let mut turn = Turn { node, batch, live, is_untouched };
+        let mut progress = NodeProgress { node, batch, live, can_clear_marks };
         for task in &batch.tasks {
-            if let Err(stop) = self.run_task(*task, &mut turn).await {
-                return Err(self.after_failure(&turn, stop).await);
+            if let Err(stop) = self.run_task(*task, &mut progress).await {
+                return Err(self.after_failure(&progress, stop).await);
             }
         }
         if !batch.has(Task::MarkPassed) && batch.stage != Stage::Addons {
@@ -101,41 +102,52 @@ impl NodeTasks<'_> {
         Ok(())
     }
 
-    async fn run_task(&self, task: Task, turn: &mut Turn<'_>) -> Result<(), Stop> {
-        let (context, name, version) = (self.context, turn.node.name(), &turn.batch.version);
+    async fn run_task(&self, task: Task, progress: &mut NodeProgress<'_>) -> Result<(), Stop> {
+        let (context, name, version) = (self.context, progress.node.name(), &progress.batch.version);
         let (api, timeout) = (&context.api, context.options.drain_timeout);
-        let gates = turn.live.marks.gates.clone().unwrap_or_default();
+        let gates = progress.live.marks.gates.clone().unwrap_or_default();
         match task {
             Task::UpgradeControlPlane => {
                 // The job verifies the components itself, so the health check is the only gate left to record.
-                if turn.batch.has(Task::HealthCheck) {
-                    self.mark(turn, |marks| {
-                        _ = marks.gates.get_or_insert(Gates { control_plane: true, ..Gates::default() })
+                if progress.batch.has(Task::HealthCheck) {
+                    self.mark(progress, |marks| {
+                        if marks.gates.as_ref().is_none_or(|gates| gates.control_plane.is_some()) {
+                            marks.gates = Some(Gates { control_plane: Some(version.clone()), ..Gates::default() });
+                        }
                     })
                     .await?;
                 }
-                self.run_job(turn, Action::ControlPlane).await?;
+                self.run_job(progress, Action::ControlPlane).await?;
             }
-            Task::UpgradeAddons => self.run_job(turn, Action::Addons).await?,
+            Task::UpgradeAddons => self.run_job(progress, Action::Addons).await?,
             Task::Cordon => {
+                let is_half_upgraded = progress.node.is_kubelet_half_upgraded();
                 let ready = gates::ready_daemon_sets(api, name).await?;
-                self.mark(turn, |marks| {
+                self.mark(progress, |marks| {
+                    // The first release left only a cordon. If it had begun on the kubelet, its drain had finished.
+                    if is_half_upgraded && marks.cordoned_by_us && marks.gates.is_none() {
+                        marks.gates = Some(Gates { drained: true, changed: true, ..Gates::default() });
+                    }
                     marks.cordon();
                     let gates = marks.gates.get_or_insert_default();
-                    gates.control_plane = false;
+                    gates.control_plane = None;
                     gates.daemon_sets.extend(ready.iter().cloned());
                 })
                 .await?;
             }
             // A node that an earlier attempt drained, and that has been cordoned since, is not drained again.
             Task::Drain if gates.drained => {}
-            Task::Drain => self.drain(turn).await?,
+            Task::Drain => self.drain(progress).await?,
             Task::UpgradeKubelet => {
-                self.mark(turn, |marks| {
-                    marks.gates.iter_mut().for_each(|gates| (gates.drained, gates.changed) = (true, true))
+                let has_drained = progress.batch.has(Task::Drain);
+                self.mark(progress, |marks| {
+                    marks
+                        .gates
+                        .iter_mut()
+                        .for_each(|gates| (gates.drained, gates.changed) = (gates.drained || has_drained, true))
                 })
                 .await?;
-                self.run_job(turn, Action::Kubelet).await?;
+                self.run_job(progress, Action::Kubelet).await?;
             }
             Task::AwaitNode => {
                 let work = async |status: Status| {
@@ -143,7 +155,7 @@ impl NodeTasks<'_> {
                 };
                 context.reporter.stage(Some(name), Stage::NodeReady, version, work).await?;
             }
-            Task::Uncordon => self.mark(turn, Marks::uncordon).await?,
+            Task::Uncordon => self.mark(progress, Marks::uncordon).await?,
             Task::AwaitWorkloads if gates.workloads.is_empty() => {}
             Task::AwaitWorkloads => {
                 let work = async |status: Status| {
@@ -153,31 +165,32 @@ impl NodeTasks<'_> {
             }
             Task::HealthCheck => context.check_health(Some(name), version).await?,
             Task::MarkPassed => {
-                let is_control_plane = turn.batch.stage == Stage::ControlPlane;
-                self.mark(turn, |marks| _ = marks.gates.take_if(|gates| gates.control_plane == is_control_plane))
+                let is_control_plane = progress.batch.stage == Stage::ControlPlane;
+                self.mark(progress, |marks| _ = marks.gates.take_if(|gates| gates.control_plane.is_some() == is_control_plane))
                     .await?;
-                if turn.batch.action().is_none() {
+                if progress.batch.action().is_none() {
                     context.reporter.summary.borrow_mut().rechecked.insert(name.to_owned());
                 }
-                self.recorder.passed(turn.node, turn.batch).await;
+                self.a_worker_has_passed.update(|earlier| earlier || !progress.node.is_control_plane());
+                self.recorder.passed(progress.node, progress.batch).await;
             }
             Task::Pause => pause(context.options.pause).await,
         }
         Ok(())
     }
 
-    async fn mark(&self, turn: &mut Turn<'_>, change: impl Fn(&mut Marks)) -> Result<(), Stop> {
-        let node = marks::update(&self.context.api, turn.node.name(), change).await?;
-        turn.live = NodeInfo::of(&node.ok_or(Stop::Skipped(DELETED))?);
+    async fn mark(&self, progress: &mut NodeProgress<'_>, change: impl Fn(&mut Marks)) -> Result<(), Stop> {
+        let node = marks::update(&self.context.api, progress.node.name(), change).await?;
+        progress.live = NodeInfo::of(&node.ok_or(Stop::Skipped(DELETED))?);
         Ok(())
     }
 
-    async fn drain(&self, turn: &Turn<'_>) -> Result<(), Stop> {
-        let (Context { api, options, reporter, .. }, name) = (self.context, turn.node.name());
+    async fn drain(&self, progress: &NodeProgress<'_>) -> Result<(), Stop> {
+        let (Context { api, options, reporter, .. }, name) = (self.context, progress.node.name());
         // Pods cannot terminate while their kubelet is down.
-        if !turn.live.ready {
+        if !progress.live.ready {
             let is_drained = drain::pods_to_evict(api, name, true).await?.iter().all(pods::has_finished);
-            return match (is_drained, turn.is_untouched) {
+            return match (is_drained, progress.can_clear_marks) {
                 (true, _) => Ok(()),
                 (false, true) => Err(Stop::Skipped("it is not Ready, and has not been drained")),
                 (false, false) => Err(Error::failed("it has not passed its gates, and is not Ready").into()),
@@ -201,22 +214,25 @@ impl NodeTasks<'_> {
             let poll = Poll::start(options.drain_timeout, status);
             drain::evict(api, name, pods, &evicted, poll, || self.nodes.is_deleted(name)).await
         };
-        let outcome = reporter.stage(Some(name), Stage::Drain, &turn.batch.version, work).await;
-        outcome
-            .map_err(|error| if error.kind == Kind::Refused { Stop::DrainBlocked(error) } else { Stop::Failed(error) })
+        let outcome = reporter.stage(Some(name), Stage::Drain, &progress.batch.version, work).await;
+        outcome.map_err(|error| match error.kind {
+            Kind::Refused if progress.can_clear_marks => Stop::DrainBlocked(error),
+            // A node that has not passed is never deferred, because no other node may go before it.
+            _ => Stop::Failed(error.of_kind(Kind::Failed)),
+        })
     }
 
     pub async fn await_leaders(&self, status: Status<'_>) -> Result<()> {
-        if !self.leaders_are_working.get() {
+        if !self.controllers_are_ready.get() {
             controllers::await_leaders(&self.context.api, status).await?;
-            self.leaders_are_working.set(true);
+            self.controllers_are_ready.set(true);
         }
         Ok(())
     }
 
     /// Sends one job to the node's agent, and waits for its result.
-    async fn run_job(&self, turn: &mut Turn<'_>, action: Action) -> Result<()> {
-        let (context, node, batch) = (self.context, turn.node, turn.batch);
+    async fn run_job(&self, progress: &mut NodeProgress<'_>, action: Action) -> Result<()> {
+        let (context, node, batch) = (self.context, progress.node, progress.batch);
         self.lease.confirm(&context.api).await?;
         let job = Job {
             id: jiff::Timestamp::now().to_string(),
@@ -226,17 +242,15 @@ impl NodeTasks<'_> {
             action,
             version: batch.version.clone(),
             uploads: self.staged.uploads(node, &batch.version),
-            previewed: preview::binding_changes(self.plan, batch, node).map(<[_]>::to_vec),
+            previewed: preview::enforced_changes(self.plan, batch, node).map(<[_]>::to_vec),
         };
         let work = async |status: Status| {
             // If the connection is lost, the job may still be running, so the node keeps its marks.
-            turn.is_untouched = false;
+            let could_clear_marks = std::mem::replace(&mut progress.can_clear_marks, false);
             let result = context.transport.submit(&node.info.host, job, status).await?;
             let Some(error) = result.error else { return Ok(()) };
-            let was_upgraded_before = node.has_unfinished_kubelet()
-                && !node.info.kubelet.as_ref().is_some_and(|old| old.differs_from(&batch.version));
-            turn.is_untouched = match action {
-                Action::Kubelet => result.kubelet_is_intact && !was_upgraded_before,
+            progress.can_clear_marks = match action {
+                Action::Kubelet => could_clear_marks && result.kubelet_is_intact,
                 _ => node.info.marks.gates.is_none() && !node.info.marks.cordoned_by_us,
             };
             let hint = error.hint.clone().unwrap_or_else(|| "fix the cause and run the same command".into());
@@ -244,7 +258,7 @@ impl NodeTasks<'_> {
         };
         let outcome = context.reporter.stage(Some(node.name()), batch.stage, &batch.version, work).await;
         if node.is_control_plane() && action != Action::Addons {
-            self.leaders_are_working.set(false);
+            self.controllers_are_ready.set(false);
         }
         outcome?;
         self.recorder.upgraded(node, batch);
@@ -261,15 +275,18 @@ impl NodeTasks<'_> {
     }
 
     /// Removes our marks from a node that is unchanged. Any other node keeps them, so that a rerun starts with it.
-    async fn after_failure(&self, turn: &Turn<'_>, stop: Stop) -> Stop {
+    async fn after_failure(&self, progress: &NodeProgress<'_>, stop: Stop) -> Stop {
         let api = self.context.api.with_retry_timeout(Duration::from_secs(10));
-        let updated =
-            marks::update(&api, turn.node.name(), if turn.is_untouched { Marks::clear } else { |_: &mut Marks| {} })
-                .await;
+        let updated = marks::update(
+            &api,
+            progress.node.name(),
+            if progress.can_clear_marks { Marks::clear } else { |_: &mut Marks| {} },
+        )
+        .await;
         let is_cordoned = match updated {
-            Ok(None) if turn.batch.stage == Stage::Kubelet => return Stop::Skipped(DELETED),
+            Ok(None) if progress.batch.stage == Stage::Kubelet => return Stop::Skipped(DELETED),
             Ok(node) => node.is_some_and(|node| Marks::of(&node).cordoned_by_us),
-            Err(_) => turn.live.marks.cordoned_by_us,
+            Err(_) => progress.live.marks.cordoned_by_us,
         };
         let with_cordon = |error: Error| match error.hint.clone().filter(|_| is_cordoned) {
             Some(hint) => error.hint(format!("{hint}. The node stays cordoned")),

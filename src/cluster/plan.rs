@@ -1,5 +1,8 @@
 //! The planner: turns an inventory into ordered batches of nodes and tasks, with no I/O.
 //!
+//! A hop is one move of the control plane, by at most one minor. Gates are the waits and checks that a node must
+//! pass after its upgrade.
+//!
 //! A saved plan stores these types, so their serialised names are stable.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,7 +19,7 @@ use crate::node::inputs::Action;
 /// The most nodes in flight, whatever `--max-unavailable` allows. Each holds an ssh process and polls the API.
 pub const MAX_PARALLEL: usize = 100;
 pub const CANARY: &str = "canary";
-pub const NOT_PASSED: &str = "begun earlier";
+pub const UNFINISHED: &str = "begun earlier";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -146,7 +149,7 @@ impl Planner<'_> {
         Ok(ClusterPlan { from: route.running, hops: route.hops, max_unavailable, batches })
     }
 
-    /// The tasks that end each node's turn.
+    /// The last tasks for each node.
     fn closing_tasks(&self) -> impl Iterator<Item = Task> {
         let pause = (!self.options.pause.is_zero()).then_some(Task::Pause);
         self.has_health_check.then_some(Task::HealthCheck).into_iter().chain([Task::MarkPassed]).chain(pause)
@@ -154,10 +157,9 @@ impl Planner<'_> {
 
     /// The reports describe only the first hop. Every later hop changes every control plane.
     fn control_plane_batch(&self, hop: &Version, is_first_hop: bool) -> Option<Batch> {
-        let has_not_passed = |node: &NodeEntry| node.info.marks.gates.as_ref().is_some_and(|gates| gates.control_plane);
         let mut due = Vec::new();
         for (node, state) in self.inventory.control_planes() {
-            let is_unfinished = state.unfinished.is_some() || has_not_passed(node);
+            let is_unfinished = state.unfinished.is_some() || node.has_unfinished_control_plane();
             let has_own_changes = node.changes(Action::ControlPlane).iter().any(|change| !change.cluster_wide);
             if !is_first_hop || is_unfinished || has_own_changes || state.version.differs_from(hop) {
                 due.push((!(is_first_hop && is_unfinished), node.name().to_owned()));
@@ -224,7 +226,7 @@ impl Planner<'_> {
             upgrade.tasks.contains(&Task::Cordon)
                 && self.canaries.as_ref().is_none_or(|names| names.contains(upgrade.node.name()))
         };
-        // A node that the operator has cordoned runs no workloads, so it is the last choice.
+        // A node that the operator has cordoned runs no workloads, so it is the canary only if all are cordoned.
         let canary = upgrades.iter().filter(can_be_canary).min_by_key(|upgrade| upgrade.node.info.marks.unschedulable);
         let canary = canary.map(|upgrade| upgrade.node.name());
         let canary = upgrades.extract_if(.., |upgrade| Some(upgrade.node.name()) == canary).collect();
@@ -232,7 +234,7 @@ impl Planner<'_> {
         let mut zones: BTreeMap<&str, Vec<KubeletUpgrade>> = BTreeMap::new();
         upgrades.into_iter().for_each(|upgrade| zones.entry(&upgrade.node.info.zone).or_default().push(upgrade));
         let mut batches = Vec::new();
-        for (title, upgrades) in [(NOT_PASSED, unfinished), (CANARY, canary), ("control planes", control_planes)] {
+        for (title, upgrades) in [(UNFINISHED, unfinished), (CANARY, canary), ("control planes", control_planes)] {
             batches.extend(split_by_tasks(title, upgrades, 1));
         }
         for (zone, upgrades) in zones {

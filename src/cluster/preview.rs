@@ -41,9 +41,9 @@ fn reported_changes<'a>(batch: &Batch, node: &'a NodeEntry) -> Option<&'a [Plann
     node.report().filter(|_| *described == batch.version).map(|report| report.changes(action))
 }
 
-/// The changes that a job is held to. It is `None` where the report could not foresee them exactly: behind an
+/// The only edits that a job may make. It is `None` where the report could not foresee them exactly: after an
 /// interrupted run, or for a kubelet whose stored configuration passes through several minors first.
-pub fn binding_changes<'a>(plan: &ClusterPlan, batch: &Batch, node: &'a NodeEntry) -> Option<&'a [PlannedChange]> {
+pub fn enforced_changes<'a>(plan: &ClusterPlan, batch: &Batch, node: &'a NodeEntry) -> Option<&'a [PlannedChange]> {
     let is_exact = !node.report()?.has_open_journal && (batch.stage != Stage::Kubelet || plan.hops.len() == 1);
     reported_changes(batch, node).filter(|_| is_exact)
 }
@@ -51,15 +51,16 @@ pub fn binding_changes<'a>(plan: &ClusterPlan, batch: &Batch, node: &'a NodeEntr
 /// Groups changes by the nodes that make them, so that any number of like nodes reads as one entry.
 pub fn group_changes(inventory: &Inventory, plan: &ClusterPlan) -> Vec<ChangeGroup> {
     // Each distinct change, with the order in which it first appears and the nodes that make it.
-    let mut makers = BTreeMap::<_, (usize, BTreeSet<&str>)>::new();
+    let mut nodes_by_change = BTreeMap::<_, (usize, BTreeSet<&str>)>::new();
     for (batch, name) in plan.batches.iter().flat_map(|batch| batch.nodes.iter().map(move |name| (batch, name))) {
         for change in reported_changes(batch, &inventory.nodes[name]).unwrap_or_default() {
-            let position = makers.len();
-            let (_, nodes) = makers.entry((batch.stage, &batch.version, change)).or_insert((position, BTreeSet::new()));
+            let position = nodes_by_change.len();
+            let (_, nodes) =
+                nodes_by_change.entry((batch.stage, &batch.version, change)).or_insert((position, BTreeSet::new()));
             nodes.extend((!change.cluster_wide).then_some(name.as_str()));
         }
     }
-    let mut ordered: Vec<_> = makers.into_iter().collect();
+    let mut ordered: Vec<_> = nodes_by_change.into_iter().collect();
     ordered.sort_by_key(|(_, (position, _))| *position);
     let (mut groups, mut indexes) = (Vec::new(), BTreeMap::new());
     for ((stage, version, change), (_, nodes)) in &ordered {

@@ -40,8 +40,10 @@ pub fn unfinished<'a>(runs: &'a [Run], inventory: &Inventory) -> Option<&'a Run>
     runs.first().filter(|run| run.state != RunState::Done && run.to == inventory.target)
 }
 
+/// Keeps only the first line, because later ones quote logs and a health check's output, which may hold secrets.
 fn shortened(message: &str) -> String {
-    console::truncate_str(&redact::text(message), MAX_MESSAGE_CHARS, "…").into_owned()
+    console::truncate_str(&redact::text(message.lines().next().unwrap_or_default()), MAX_MESSAGE_CHARS, "…")
+        .into_owned()
 }
 
 impl Recorder {
@@ -102,7 +104,7 @@ impl Recorder {
         for node in inventory.nodes.values() {
             let (left, earlier) =
                 (batches.get(node.name()).copied().unwrap_or(0), self.nodes.borrow().get(node.name()).cloned());
-            let reason = node.info.skip_reason().or((!node.selected).then_some("it does not match --node-selector"));
+            let reason = node.skip_reason().or((!node.selected).then_some("it does not match --node-selector"));
             let (state, message) = match (earlier.map(|(record, _)| record.state), reason) {
                 _ if left > 0 => (NodeState::Pending, None),
                 (Some(state @ (NodeState::Passed | NodeState::Unchanged)), _) => (state, None),

@@ -192,7 +192,7 @@ impl Roll<'_> {
         for node in inventory.nodes.values().filter(|node| node.selected) {
             let is_at_target =
                 node.info.kubelet.as_ref().is_some_and(|kubelet| !kubelet.differs_from(&inventory.target));
-            match node.info.skip_reason() {
+            match node.skip_reason() {
                 Some(reason) if node.info.linux || !is_at_target => self.context.reporter.skip(node.name(), reason),
                 _ => {}
             }
@@ -210,7 +210,7 @@ impl Roll<'_> {
     ) -> Result<()> {
         let context = &self.context;
         for _ in 0..MAX_PLANS {
-            let (nodes, leaders_are_working) = (&NodeCache::new(), Cell::new(false));
+            let (nodes, controllers_are_ready) = (&NodeCache::new(), Cell::new(false));
             let executor = Executor(NodeTasks {
                 context,
                 inventory,
@@ -219,7 +219,8 @@ impl Roll<'_> {
                 lease,
                 nodes,
                 recorder,
-                leaders_are_working,
+                controllers_are_ready,
+                a_worker_has_passed: Cell::new(false),
             });
             tokio::select! { outcome = executor.run() => outcome?, never = nodes.watch(&context.api) => match never {} }
 

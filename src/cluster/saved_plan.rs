@@ -216,7 +216,9 @@ impl SavedPlan {
     pub fn require_no_drift(&self, inventory: &Inventory, preview: &Preview, is_resumed: bool) -> Result<()> {
         let mut differences = self.node_drift(inventory, is_resumed);
         // These follow from any drift above, so they are listed only when they are all there is to show.
-        if differences.is_empty() && inventory.nodes.values().all(|node| !matches!(node.report, Some(Err(_)))) {
+        if differences.is_empty()
+            && inventory.nodes.values().all(|node| node.is_unchecked || !matches!(node.report, Some(Err(_))))
+        {
             differences = self.work_drift(inventory, preview, is_resumed);
         }
         self.refuse_if_any(differences)
@@ -243,7 +245,7 @@ impl SavedPlan {
                 differences.push(format!("{name}: its role or zone has changed"));
             }
             if now.eligible != pinned.eligible {
-                let reason = node.info.skip_reason().unwrap_or("whether it is Ready and selected has changed");
+                let reason = node.skip_reason().unwrap_or("whether it is Ready and selected has changed");
                 differences.push(format!("{name}: {reason}"));
             } else if let Some(report) = node.report() {
                 let is_foreign = |key: &&String| !report.written_by_run.contains(*key) && !own_objects.contains(key);

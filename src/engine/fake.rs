@@ -37,6 +37,8 @@ pub struct FakeMachine {
     pub peers: RefCell<Vec<EtcdMember>>,
     /// No etcd member answers the request for the member list.
     pub member_list_fails: Cell<bool>,
+    /// The local etcd member runs, but does not answer a request for its status.
+    pub local_status_fails: Cell<bool>,
     /// This kubelet ignores changed manifests until it is restarted.
     pub ignores_manifests: Cell<bool>,
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
@@ -78,6 +80,7 @@ impl FakeMachine {
             pods: <_>::default(),
             peers: <_>::default(),
             kubelet: <_>::default(),
+            local_status_fails: <_>::default(),
             member_list_fails: <_>::default(),
             ignores_manifests: <_>::default(),
             is_slow: <_>::default(),
@@ -272,7 +275,7 @@ impl Machine for FakeMachine {
         if self.member_list_fails.get() {
             return Err(Error::failed("certificate has expired"));
         }
-        let local = match self.running_image(Component::Etcd) {
+        let local = match self.running_image(Component::Etcd).filter(|_| !self.local_status_fails.get()) {
             Some(image) => member(1, image.rsplit(':').next().unwrap()),
             None => EtcdMember { status: Err("down".into()), ..member(1, "0.0.0") },
         };

@@ -65,9 +65,9 @@ pub async fn restart(waiter: &PodWaiter<'_>, components: &[Component]) -> Result
 /// not retry it until its calls to the new API server, which listens but cannot answer, had timed out.
 async fn stop_in_order(machine: &dyn Machine, pods: &[(Component, Sandbox)]) {
     // Errors are ignored, because the kubelet kills whatever is left.
-    let stop = async |is_meant: fn(Component) -> bool, grace| {
-        let meant = pods.iter().filter(|(component, _)| is_meant(*component));
-        let containers = meant.filter_map(|(_, sandbox)| sandbox.running());
+    let stop = async |is_chosen: fn(Component) -> bool, grace| {
+        let chosen = pods.iter().filter(|(component, _)| is_chosen(*component));
+        let containers = chosen.filter_map(|(_, sandbox)| sandbox.running());
         join_all(containers.map(|container| machine.stop_container(&container.id, grace))).await;
     };
     let stop_api_server_and_etcd = async {

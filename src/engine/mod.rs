@@ -67,12 +67,17 @@ impl Engine<'_> {
                 }
                 Err(Failure { error, .. }) if journal.is_undoing() => {
                     let earlier = journal.error.take().map(|cause| format!("{cause}\n")).unwrap_or_default();
+                    let next = if journal.kubelet_upgrade().is_some() {
+                        "the roll again"
+                    } else {
+                        "`kubewinch upgrade rollback`"
+                    };
                     let error = Error::failed(format!("{earlier}the undo failed: {error}"))
-                        .hint("fix the cause, then run `kubewinch upgrade rollback`; docs/recovery.md has more");
+                        .hint(format!("fix the cause, then run {next}; docs/recovery.md has more"));
                     return journal.close(disk, State::Failed, Some(error));
                 }
                 Err(Failure { error, broken }) => {
-                    // A guard that refuses a step on its first attempt has kept it from doing anything.
+                    // If the quorum check refused the first attempt at this step, the step has changed nothing.
                     let was_refused = error.kind == Kind::Refused && progress == Progress::Pending;
                     let undo = match journal.kubelet_upgrade() {
                         Some(entries) => undo::of_kubelet_upgrade(entries, was_refused),

@@ -18,13 +18,14 @@ pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Res
     let began = Instant::now();
     loop {
         let (fault, hint) = match machine.etcd_members(etcd).await {
-            // Restarting a member that is already down cannot cost the quorum.
-            Ok(members) if members.iter().any(|member| etcd.is_local(member) && member.status.is_err()) => {
-                return Ok(());
-            }
             Ok(members) if !members.is_empty() => match faults_of_others(&members, etcd).join("; ") {
                 faults if faults.is_empty() => {
                     move_leader_away(machine, etcd, &members).await;
+                    return Ok(());
+                }
+                _ if members.iter().any(|member| etcd.is_local(member) && member.status.is_err())
+                    && local_container_is_stopped(machine).await =>
+                {
                     return Ok(());
                 }
                 faults => (faults, "bring that member back, or remove it from etcd"),
@@ -43,7 +44,8 @@ pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Res
     }
 }
 
-/// False if the container runtime does not answer, because the member may then still be running.
+/// Whether the local member is known to be down, so that restarting it cannot cost the quorum. A member that only
+/// fails to answer may still be voting, so the container runtime decides.
 async fn local_container_is_stopped(machine: &dyn Machine) -> bool {
     let sandboxes = machine.sandboxes(Component::Etcd).await;
     sandboxes.is_ok_and(|sandboxes| sandboxes.iter().all(|sandbox| sandbox.running().is_none()))

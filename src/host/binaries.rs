@@ -93,6 +93,9 @@ struct Backup {
     attempt: Version,
     #[serde(rename = "programs")]
     binaries: Vec<Binary>,
+    /// The repository files that the install edits. The first release did not list them.
+    #[serde(default)]
+    repositories: Option<Vec<PathBuf>>,
 }
 
 impl Backup {
@@ -110,10 +113,15 @@ impl Backup {
     }
 }
 
+/// Whether an upgrade to this version has been attempted since the last roll that finished.
+pub fn has_backup(attempt: &Version) -> bool {
+    Backup::load(attempt).is_some()
+}
+
 /// Hard-links the old binaries, so that they take no extra space. A backup from an interrupted attempt at the
 /// same version is kept, because that attempt may already have replaced them.
 pub fn back_up(binaries: &[Binary], attempt: &Version) -> Result<()> {
-    if binaries.is_empty() || Backup::load(attempt).is_some() {
+    if binaries.is_empty() || has_backup(attempt) {
         return Ok(());
     }
     for binary in binaries {
@@ -121,7 +129,9 @@ pub fn back_up(binaries: &[Binary], attempt: &Version) -> Result<()> {
         Disk::system().remove(&link)?;
         std::fs::hard_link(&binary.path, &link).or_else(|_| copy_atomically(&binary.path, &link))?;
     }
-    let backup = Backup { attempt: attempt.clone(), binaries: binaries.to_vec() };
+    let edits = packages::repository_edits(&packages_of(binaries), attempt)?;
+    let repositories = Some(edits.into_iter().map(|edit| edit.path).collect());
+    let backup = Backup { attempt: attempt.clone(), binaries: binaries.to_vec(), repositories };
     Disk::system().write(Backup::index(), &serde_json::json!(backup).to_string(), 0o600)
 }
 
@@ -141,9 +151,9 @@ pub async fn install(binaries: &[Binary], version: &Version) -> Result<()> {
 
 /// Puts the backed-up binaries back. Returns a note for the operator if a package's files had to be overwritten.
 pub async fn restore(attempt: &Version) -> Result<Option<String>> {
-    let Backup { binaries, .. } =
+    let Backup { binaries, repositories, .. } =
         Backup::load(attempt).ok_or_else(|| Error::failed(format!("{} has no backup of them", paths::ROLL)))?;
-    let fault = packages::restore(&packages_of(&binaries), attempt).await.err();
+    let fault = packages::restore(&packages_of(&binaries), attempt, repositories.as_deref()).await.err();
     for binary in binaries.iter().filter(|binary| binary.package.is_none() || fault.is_some()) {
         copy_atomically(&Backup::path_of(binary), &binary.path)?;
     }

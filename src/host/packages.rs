@@ -152,16 +152,29 @@ pub async fn install(packages: &[Package], version: &Version) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    install_from(packages, &staging(version, "new")?).await?;
+    install_files(packages, &package_files(&staging(version, "new")?)?).await?;
     write_edits(repository_edits(packages, version)?)
 }
 
-pub async fn restore(packages: &[Package], attempted: &Version) -> Result<()> {
+/// Installs the old packages again. Of the repository files, only `edited` are changed back, or all if it is `None`.
+pub async fn restore(packages: &[Package], attempted: &Version, edited: Option<&[PathBuf]>) -> Result<()> {
     if packages.is_empty() {
         return Ok(());
     }
-    write_edits(edits(packages, attempted.minor()..=attempted.minor(), installed_minor(packages))?)?;
-    install_from(packages, &staging(attempted, "old")?).await
+    let mut reverted = edits(packages, attempted.minor()..=attempted.minor(), installed_minor(packages))?;
+    reverted.retain(|edit| edited.is_none_or(|paths| paths.contains(&edit.path)));
+    write_edits(reverted)?;
+    // Files are chosen by version. If the roll has upgraded this kubelet before, its packages were staged as new.
+    let mut staged = package_files(&staging(attempted, "old")?)?;
+    if let Some(earlier) = packages[0].version.split('-').next().and_then(|number| number.parse().ok()) {
+        staged.extend(package_files(&staging(&earlier, "new")?)?);
+    }
+    let file_of = |package: &Package| {
+        let names = ['_', '-'].map(|separator| format!("/{}{separator}{}", package.name, package.version));
+        let found = staged.iter().find(|file| names.iter().any(|name| file.contains(name)));
+        found.cloned().ok_or_else(|| Error::failed(format!("{} {} was not staged", package.name, package.version)))
+    };
+    install_files(packages, &packages.iter().map(file_of).collect::<Result<Vec<_>>>()?).await
 }
 
 /// An edit that points the URL in a repository file at another minor version.
@@ -191,19 +204,23 @@ fn write_edits(edits: Vec<RepositoryEdit>) -> Result<()> {
     edits.iter().try_for_each(|edit| Disk::system().write(&edit.path, &edit.after, 0o644))
 }
 
-async fn install_from(packages: &[Package], folder: &Path) -> Result<()> {
+fn package_files(folder: &Path) -> Result<Vec<String>> {
     let files = Disk::system().list(folder)?.into_iter().map(|file| file.display().to_string());
-    let files: Vec<_> = files.filter(|file| file.ends_with(".deb") || file.ends_with(".rpm")).collect();
+    Ok(files.filter(|file| file.ends_with(".deb") || file.ends_with(".rpm")).collect())
+}
+
+async fn install_files(packages: &[Package], files: &[String]) -> Result<()> {
+    let folder = Path::new(paths::ROLL);
     if files.is_empty() {
         return Err(Error::failed("no package file was staged"));
     }
     if packages[0].manager == PackageManager::Dnf {
-        dnf(&["install", "--disablerepo=*"], &files, folder).await?;
+        dnf(&["install", "--disablerepo=*"], files, folder).await?;
     } else {
         let base_args =
             ["install", "--yes", "--reinstall", "--no-remove", "--allow-change-held-packages", "--allow-downgrades"];
         let options = ["-oDPkg::Lock::Timeout=120", "-oDPkg::Options::=--force-confold", "-oAPT::Sandbox::User=root"];
-        let installed = run("apt-get", &join_args(&[&base_args[..], &options].concat(), &files), folder).await;
+        let installed = run("apt-get", &join_args(&[&base_args[..], &options].concat(), files), folder).await;
         let held: Vec<_> = packages.iter().filter(|package| package.held).map(|package| package.name.clone()).collect();
         if !held.is_empty() {
             run("apt-mark", &join_args(&["hold"], &held), folder).await?;

@@ -63,7 +63,7 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
         let pulls = pulls.map(|image| changes::without_diff(format!("pull {image}"), String::new()));
         report.changes.insert(action, pulls.chain(changes::of_steps(steps.iter().copied())?).collect());
         if action == Action::Kubelet {
-            let is_half_upgraded = last.as_ref().is_some_and(|last| is_half_upgraded(last, &steps));
+            let is_half_upgraded = is_half_upgraded(last.as_ref(), version, &steps);
             let unpackaged = installed.iter().filter(|binary| binary.package.is_none());
             report.kubelet = KubeletState {
                 unpackaged: unpackaged.map(|binary| binary.name.clone()).collect(),
@@ -92,11 +92,14 @@ fn action_of(journal: &Journal) -> Action {
     if journal.kubelet_upgrade().is_some() || !is_control_plane() { Action::Kubelet } else { Action::ControlPlane }
 }
 
-/// A failed undo no longer counts once the kubelet has nothing left to change, as after a repair by hand.
-fn is_half_upgraded(last: &Journal, steps: &[&Step]) -> bool {
-    match last.state {
-        State::Open => last.kubelet_upgrade().is_some(),
-        _ => last.is_kubelet_half_upgraded() && !steps.is_empty(),
+/// Whether an earlier kubelet upgrade made changes, and was neither finished nor undone.
+fn is_half_upgraded(last: Option<&Journal>, version: &Version, steps: &[&Step]) -> bool {
+    match last.filter(|last| last.kubelet_upgrade().is_some()) {
+        Some(last) if last.state == State::Open => true,
+        // A failed undo no longer counts once nothing is left to change, as after a repair by hand.
+        Some(last) => last.is_kubelet_half_upgraded() && !steps.is_empty(),
+        // The first release replaced the kubelet outside the journal, and left only its backup as a trace.
+        None => binaries::has_backup(version) && steps.iter().any(|step| matches!(step, Step::InstallBinaries { .. })),
     }
 }
 
@@ -106,7 +109,7 @@ fn findings(checked: &Proposal, binaries: Vec<(&str, String)>, last: Option<&Jou
         if name == "kubelet" { finding } else { finding.with_severity(Severity::Warning) }
     };
     // The coordinator checks kubelet skew itself, because it upgrades kubelets before they get too old. A node in
-    // the middle of an interrupted run is not judged until that run is finished.
+    // the middle of an interrupted run is not checked until that run is finished.
     let is_open = last.is_some_and(|last| last.state == State::Open);
     let matters =
         |found: &&Finding| !is_open && found.check != "KubeletVersionSkew" && found.severity != Severity::Unchecked;
@@ -128,7 +131,8 @@ fn stored_configurations(facts: &Facts) -> impl Iterator<Item = (ObjectRef, &ser
         .filter_map(|name| Some((name.clone(), &facts.object(&name)?["data"])))
 }
 
-/// Certificates and kubeconfigs are left out, since the kubelet rotates its own.
+/// Hashes the node's files and the stored configuration. Certificates and kubeconfigs are left out, since the
+/// kubelet rotates its own.
 fn digests(facts: &Facts) -> BTreeMap<String, String> {
     let files = facts.node.iter().flat_map(|node| &node.files).filter(|(path, _)| !path.starts_with(paths::STATE));
     let files = files.map(|(path, text)| (path.display().to_string(), short_digest(text)));

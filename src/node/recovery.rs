@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use crate::api::Api;
 use crate::api::lease::LeaseLock;
-use crate::engine::journal::{Journal, Progress, State};
+use crate::engine::journal::{Entry, Journal, Progress, State};
 use crate::engine::machine::{Machine, ThisMachine};
 use crate::engine::{DEFAULT_TIMEOUT, Engine, files, signals, undo};
 use crate::error::{Error, Kind, Result};
 use crate::facts::{NodeSummary, cluster};
 use crate::host::{Disk, system};
 use crate::kubeadm::manifest::Manifest;
-use crate::model::{Component, Version};
+use crate::model::{Component, Step, Version};
 use crate::phases::preflight;
 use crate::pipeline::Request;
 use crate::report::{self, Task, count, some_of};
@@ -125,6 +125,17 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
         return Ok(());
     };
     let (from, to) = (journal.from.clone(), journal.to.clone());
+    let installs =
+        |entry: &Entry| matches!(entry.step, Step::InstallBinaries { .. }) && entry.progress != Progress::Pending;
+    if journal.is_kubelet_half_upgraded()
+        && journal.kubelet_upgrade().into_iter().flatten().any(installs)
+        && !options.force
+    {
+        return Err(Error::refused(
+            "a roll has half replaced this node's kubelet, and a rollback leaves binaries alone",
+        )
+        .hint("run the roll again, which finishes or undoes that; or pass --force to restore only the files"));
+    }
     if journal.has_served_a_new_minor() {
         require_no_newer_kubelet(&journal).await?;
         if !options.force {

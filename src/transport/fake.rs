@@ -74,6 +74,7 @@ pub struct FakeNode {
     pub is_half_upgraded: bool,
     pub has_roll_files: bool,
     pub has_upload: bool,
+    pub is_unreachable: bool,
     /// Its jobs end with this error, and change nothing.
     pub job_error: Option<Error>,
 }
@@ -103,6 +104,7 @@ impl FakeNode {
             is_half_upgraded: false,
             has_roll_files: false,
             has_upload: false,
+            is_unreachable: false,
             job_error: None,
         }
     }
@@ -137,6 +139,9 @@ impl FakeNode {
 
 impl FakeTransport {
     fn on<T>(&self, host: &Host, effect: impl FnOnce(&mut FakeNode) -> T) -> Result<T> {
+        if self.nodes.borrow()[&host.name].is_unreachable {
+            return Err(Error::failed("no route to host"));
+        }
         self.calls.make(|| effect(self.nodes.borrow_mut().get_mut(&host.name).unwrap()))
     }
 

@@ -58,7 +58,7 @@ pub async fn run(args: Cluster) -> Result<()> {
     outcome
 }
 
-/// Lays the flags over the saved plan's options, or over the defaults.
+/// Takes each option from its flag, or else from the saved plan or the defaults.
 fn options(args: &Cluster, saved: Option<&SavedPlan>) -> Result<Options> {
     let base = saved.map(|saved| saved.options.clone()).or(args.version.clone().map(Options::new));
     let base = base.ok_or_else(|| Error::failed("no target version was given"))?;

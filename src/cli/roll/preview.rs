@@ -80,7 +80,8 @@ fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup) -> Opti
         many => format!("{} ({})", count(many, "node"), some_of(nodes)),
     };
     let title = match stage {
-        Stage::Addons => format!("Changes to the add-ons, for {version}"),
+        Stage::Addons if nodes.is_empty() => format!("Changes to the add-ons, for {version}"),
+        Stage::Addons => format!("Add-on images on {place}, for {version}"),
         _ if nodes.is_empty() => format!("Changes to the cluster's objects, for {version}"),
         Stage::Kubelet => format!("Changes to the kubelet on {place}, for {version}"),
         _ => format!("Changes to the control plane on {place}, for {version}"),

@@ -148,6 +148,16 @@ async fn a_deferred_node_is_tried_again_last_and_fails_the_roll_if_still_blocked
 }
 
 #[tokio::test(start_paused = true)]
+async fn if_the_canary_is_deferred_the_next_worker_goes_alone() {
+    let mut cluster = Simulation::new(1, 4);
+    (cluster.options.defer_blocked_drains, cluster.options.max_unavailable) = (true, MaxUnavailable::Count(3));
+    refuse_evictions(&cluster, "web-1", budget_refusal());
+    cluster.health.fails_for.replace(Some("w2"));
+    cluster.roll().await.unwrap_err();
+    assert_eq!(cluster.upgraded_kubelets(), ["cp1", "w2"]);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_node_deleted_during_its_drain_is_skipped() {
     let cluster = Simulation::new(1, 2);
     cluster.override_api(|server, request| {

@@ -124,6 +124,52 @@ async fn a_canary_that_has_not_passed_is_never_skipped_for_being_not_ready() {
     assert_eq!(cluster.upgraded_kubelets(), ["w1"]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn neither_a_selector_nor_a_failed_job_gets_past_a_canary_that_has_not_passed() {
+    let mut cluster = Simulation::new(1, 2);
+    cluster.health.fails_for.replace(Some("w1"));
+    cluster.roll().await.unwrap_err();
+    cluster.options.node_selector = Some("pool=w2".into());
+    assert!(cluster.roll().await.unwrap_err().cause.contains("[NodeNotPassed]"));
+
+    cluster.options.node_selector = None;
+    cluster.edit_node("w1", |node| (node.has_pending_config, node.job_error) = (true, Some(Error::failed("no"))));
+    cluster.roll().await.unwrap_err();
+    assert_eq!((cluster.marked_nodes(), cluster.upgraded_kubelets().len()), (["w1".into()].into(), 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_control_plane_that_has_not_passed_does_not_go_on_to_the_next_minor() {
+    let cluster = Simulation::at(&Version::kubernetes(32, 0), 1, 0, releases());
+    cluster.health.fails_for.replace(Some("cp1"));
+    for _ in 0..2 {
+        cluster.roll().await.unwrap_err();
+        assert_eq!(cluster.transport.nodes.borrow()["cp1"].control_plane, Some(old()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_unreachable_worker_blocks_the_roll_unless_it_runs_the_target() {
+    let cluster = Simulation::new(1, 2);
+    cluster.edit_node("w2", |node| node.is_unreachable = true);
+    assert!(cluster.roll().await.unwrap_err().cause.contains("[NodeAccess] w2: no route to host"));
+    cluster.add_node("w2", false, &new());
+    cluster.edit_node("w2", |node| node.is_unreachable = true);
+    cluster.roll().await.unwrap();
+    assert_eq!(cluster.summary.take().skipped["w2"], "it could not be checked for pending changes");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kubelet_that_the_first_release_left_broken_is_repaired() {
+    let cluster = Simulation::new(1, 2);
+    let cordon =
+        json!({"metadata": {"annotations": {"kubewinch.io/cordoned": "2026"}}, "spec": {"unschedulable": true}});
+    [cordon, ready(false)].iter().for_each(|patch| cluster.server.edit(&ObjectRef::node("w2"), patch));
+    cluster.edit_node("w2", |node| node.is_half_upgraded = true);
+    cluster.roll().await.unwrap();
+    assert_eq!((cluster.upgraded_kubelets()[0].as_str(), cluster.marked_nodes().len()), ("w2", 0));
+}
+
 /// A cluster with one DaemonSet pod on the canary, which has a readiness probe.
 fn with_daemon_set(is_ready: bool) -> Simulation {
     let cluster = Simulation::new(1, 2);
@@ -272,7 +318,7 @@ async fn a_killed_roll_shows_as_failed_once_its_lease_is_old_by_the_servers_cloc
 fn a_stored_record_opens_whole_and_stays_within_a_config_map() {
     let stored = serde_json::from_str(include_str!("../../../testdata/formats/roll-record-1.json")).unwrap();
     let mut run = Run::from_config_map(&stored).unwrap();
-    assert_eq!((run.state, run.nodes.len(), &run.to), (RunState::Done, 3, &new()));
+    assert_eq!((run.state, run.nodes.len(), &run.to), (RunState::Failed, 3, &new()));
     assert_eq!(run.to_config_map().unwrap().data, stored.data);
 
     let mut rng = fastrand::Rng::with_seed(1);

@@ -102,6 +102,14 @@ async fn a_resumed_plan_keeps_its_order_and_still_notices_an_edit() {
     assert_eq!(cluster.upgraded_kubelets(), ["w1", "cp1", "w2", "w3"]);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_plan_for_five_thousand_nodes_can_be_read_back() {
+    let cluster = Simulation::new(3, 0);
+    (0..5000)
+        .for_each(|number| cluster.add_node(&format!("worker-{number}.eu-west-1.compute.internal"), false, &old()));
+    assert_eq!(SavedPlan::read(&cluster.save_plan().await).unwrap().plan.nodes().len(), 5003);
+}
+
 #[test]
 fn a_stored_plan_opens_whole() {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/plan-1.yaml");

@@ -76,6 +76,8 @@ fn assert_all_done(machine: &FakeMachine, steps: impl Iterator<Item = Step>) {
             Step::PutObject { object, after, .. } => {
                 let mut stored = machine.server.object(object).unwrap();
                 stored.drop_key("/metadata", "resourceVersion");
+                // A restarted kubelet reports its Node's status.
+                stored.drop_key("", "status");
                 assert!(meaning::same(&stored, after), "{object}")
             }
             _ => {}
@@ -230,8 +232,11 @@ async fn etcd_restarts_only_beside_healthy_members_and_without_the_lead() {
     machine.peers.borrow_mut()[0].status = Err("refused".into());
     let error = run(&machine, &mut journal.clone()).await.unwrap_err();
     assert!(error.kind == Kind::Refused && error.cause.contains("cp2"), "{error}");
+    machine.local_status_fails.set(true);
+    assert_eq!(run(&machine, &mut journal.clone()).await.unwrap_err().kind, Kind::Refused);
     assert_eq!(machine.starts(), 4);
 
+    machine.local_status_fails.set(false);
     machine.peers.borrow_mut()[0] = member(2, "3.5.21");
     run(&machine, &mut journal.clone()).await.unwrap();
     assert_eq!(machine.leader.get(), 3);
