@@ -1,4 +1,5 @@
-//! Upgrades CoreDNS and kube-proxy once every API server runs the target version. A missing add-on is not installed.
+//! Upgrades CoreDNS and kube-proxy once every API server runs the target version. A missing add-on is not installed,
+//! and one that another tool manages is left to it.
 
 use serde_json::Value;
 
@@ -6,25 +7,34 @@ use crate::error::Result;
 use crate::kubeadm::addons::{self, Addon};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::manifest::proxy_variables;
-use crate::kubeadm::merge::{Sides, closest};
+use crate::kubeadm::merge::{Policy, Sides, closest};
 use crate::kubeadm::release::Release;
 use crate::kubeadm::{meaning, with_component_config};
 use crate::model::json::JsonExt;
-use crate::model::{Image, Version};
+use crate::model::{Image, Verdict, Version};
 use crate::pipeline::{Plan, Upgrade};
 use crate::report::some_of;
 use crate::yaml;
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
-    let behind = if upgrade.request.api_servers_are_upgraded { Vec::new() } else { servers_behind(upgrade) };
+    let servers =
+        if upgrade.request.api_servers_are_upgraded { Verdict::Passed } else { servers_are_upgraded(upgrade) };
     for addon in
         Addon::ALL.into_iter().filter(|addon| upgrade.request.selection.plans(&format!("addon/{}", addon.name())))
     {
         let installed = upgrade.facts.object(&addon.workload()).zip(upgrade.facts.object(&addon.config_map()));
         let Some((live, config_map)) = installed.filter(|_| !addon.disabled(upgrade.config())) else {
-            plan.notes.push(format!("{}, which is absent or disabled", addon.name()));
+            let is_forbidden = [addon.workload(), addon.config_map()]
+                .iter()
+                .any(|one| upgrade.facts.forbidden.contains_key(&one.path()));
+            let state = if is_forbidden { "this credential may not read" } else { "is absent or disabled" };
+            plan.notes.push(format!("{}, which {state}", addon.name()));
             continue;
         };
+        if let Some(manager) = addons::manager(live) {
+            plan.notes.push(format!("{}, which {manager} manages; upgrade it there", addon.name()));
+            continue;
+        }
         // Merges the workload even if it is not updated yet, so that a conflict or a missing image already stops the
         // upgrade of the first control plane.
         let wanted = workload(upgrade, addon, live, plan)?;
@@ -32,28 +42,31 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         if image != addon.container(live).text("/image") {
             plan.images.insert(image.to_owned());
         }
-        if behind.is_empty() {
+        if servers == Verdict::Passed {
             let minor_changes =
                 tag_version(addon, live).is_none_or(|old| old.minor() != upgrade.target.version.minor());
             if let Some(updated) = configuration(upgrade, addon, config_map, minor_changes) {
-                plan.put(Some(config_map), updated);
+                match addons::manager(config_map) {
+                    Some(manager) => plan.notes.push(format!("{}, which {manager} manages", addon.config_map())),
+                    None => plan.put(Some(config_map), updated),
+                }
             }
             plan.grant(upgrade, addon.rbac());
             plan.put(Some(live), wanted);
         }
     }
-    if !behind.is_empty() {
-        plan.notes.push(format!(
-            "the add-ons, until the API server runs {} on {}",
-            upgrade.target.version,
-            some_of(behind)
-        ));
+    if let Verdict::Failed(reason) | Verdict::Unknown(reason) = servers {
+        plan.notes.push(format!("the add-ons, {reason}"));
     }
     Ok(())
 }
 
-/// Returns the control planes whose API server will not yet run the target version when this phase runs.
-fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
+/// Passes if every API server will run the target version when this phase runs.
+fn servers_are_upgraded(upgrade: &Upgrade) -> Verdict {
+    let cluster = upgrade.facts.cluster.as_ref();
+    if let Some(reason) = cluster.and_then(|cluster| cluster.pods.as_ref().err().or(cluster.nodes.as_ref().err())) {
+        return Verdict::Unknown(format!("since the other API servers' versions are unknown: {reason}"));
+    }
     let (mut versions, target) = (upgrade.facts.api_server_versions(), &upgrade.target.version);
     if let Some(node) = upgrade.node() {
         let own = if upgrade.request.selection.plans("control-plane") { target } else { &upgrade.running.version };
@@ -66,12 +79,12 @@ fn servers_behind(upgrade: &Upgrade) -> Vec<String> {
     let without_mirror_pod = without_mirror_pod
         .filter(|node| node.kubelet.parse::<Version>().is_ok_and(|kubelet| kubelet < *target))
         .map(|node| node.name.clone());
-    versions
+    let behind = versions
         .iter()
         .filter(|(_, version)| version.numbers() != target.numbers())
         .map(|(node, _)| node.to_string())
-        .chain(without_mirror_pod)
-        .collect()
+        .chain(without_mirror_pod);
+    Verdict::of_faults(behind.collect(), |nodes| format!("until the API server runs {target} on {}", some_of(nodes)))
 }
 
 fn tag_version(addon: Addon, workload: &Value) -> Option<Version> {
@@ -87,10 +100,18 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
     let running_tag = Image::parse(addon.container(live).text("/image")).tag();
 
     let mut config = upgrade.config().clone();
-    let default_tag = Version::from_tag(upgrade.target.coredns_tag());
-    if addon == Addon::CoreDns && config.dns.image_tag.is_empty() && tag_version(addon, live) > default_tag {
-        plan.notes.push(format!("CoreDNS's version: {running_tag} is newer than this release's"));
-        config.dns.image_tag = running_tag.to_owned();
+    if addon == Addon::CoreDns && config.dns.image_tag.is_empty() {
+        let is_custom = Image::parse(addon.container(live).text("/image")).is_custom_build();
+        let reason = if tag_version(addon, live) > Version::from_tag(upgrade.target.coredns_tag()) {
+            Some("is newer than this release's")
+        } else {
+            (is_custom && upgrade.request.policy != Policy::Reset)
+                .then_some("is a custom build; dns.imageTag replaces it")
+        };
+        if let Some(reason) = reason {
+            plan.notes.push(format!("CoreDNS's version: {running_tag} {reason}"));
+            config.dns.image_tag = running_tag.to_owned();
+        }
     }
     let mut unpatched = render(&config, &upgrade.target);
     addons::keep_scale(&mut unpatched, live);

@@ -4,6 +4,8 @@
 //! The kubelet reads these files at its next start. They are written in an order that leaves a valid configuration
 //! after every write, in case it restarts in between.
 
+use std::path::Path;
+
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
@@ -31,12 +33,20 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         instance = yaml::parse(&text, KUBELET_INSTANCE_CONFIG)?;
         plan.write(node, KUBELET_INSTANCE_CONFIG, text);
     }
-    let config = write_config(upgrade, node, &instance, plan)?;
-
-    if let Some(flags) =
-        node.file(KUBELET_FLAGS).filter(|_| socket_is_local && config[RUNTIME_ENDPOINT] == node.cri_socket)
-    {
-        plan.write(node, KUBELET_FLAGS, kubelet_flags::without(flags, kubelet_flags::RUNTIME_ENDPOINT));
+    let kubelet = node.kubelet_settings();
+    if kubelet.uses_kubeadms_config() {
+        write_config(upgrade, node, &instance, plan)?;
+    } else {
+        let read = kubelet.config_file.map_or("no file".to_owned(), |path| path.display().to_string());
+        plan.notes.push(format!("the kubelet's configuration: the kubelet reads {read}, and not {KUBELET_CONFIG}"));
+    }
+    if let Some(flags) = node.file(KUBELET_FLAGS).filter(|_| socket_is_local) {
+        // The flag goes only if the kubelet finds the same socket without it.
+        let without = kubelet_flags::without(flags, kubelet_flags::RUNTIME_ENDPOINT);
+        let file = |path: &Path| if path == KUBELET_FLAGS { Some(&*without) } else { plan.file(node, path.to_str()?) };
+        if node.kubelet.settings(&file).effective.config[RUNTIME_ENDPOINT] == node.cri_socket {
+            plan.write(node, KUBELET_FLAGS, without);
+        }
     }
     if let Some(live) = upgrade.facts.object(&ObjectRef::node(&node.name)) {
         let mut wanted = live.clone();
@@ -51,7 +61,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     Ok(())
 }
 
-fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Plan) -> Result<Value> {
+fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Plan) -> Result<()> {
     let Upgrade { request, settings, running, target, .. } = upgrade;
     let text = node.file(KUBELET_CONFIG).ok_or_else(|| {
         Error::invalid(format!("{KUBELET_CONFIG} does not exist"))
@@ -81,8 +91,9 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
     let mut merged = plan.merge(KUBELET_CONFIG, patches::KUBELET, sides.clone(), request.policy);
     if !meaning::same(&merged, &local) {
         merged.sort_all_objects();
+        comments::require_within_limit(text, KUBELET_CONFIG)?;
         plan.write(node, KUBELET_CONFIG, comments::rewrite(text, &merged));
         record::write(plan, node, RECORD, "", &sides);
     }
-    Ok(merged)
+    Ok(())
 }

@@ -42,6 +42,11 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let (node, (api, server_time));
     if request.command == Command::Plan {
         discovery.kubeconfig = KubeconfigRef::of_the_user(request.kubeconfig.clone(), request.context.clone());
+        // Root on a worker has no administrator's kubeconfig, unless it has been given one.
+        let is_default = request.kubeconfig.is_none() && discovery.kubeconfig.path.ends_with(".kube/config");
+        if is_default && !discovery.kubeconfig.path.exists() && Disk::system().exists(paths::KUBELET_CONF) {
+            discovery.kubeconfig.path = paths::KUBELET_CONF.into();
+        }
         let is_local_cluster = system::is_root() && is_for_this_node(&discovery.kubeconfig);
         let read = async { if is_local_cluster { read_node().await.map(Some) } else { Ok(None) } };
         ((api, server_time), node) = tokio::try_join!(connect(&discovery.kubeconfig), read)?;
@@ -53,12 +58,12 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         let node = discovery.facts.node.insert(read_node().await?);
         let default = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF };
         let path = request.kubeconfig.clone().unwrap_or_else(|| default.into());
-        discovery.kubeconfig = KubeconfigRef { path, context: request.context.clone() };
+        discovery.kubeconfig = KubeconfigRef::at(path).with_context(request.context.clone());
         (api, server_time) = connect(&discovery.kubeconfig).await?;
     }
     let server_time = server_time.map_err(|error| diagnose(discovery, error))?;
     if let Some((node, time)) = discovery.facts.node.as_mut().zip(server_time) {
-        node.system.clock_offset_seconds = Timestamp::now().duration_since(time).as_secs();
+        node.system.clock_offset_seconds = Some(Timestamp::now().duration_since(time).as_secs());
     }
     discovery.api = Some(if request.is_preview() { api.dry_run() } else { api });
     Ok(())
@@ -73,9 +78,7 @@ async fn connect(kubeconfig: &KubeconfigRef) -> Result<(Api, Result<Option<Times
 
 /// Whether the kubeconfig has this node's CA. `upgrade plan` may be run on one cluster's node about another cluster.
 fn is_for_this_node(kubeconfig: &KubeconfigRef) -> bool {
-    let ca = |kubeconfig: &KubeconfigRef| {
-        Some(kubeconfig.read().ok()?.get("cluster", "certificate-authority-data").to_owned())
-    };
+    let ca = |kubeconfig: &KubeconfigRef| kubeconfig.read().ok()?.pem("cluster", "certificate-authority").ok()?;
     let own = ca(&KubeconfigRef::at(paths::KUBELET_CONF));
     let is_admin_conf = kubeconfig.path == Path::new(paths::ADMIN_CONF) && kubeconfig.context.is_none();
     own.is_some() && (is_admin_conf || own == ca(kubeconfig))

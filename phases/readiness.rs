@@ -1,11 +1,12 @@
 //! Reads the remaining facts, runs the checks, pulls the images, and tries each API write as a server-side dry run.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use futures::future::join_all;
 use futures::{StreamExt, stream};
 
-use super::config_fetch;
+use super::{config_fetch, control_plane};
 use crate::api::{Api, WriteMode};
 use crate::checks::{self, CheckContext, Finding, Severity};
 use crate::engine::objects;
@@ -19,15 +20,15 @@ use crate::kubeadm::config_file::PullPolicy;
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::{kubelet_config, patches, rbac};
-use crate::model::{ObjectRef, paths};
+use crate::model::ObjectRef;
 use crate::pipeline::{Command, Discovery, Plan, Request, Upgrade};
 use crate::report::{self, Task, edits};
-use crate::yaml;
 
 pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let (api, request) = (discovery.api()?.clone(), discovery.request);
     let settings = config_fetch::settings(&discovery.facts, request)?;
     let sees_cluster = discovery.facts.node.as_ref().is_none_or(|node| node.control_plane);
+    let is_on_a_node = discovery.facts.node.is_some();
     let last_minor = match (&request.version, request.command) {
         (Some(version), _) => version.minor(),
         (None, Command::Plan | Command::Capture) => Release::newest().version.minor(),
@@ -40,28 +41,40 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         let others = [ObjectRef::namespace("kube-system")];
         let rbac_objects = if request.plans_grants() { rbac::all() } else { Vec::new() };
         let wanted = addons.chain(others).chain(rbac_objects.iter().map(ObjectRef::of));
-        if sees_cluster {
-            tokio::try_join!(cluster::objects(&api, wanted), cluster::read(&api, last_minor)).map(Some)
-        } else {
-            Ok(None)
+        if !sees_cluster {
+            return Ok(None);
         }
+        let objects = async {
+            let (mut objects, mut forbidden) = (BTreeMap::new(), BTreeMap::new());
+            let read = async |object: ObjectRef| (object.path(), cluster::objects(&api, [object]).await);
+            for (path, outcome) in join_all(wanted.map(read)).await {
+                match outcome {
+                    // A plan changes nothing, so it goes on with what its credential may read.
+                    Err(error) if error.http_status == Some(403) && request.command == Command::Plan => {
+                        forbidden.insert(path, error.cause);
+                    }
+                    found => objects.extend(found?),
+                }
+            }
+            Ok((objects, forbidden))
+        };
+        tokio::try_join!(objects, cluster::read(&api, last_minor, is_on_a_node)).map(Some)
     };
     let of_node = async {
         let Some(node) = &mut discovery.facts.node else { return Ok(()) };
-        let local = yaml::parse(node.file(paths::KUBELET_CONFIG).unwrap_or_default(), "").unwrap_or_default();
+        let local = node.kubelet_settings().effective.config;
         let patched = request.patches.apply(patches::KUBELET, &settings.kubelet).unwrap_or_default();
-        let named = [&local, &patched, &settings.kubelet]
-            .into_iter()
-            .flat_map(kubelet_config::named_paths)
-            .map(|(_, path)| path);
-        let paths = named.chain([Path::new(&settings.cluster.certificates_dir).join("ca.key")]).collect();
-        let options =
-            ExamineOptions { kubeconfig: &discovery.kubeconfig, backup_folder: &request.backup_folder, paths };
+        let named = [&local, &patched, &settings.kubelet].into_iter().flat_map(kubelet_config::named_paths);
+        let mut paths = control_plane::host_files(request, &settings.cluster, node);
+        paths.extend(named.map(|(_, path)| path).chain([Path::new(&settings.cluster.certificates_dir).join("ca.key")]));
+        let (addresses, backup_folder) =
+            (control_plane::configured_addresses(&settings.cluster), &request.backup_folder);
+        let options = ExamineOptions { kubeconfig: &discovery.kubeconfig, backup_folder, paths, addresses };
         facts::node::examine(node, &Disk::system(), options).await
     };
-    if let (Some((objects, cluster)), ()) = tokio::try_join!(of_cluster, of_node)? {
+    if let (Some(((objects, forbidden), cluster)), ()) = tokio::try_join!(of_cluster, of_node)? {
         discovery.facts.objects.extend(objects);
-        discovery.facts.cluster = Some(cluster);
+        (discovery.facts.forbidden, discovery.facts.cluster) = (forbidden, Some(cluster));
     }
     Ok(())
 }
@@ -93,6 +106,7 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
             _ => Some(Severity::Warning),
         },
         is_preview: request.is_preview(),
+        patches_kubelet: request.patches.touch(patches::KUBELET),
     };
     if request.selection.runs("preflight") {
         found.extend(checks::run(&context, &request.ignored_checks));
@@ -133,7 +147,7 @@ pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
     let dry_runs = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
-    let errors = futures::future::join_all(dry_runs).await.into_iter().filter_map(Result::err);
+    let errors = join_all(dry_runs).await.into_iter().filter_map(Result::err);
     errors
         .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))
         .collect()

@@ -10,6 +10,7 @@ import re
 import struct
 import subprocess
 import sys
+import tempfile
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -184,12 +185,59 @@ def admission_plugins(version: str) -> list[str]:
     return list(re.findall(r"list of admission plugins: ([\w, ]+)\.", text)[-1].split(", "))
 
 
+@cache
+def compiled_apis(version: str) -> set[str]:
+    """The group versions whose Go packages are compiled into the API server."""
+    program = (kubernetes(version) / "kube-apiserver").read_bytes()
+    packages = set(re.findall(rb"k8s\.io/api/([a-z]+)/(v\d(?:alpha\d|beta\d)?)\b", program))
+    return {f"{group_name(group.decode())}/{name.decode()}" for group, name in packages}
+
+
+def group_name(package: str) -> str:
+    irregular = {
+        "apiserverinternal": "internal.apiserver.k8s.io",
+        "flowcontrol": "flowcontrol.apiserver.k8s.io",
+        "rbac": "rbac.authorization.k8s.io",
+    }
+    has_no_domain = package in ("apps", "autoscaling", "batch", "extensions", "policy")
+    return irregular.get(package, package if has_no_domain else f"{package}.k8s.io")
+
+
+def unregistered_apis(version: str) -> set[str]:
+    """The group versions that --runtime-config may not name, found by dropping them one by one."""
+    left = set().union(*map(compiled_apis, ("1.29.4", *VERSIONS)))
+    refused: set[str] = set()
+    with tempfile.TemporaryDirectory() as folder:
+        key = f"{folder}/sa.key"
+        run("openssl", "genrsa", "-out", key)
+        # The API server reads this flag before it needs etcd, and has no network to find it on.
+        argv = (
+            *("unshare", "--net", "timeout", "-sKILL", 8, kubernetes(version) / "kube-apiserver"),
+            *(f"--cert-dir={folder}", "--etcd-servers=http://etcd.invalid"),
+            *("--advertise-address=10.0.0.1", "--service-account-issuer=a"),
+            *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
+        )
+        while True:
+            flag = "--runtime-config=" + ",".join(f"{name}=true" for name in left - refused)
+            error = attempt(*argv, flag).stderr
+            if found := re.search(r"group version (\S+) that has not been", error):
+                refused.add(found[1])
+            elif found := re.search(r"unknown api groups ([\w.,]+)", error):
+                # These are Go packages, such as core and admission, that no release serves.
+                left = {name for name in left if name.split("/")[0] not in found[1].split(",")}
+            elif "command failed" in error:
+                raise LabError(f"kube-apiserver {version} failed otherwise: {error[-500:]}")
+            else:
+                return refused
+
+
 def flow(key: str, entries: Iterable[str], indent: str = "", brackets: str = "[]") -> str:
     # Spaces inside an entry are NUL during wrapping, so that no entry is split across lines.
     text = ", ".join(entry.replace(" ", "\0") for entry in sorted(entries))
     lines = textwrap.wrap(text, 118 - len(indent), break_on_hyphens=False)
     body = "".join(f"{indent}  {line}\n" for line in lines).replace("\0", " ")
-    return f"{indent}{key}: {brackets[0]}\n{body[:-1]}{brackets[1]}\n"
+    inner = f"\n{body[:-1]}" if body else ""
+    return f"{indent}{key}: {brackets[0]}{inner}{brackets[1]}\n"
 
 
 def record(version: str) -> None:
@@ -205,12 +253,13 @@ def record(version: str) -> None:
     text += flow("lockedGates", (f"{name}: {value}" for name, value in locked.items()), "", "{}")
     text += flow("admissionPlugins", admission_plugins(version))
     text += flow("kubeletFields", fields)
+    text += flow("unregisteredApis", unregistered_apis(version))
     ACCEPTED.mkdir(exist_ok=True)
     (ACCEPTED / f"v1.{minor(version)}.yaml").write_text(text)
 
 
 def main() -> None:
-    install_on_host(["curl", "iproute2"])
+    install_on_host(["curl", "iproute2", "openssl"])
     for version in sys.argv[1:] or VERSIONS:
         print(version, flush=True)
         record(version.removeprefix("v"))

@@ -20,6 +20,9 @@ pub struct Error {
     pub kind: Kind,
     pub cause: String,
     pub hint: Option<String>,
+    /// The HTTP status, if the error is an answer from the API server.
+    #[serde(skip)]
+    pub http_status: Option<u16>,
 }
 
 impl Error {
@@ -38,7 +41,7 @@ impl Error {
     }
 
     fn new(kind: Kind, cause: impl Display) -> Self {
-        Self { kind, cause: cause.to_string(), hint: None }
+        Self { kind, cause: cause.to_string(), hint: None, http_status: None }
     }
 
     pub fn hint(mut self, hint: impl Display) -> Self {

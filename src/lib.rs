@@ -12,6 +12,8 @@ mod cluster;
 mod engine;
 mod error;
 mod facts;
+#[cfg(test)]
+mod fuzz;
 mod host;
 mod kubeadm;
 mod model;

@@ -18,7 +18,10 @@ pub fn parse_all(text: &str, origin: &str) -> Result<Vec<Value>> {
         return Err(Error::invalid(format!("{origin} is larger than {} MiB", MAX_BYTES >> 20))
             .hint("check that this is the file you meant"));
     }
-    let options = serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true };
+    // Of two equal keys the last counts, as it does for the kubelet, kubectl and kubeadm.
+    let duplicate_keys = serde_saphyr::DuplicateKeyPolicy::LastWins;
+    let options =
+        serde_saphyr::options! { with_snippet: false, legacy_octal_numbers: true, duplicate_keys: duplicate_keys };
     let text = text.trim_start_matches('\u{feff}');
     match serde_saphyr::from_str_multiple_with_options::<Value, Vec<_>>(text, options) {
         Ok(documents) => Ok(documents.into_iter().filter(|document| !document.is_null()).collect()),
@@ -41,7 +44,6 @@ fn syntax_error(error: &serde_saphyr::Error, origin: &str) -> Error {
     use serde_saphyr::Error as Fault;
     let place = error.location().map(|at| format!(", line {}", at.line())).unwrap_or_default();
     let fault = match error {
-        Fault::DuplicateMappingKey { .. } => "a key appears twice in one mapping",
         Fault::UnknownAnchor { .. } => "an alias has no anchor",
         Fault::Budget { .. } | Fault::AliasError { .. } => {
             "the document is nested too deeply, or its aliases expand too far"
@@ -89,6 +91,7 @@ mod tests {
             "\u{feff}a:\r\n  b: 1\r\nc:\r\n  b: 1\r\n",
             "---\n# note\n---\na: &x {b: 1}\nc: *x\n---\n",
             "a: &x {b: 1}\nc:\n  <<: *x\n",
+            "a: {d: 2}\nc: {b: 1}\na: {b: 1}\n",
             "{\n\t\"a\": {\"b\": 1},\n\t\"c\": {\"b\": 1}\n}",
         ] {
             assert_eq!(parse(text, "test").unwrap(), expected, "{text:?}");
@@ -97,7 +100,7 @@ mod tests {
 
     #[test]
     fn errors_give_the_line_and_none_of_the_text() {
-        for text in ["a: 1\ntoken: s3cret: [\n", "s3cret: 1\ns3cret: 2\n", "a: 1\ntoken: *s3cret\n"] {
+        for text in ["a: 1\ntoken: s3cret: [\n", "a: 1\ntoken: *s3cret\n"] {
             let error = parse(text, "file.yaml").unwrap_err();
             assert!(error.cause.starts_with("file.yaml, line 2"), "{error}");
             assert!(!error.cause.contains("s3cret"), "{error}");

@@ -1,9 +1,10 @@
 //! Computes one static pod's new manifest: what the target release generates, merged with the local edits.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::addresses;
 use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::kubeadm::cluster_config::ClusterConfig;
@@ -13,7 +14,7 @@ use crate::kubeadm::release::Release;
 use crate::kubeadm::render::{CA_FOLDERS, Renderer, Site, keep_etcd_identity};
 use crate::kubeadm::{comments, meaning};
 use crate::model::{Component, Image, PodSwap};
-use crate::pipeline::{Plan, Upgrade, record};
+use crate::pipeline::{Plan, Request, Upgrade, record};
 
 pub struct Change {
     pub swap: PodSwap,
@@ -24,8 +25,10 @@ pub struct Change {
 /// Plans the change to a component's manifest. Returns `None` if the current manifest is already equivalent.
 pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut Plan) -> Result<Option<Change>> {
     let (live, patches) = (node.manifest(component)?, &upgrade.request.patches);
-    let site = site(upgrade, node, &live)?;
+    let site = site(upgrade.request, upgrade.config(), node, &live)?;
     let mut config = upgrade.config().clone();
+    let kept_addresses = addresses::keep_own(&mut config, node).into_iter();
+    plan.notes.extend(kept_addresses.filter(|(owner, _)| *owner == component).map(|(_, note)| note));
     if component == Component::Etcd {
         never_downgrade(&mut config, &upgrade.target, &live, plan);
     }
@@ -43,6 +46,7 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     pod.sort_all_objects();
     plan.need_images_of(&pod);
     let before = node.file(component.manifest()).unwrap_or_default().to_owned();
+    comments::require_within_limit(&before, component.manifest().display())?;
     let after = comments::rewrite(&before, &pod);
     let merged = Manifest::parse(component, &after)?;
     if merged.data_folder() != live.data_folder() {
@@ -50,6 +54,24 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
             .hint("remove that from the patch; move the data by hand, separately from an upgrade"));
     }
     Ok(Some(Change { image: merged.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
+}
+
+/// Lists the host's files that a new manifest may need, whether it takes a flag or a volume from the present manifest or
+/// from the configuration and the patches. They are looked for before planning.
+pub fn host_files(request: &Request, config: &ClusterConfig, node: &Node) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for live in Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok()) {
+        let Ok(site) = site(request, config, node, &live) else { continue };
+        let release = request.version.as_ref().map_or_else(Release::newest, Release::nearest);
+        let rendered = render(config, &release, &site, &live);
+        let patched = request.patches.apply(live.component.name(), &rendered).unwrap_or(rendered);
+        let pods = [Manifest::of(live.component, patched), live];
+        for (_, inside) in pods.iter().flat_map(Manifest::file_flags) {
+            files.extend(pods.iter().filter_map(|pod| pod.host_path(&inside)));
+        }
+        files.extend(pods.iter().flat_map(Manifest::required_host_paths));
+    }
+    files
 }
 
 fn render(config: &ClusterConfig, release: &Release, site: &Site, live: &Manifest) -> Value {
@@ -62,7 +84,7 @@ fn render(config: &ClusterConfig, release: &Release, site: &Site, live: &Manifes
 
 /// Collects the node-specific inputs to rendering. The advertise address and the proxy variables come from the current
 /// manifests, not from the routing table or the shell's environment.
-fn site(upgrade: &Upgrade, node: &Node, live: &Manifest) -> Result<Site> {
+fn site(request: &Request, config: &ClusterConfig, node: &Node, live: &Manifest) -> Result<Site> {
     let endpoint = node.manifest(Component::ApiServer)?.advertised().ok_or_else(|| {
         Error::invalid(format!("{} has no advertise address", Component::ApiServer.manifest().display()))
             .hint("add --advertise-address to it")
@@ -76,9 +98,9 @@ fn site(upgrade: &Upgrade, node: &Node, live: &Manifest) -> Result<Site> {
             .filter(|folder| exists(Path::new(folder)))
             .map(|folder| folder.to_string())
             .collect(),
-        has_ca_key: exists(&Path::new(&upgrade.config().certificates_dir).join("ca.key")),
+        has_ca_key: exists(&Path::new(&config.certificates_dir).join("ca.key")),
         proxy_variables: proxy_variables(live.container()),
-        startup_timeout: upgrade.request.file.upgrade.timeouts.control_plane_component_health_check.0,
+        startup_timeout: request.file.upgrade.timeouts.control_plane_component_health_check.0,
     })
 }
 

@@ -1,11 +1,14 @@
 //! The `control-plane` phase: upgrades etcd and the three Kubernetes static pods, and renews certificates.
 
+mod addresses;
 mod manifests;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
+pub use self::addresses::configured_addresses;
+pub use self::manifests::host_files;
 use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::model::{Component, PodSwap, Step};
@@ -81,5 +84,12 @@ fn due_for_renewal<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Ve
         let names = some_of(external.iter().map(|state| &state.leaf.name));
         plan.notes.push(format!("certificates whose CA key is not on this node: {names}"));
     }
-    possible
+    let valid_for = upgrade.config().certificate_validity();
+    let (longer, renewed): (Vec<_>, Vec<_>) =
+        possible.into_iter().partition(|state| state.summary.outlasts(upgrade.facts.now, valid_for));
+    if !longer.is_empty() {
+        let names = some_of(longer.iter().map(|state| &state.leaf.name));
+        plan.notes.push(format!("certificates that a renewal would shorten: {names}"));
+    }
+    renewed
 }

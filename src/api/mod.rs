@@ -3,11 +3,14 @@
 //! Objects that are edited are handled as JSON values, which preserves fields that k8s-openapi does not know. Those
 //! that are only read or merge-patched go through kube's typed API; see [`typed`].
 
+pub mod connection;
 mod dry_run;
+mod exec_plugin;
 #[cfg(test)]
 pub mod fake;
 pub mod kubeconfig;
 pub mod lease;
+mod proxy;
 mod retry;
 pub mod transport;
 pub mod typed;
@@ -22,6 +25,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tower::{ServiceBuilder, ServiceExt};
 
+use self::connection::Connection;
 use self::dry_run::DryRunLayer;
 use self::kubeconfig::KubeconfigRef;
 use self::retry::RetryLayer;
@@ -38,7 +42,7 @@ const SHORT_RETRY_TIMEOUT: Duration = Duration::from_secs(2);
 pub struct Api {
     server: String,
     /// `None` if the client was not built from a kubeconfig, as in tests.
-    config: Option<kube::Config>,
+    connection: Option<Connection>,
     context: String,
     transport: Transport,
     /// The client for watches, which bypass the retry and dry-run layers because their responses never end.
@@ -61,14 +65,31 @@ pub enum WriteMode {
     Probe,
 }
 
+/// What to list, and how.
+#[derive(Clone, Copy)]
+pub struct List<'a> {
+    pub collection: &'a str,
+    /// A label selector.
+    pub selector: &'a str,
+    pub page_size: u32,
+    pub metadata_only: bool,
+}
+
+impl<'a> List<'a> {
+    pub fn of(collection: &'a str) -> Self {
+        Self { collection, selector: "", page_size: typed::PAGE_SIZE, metadata_only: false }
+    }
+}
+
 impl Api {
     pub async fn connect(kubeconfig: &KubeconfigRef) -> Result<Self> {
-        let (config, context) = kubeconfig::load(kubeconfig).await?;
-        let client = transport::client(config.clone()).map_err(|error| {
-            error.within(kubeconfig.path.display()).hint("check the certificates and keys that this kubeconfig names")
+        let document = kubeconfig.read()?;
+        let connection = document.connection().await?;
+        let client = connection.client().map_err(|error| {
+            error.within(kubeconfig.path.display()).hint("check that kubectl works with this kubeconfig")
         })?;
-        let server = config.cluster_url.to_string();
-        Ok(Self { config: Some(config), context, ..Self::over_client(client, server.trim_end_matches('/')) })
+        let api = Self::over_client(client, connection.server.to_string().trim_end_matches('/'));
+        Ok(Self { connection: Some(connection), context: document.context().to_owned(), ..api })
     }
 
     pub fn over_client(client: kube::Client, server: &str) -> Self {
@@ -78,7 +99,7 @@ impl Api {
     pub fn over(transport: Transport, server: &str) -> Self {
         Self {
             server: server.to_owned(),
-            config: None,
+            connection: None,
             context: String::new(),
             transport,
             watch_client: None,
@@ -100,17 +121,13 @@ impl Api {
     /// Returns a client for one API server, which bypasses the load balancer and any proxy, and does not retry.
     pub fn direct(&self, address: std::net::SocketAddr) -> Result<Self> {
         let server = format!("https://{address}");
-        let mut config = self.config.clone().ok_or_else(|| Error::failed(format!("there is no way to {server}")))?;
-        config.cluster_url = server.parse().context(&server)?;
-        config.proxy_url = None;
+        let shared = self.connection.clone().ok_or_else(|| Error::failed(format!("there is no way to {server}")))?;
         // Verifies the name `kubernetes`, which is a SAN of every API server's certificate. The address may not be.
-        config.tls_server_name = Some("kubernetes".into());
-        Ok(Self {
-            server,
-            transport: transport::over(transport::client(config)?),
-            retry_timeout: Duration::ZERO,
-            ..self.clone()
-        })
+        let tls_server_name = Some("kubernetes".into());
+        let connection =
+            Connection { server: server.parse().context(&server)?, proxy: None, tls_server_name, ..shared };
+        let transport = transport::over(connection.client()?);
+        Ok(Self { server, transport, retry_timeout: Duration::ZERO, ..self.clone() })
     }
 
     /// Returns a client that tries this node's own API server first, because a load balancer is slow to notice that a
@@ -171,38 +188,39 @@ impl Api {
         })
     }
 
-    /// Lists every item of a collection, with pagination. A small `T` keeps memory low in a large cluster.
-    pub async fn list<T: DeserializeOwned>(&self, collection: &str, query: &[(&str, &str)]) -> Result<Vec<T>> {
-        self.list_as("application/json", collection, query).await
+    /// Lists a collection that is small in any cluster.
+    pub async fn list(&self, collection: &str, selector: &str) -> Result<Vec<Value>> {
+        self.list_map(&List { selector, ..List::of(collection) }, Some).await
     }
 
-    /// As [`Self::list`], but each item has only its metadata.
-    pub async fn list_metadata<T: DeserializeOwned>(&self, collection: &str) -> Result<Vec<T>> {
-        self.list_as("application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1", collection, &[]).await
-    }
-
-    async fn list_as<T: DeserializeOwned>(
-        &self,
-        accept: &str,
-        collection: &str,
-        query: &[(&str, &str)],
-    ) -> Result<Vec<T>> {
+    /// Lists a page at a time, and keeps only what `convert` returns for each item.
+    pub async fn list_map<T>(&self, list: &List<'_>, mut convert: impl FnMut(Value) -> Option<T>) -> Result<Vec<T>> {
         #[derive(Deserialize)]
-        struct Page<T> {
+        struct Page {
             metadata: Value,
-            items: Option<Vec<T>>,
+            items: Option<Vec<Value>>,
         }
-        let (mut items, mut token) = (Vec::new(), String::new());
+        let List { collection, selector, page_size, metadata_only } = *list;
+        let form = if metadata_only { ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1" } else { "" };
+        let (mut kept, mut token) = (Vec::new(), String::new());
         loop {
-            let mut pairs = form_urlencoded::Serializer::new(String::new());
-            pairs.extend_pairs(query).extend_pairs([("limit", "500"), ("continue", &token)]);
-            let request = Request::get(format!("{collection}?{}", pairs.finish())).header("accept", accept);
-            let response = self.call(request.body(Bytes::new()).context(collection)?).await?;
-            let page: Page<T> =
-                decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
-            items.extend(page.items.unwrap_or_default());
+            let mut query = form_urlencoded::Serializer::new(String::new());
+            query.extend_pairs([("labelSelector", selector), ("limit", &page_size.to_string()), ("continue", &token)]);
+            let request = Request::get(format!("{collection}?{}", query.finish()));
+            let request = request.header("accept", format!("application/json{form}")).body(Bytes::new());
+            let mut response = self.call(request.context(collection)?).await?;
+            // If a long list outlives etcd's compaction, the 410 carries a token that continues from the same key.
+            if response.status() == StatusCode::GONE && !token.is_empty() {
+                let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
+                if !["", &token].contains(&status.text("/metadata/continue")) {
+                    *response.status_mut() = StatusCode::OK;
+                }
+            }
+            let page: Page = decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
+            drop(response);
+            kept.extend(page.items.into_iter().flatten().filter_map(&mut convert));
             match page.metadata.text("/continue") {
-                next if next.is_empty() || next == token => return Ok(items),
+                next if next.is_empty() || next == token => return Ok(kept),
                 next => token = next.to_owned(),
             }
         }
@@ -291,7 +309,8 @@ fn response_error(response: &Response<Bytes>, action: &str) -> Error {
 }
 
 fn status_error(status: StatusCode, reason: &str, action: &str) -> Error {
-    Error::failed(format!("cannot {action}: {status}: {reason}")).hint(match status {
+    let error = Error::failed(format!("cannot {action}: {status}: {reason}"));
+    Error { http_status: Some(status.as_u16()), ..error }.hint(match status {
         StatusCode::UNAUTHORIZED => "the credential was not accepted; see `kubewinch certs check-expiration`",
         StatusCode::FORBIDDEN => "use a kubeconfig that has this right, or lift the policy that is named",
         _ => "check the API server's health and log",

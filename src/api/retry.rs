@@ -1,4 +1,4 @@
-//! Gives every call a deadline, and retries only temporary failures.
+//! Retries temporary failures, for a bounded time.
 
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -6,13 +6,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use http::{Request, Response, StatusCode};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep};
 use tower::{Layer, Service, ServiceExt};
 
 use super::transport::{Transport, retry_after};
 use crate::error::{Error, Result};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(12);
 const INITIAL_BACKOFF: Duration = Duration::from_millis(100);
 const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
@@ -55,7 +54,7 @@ impl Service<Request<Bytes>> for Retry {
         Box::pin(async move {
             let (mut backoff, mut server_is_ready) = (INITIAL_BACKOFF, false);
             loop {
-                let outcome = attempt(inner.clone(), request.clone()).await;
+                let outcome = inner.clone().oneshot(request.clone()).await;
                 let status = outcome.as_ref().map(Response::status);
                 let is_temporary = match status {
                     // Retries Forbidden, which a starting API server returns until it has loaded its RBAC roles.
@@ -70,8 +69,7 @@ impl Service<Request<Bytes>> for Retry {
                 if status == Ok(StatusCode::FORBIDDEN) {
                     let mut probe = Request::new(Bytes::new());
                     *probe.uri_mut() = http::Uri::from_static("/readyz");
-                    server_is_ready =
-                        attempt(inner.clone(), probe).await.is_ok_and(|ready| ready.status().is_success());
+                    server_is_ready = inner.clone().oneshot(probe).await.is_ok_and(|ready| ready.status().is_success());
                 }
                 if !server_is_ready || status != Ok(StatusCode::FORBIDDEN) {
                     sleep(delay).await;
@@ -80,13 +78,6 @@ impl Service<Request<Bytes>> for Retry {
             }
         })
     }
-}
-
-async fn attempt(transport: Transport, request: Request<Bytes>) -> Result<Response<Bytes>> {
-    let what = format!("{} {}", request.method(), request.uri().path());
-    timeout(CALL_TIMEOUT, transport.oneshot(request))
-        .await
-        .unwrap_or_else(|_| Err(Error::failed(format!("no answer to {what} in {} s", CALL_TIMEOUT.as_secs()))))
 }
 
 #[cfg(test)]
@@ -129,12 +120,5 @@ mod tests {
     async fn temporary_failures_are_retried_a_few_times() {
         assert_eq!(calls_made(&[503, 429, 200]).await, 3);
         assert_eq!(calls_made(&[503]).await, 5);
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn a_call_with_no_response_times_out() {
-        let api = Api::over(Transport::new(tower::service_fn(|_| std::future::pending())), "fake");
-        let error = api.require(&ObjectRef::node("a")).await.unwrap_err();
-        assert!(error.cause.ends_with("no answer to GET /api/v1/nodes/a in 12 s"), "{error}");
     }
 }

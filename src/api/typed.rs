@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tower::{ServiceExt, service_fn};
 
-use super::transport::{failure, retry_after};
+use super::transport::{failure, retry_after, send};
 use super::{Api, status_error};
 use crate::error::{Error, Result};
 
@@ -39,7 +39,7 @@ impl Api {
             let (layered, watch_client) = (layered.clone(), watch_client.clone().filter(|_| is_watch));
             async move {
                 if let Some(client) = watch_client {
-                    return client.send(request).await.map_err(failure);
+                    return send(&client, request).await;
                 }
                 let (head, body) = request.into_parts();
                 let request = Request::from_parts(head, body.collect_bytes().await.map_err(failure)?);

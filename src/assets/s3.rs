@@ -30,6 +30,7 @@ impl Store {
                 ));
             }
         };
+        std::iter::once(credentials.secret()).chain(credentials.token()).for_each(crate::redact::remember_secret);
         let region = first(&["S3_REGION", "AWS_REGION", "AWS_DEFAULT_REGION"]).unwrap_or_else(|| "us-east-1".into());
         let (endpoint, style) = match first(&["S3_ENDPOINT", "AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"]) {
             Some(endpoint) if endpoint.contains("://") => (endpoint, UrlStyle::Path),

@@ -6,7 +6,8 @@ use crate::kubeadm::removals::Setting;
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let version = &context.destination.version;
     for source in settings::sources(context) {
-        let named = source.entries("enable-admission-plugins").chain(source.entries("disable-admission-plugins"));
+        let flags = ["enable-admission-plugins", "disable-admission-plugins", "admission-control"];
+        let named = flags.into_iter().flat_map(|flag| source.entries(flag));
         for name in named.filter(|name| Setting::AdmissionPlugin.is_rejected(name, version)) {
             let message =
                 format!("kube-apiserver {version} has no admission plugin {name}, which is named in {}", source.place);

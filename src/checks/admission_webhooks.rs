@@ -3,17 +3,18 @@
 
 use serde_json::Value;
 
-use super::{CheckContext, Findings, Severity};
+use super::{CheckContext, Findings};
 use crate::facts::AdmissionHook;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Step, selector};
 use crate::report::some_of;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
-    let Some(admission_hooks) = context.cluster().and_then(|cluster| findings.given(&cluster.admission)) else {
-        return;
-    };
-    for hook in admission_hooks {
+    let Some(cluster) = context.cluster() else { return };
+    if let Some(reason) = &cluster.policies_error {
+        findings.unchecked(reason, "use a kubeconfig that may list admission policies");
+    }
+    for hook in findings.given(&cluster.admission).into_iter().flatten() {
         let objects: Vec<_> = context.steps.iter().filter_map(|step| matched_object(context, hook, step)).collect();
         let (name, is_certain) = (&hook.name, hook.scope.items("/matchConditions").is_empty());
         match &hook.dead_service {
@@ -22,8 +23,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 format!("{name} would reject {}: its Service {service} has no ready pod", some_of(objects)),
                 "restore the webhook, or exempt kube-system from it",
             ),
-            _ if context.is_preview => findings.add(
-                Severity::Unchecked,
+            _ if context.is_preview => findings.unchecked(
                 format!("{name} may reject {}", some_of(objects)),
                 "none: a real run tests each write with a server-side dry run before its first change",
             ),

@@ -1,8 +1,9 @@
-//! Checks for flags that the target does not have. A component exits at startup on an unknown flag.
+//! Checks for flags that the target does not have, or whose values it rejects. A component exits at startup on either.
 
-use super::{CheckContext, Findings, Severity, settings};
+use super::settings::{self, HIDDEN_METRICS, Source};
+use super::{CheckContext, Findings, etcd_flags};
 use crate::kubeadm::removals::{self, Setting};
-use crate::model::Component;
+use crate::model::Version;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let version = &context.destination.version;
@@ -13,17 +14,47 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 format!("{} {version} has no flag --{name}, which is set in {}", source.component, source.place);
             findings.add(source.severity, message, source.fix(setting, name, version));
         }
-    }
-    if let Some(etcd) = context.manifest(Component::Etcd).filter(|_| context.swaps(Component::Etcd))
-        && let Some(version) = etcd.version()
-    {
-        for (name, _) in etcd.flags().iter().filter(|(name, _)| removals::etcd_rejects(name, version.series())) {
-            let fix = "remove it from etcd's manifest and extraArgs; most --experimental-* flags just drop the prefix";
-            findings.block(format!("etcd {version} has no flag --{name}"), fix);
+        for (flag, entry, fix) in rejected_values(&source, version) {
+            let message =
+                format!("{} {version} rejects --{flag}={entry}, which is set in {}", source.component, source.place);
+            findings.add(source.severity, message, fix);
         }
+    }
+    etcd_flags::check(context, findings);
+    for reason in settings::unread(context) {
+        findings.unchecked(
+            format!("some flags and gates are unknown: {reason}"),
+            "fix that, or use an administrator's kubeconfig",
+        );
     }
     if removals::is_partial(version) {
         let message = format!("the list of flags, gates and plugins that {version} rejects is partial");
-        findings.add(Severity::Unchecked, message, "compare your settings with that release's notes");
+        findings.unchecked(message, "compare your settings with that release's notes");
     }
+}
+
+/// Returns each flag with a value that is tied to other releases, with that value and its fix.
+fn rejected_values<'a>(source: &'a Source, version: &Version) -> Vec<(&'static str, &'a str, String)> {
+    let minor_in = |entry: &str| entry.trim_start_matches("kube=").strip_prefix("1.")?.parse::<u64>().ok();
+    let (minor, previous) = (version.minor(), version.minor().saturating_sub(1));
+    // A release emulates up to three earlier minors, and none before 1.31.
+    let emulated = minor.saturating_sub(3).max(31).min(minor)..=minor;
+    let is_unregistered = |entry: &&str| {
+        let group_version: Vec<_> = entry.split('=').next().unwrap_or_default().trim().split('/').take(2).collect();
+        removals::is_unregistered(&group_version.join("/"), version)
+    };
+    let apis = source.entries("runtime-config").filter(is_unregistered);
+    let metrics = source.entries(HIDDEN_METRICS).filter(|entry| minor_in(entry) != Some(previous));
+    let emulation = source.entries("emulated-version");
+    let emulation = emulation.filter(|entry| minor_in(entry).is_some_and(|wanted| !emulated.contains(&wanted)));
+    apis.map(|entry| ("runtime-config", entry, "remove that entry: the API version no longer exists".to_owned()))
+        .chain(
+            metrics
+                .map(|entry| (HIDDEN_METRICS, entry, format!("remove it, or set it to 1.{previous} in this upgrade"))),
+        )
+        .chain(
+            emulation
+                .map(|entry| ("emulated-version", entry, format!("remove it, or use 1.{} or later", emulated.start()))),
+        )
+        .collect()
 }

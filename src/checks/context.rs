@@ -5,11 +5,11 @@ use std::path::Path;
 
 use serde_json::Value;
 
+use crate::facts::kubelet::Settings;
 use crate::facts::{Cluster, Facts, Node};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::release::Release;
-use crate::model::{Component, Step, Version, paths};
-use crate::yaml;
+use crate::model::{Component, Step, Version};
 
 pub struct CheckContext<'a> {
     pub facts: &'a Facts,
@@ -27,6 +27,8 @@ pub struct CheckContext<'a> {
     /// otherwise a warning. `None` in `upgrade cluster`, where each control plane checks itself.
     pub other_nodes: Option<super::Severity>,
     pub is_preview: bool,
+    /// This run has patches for the kubelet's configuration.
+    pub patches_kubelet: bool,
 }
 
 /// What the user's flags and configuration allow.
@@ -61,8 +63,9 @@ impl CheckContext<'_> {
         Manifest::parse(component, self.file(component.manifest())?).ok()
     }
 
-    pub fn node_kubelet_config(&self) -> Option<Value> {
-        yaml::parse(self.file(paths::KUBELET_CONFIG)?, "").ok()
+    /// What this node's kubelet gets at its first start after the run.
+    pub fn kubelet(&self) -> Option<Settings> {
+        Some(self.node()?.kubelet.settings(&|path| self.file(path)))
     }
 
     /// Whether the run replaces this component's static pod.

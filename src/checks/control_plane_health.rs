@@ -13,6 +13,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 format!("{component} runs a different image from the one in {}", component.manifest().display()),
                 "look for a second manifest of that pod, and restart the kubelet",
             ),
+            HealthProblem::Unknown(reason) => {
+                findings.unchecked(format!("the health of {component}: {reason}"), "check the container runtime");
+            }
             HealthProblem::Unhealthy(reason) => {
                 // Only a warning for the controller manager and the scheduler: they restart after every API outage, and
                 // take a while to become healthy again.
@@ -25,8 +28,11 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             }
         }
     }
-    if node.kubelet.running.is_empty() && node.control_plane {
+    if node.kubelet.running.is_empty() && node.control_plane && !matches!(node.kubelet.unit, Some(Err(_))) {
         findings.block("the kubelet is not running, so no manifest would take effect", "see `journalctl -u kubelet`");
+    }
+    if let Some(cluster) = context.cluster() {
+        findings.given(&cluster.pods);
     }
     let others = context
         .cluster()

@@ -12,10 +12,13 @@ const ADVISED: [(u64, u64, u64); 2] = [(3, 5, 32), (3, 6, 11)];
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(node) = context.node().filter(|_| context.swaps(Component::Etcd)) else { return };
-    let Some(next) = context.manifest(Component::Etcd).and_then(|etcd| etcd.version()) else { return };
+    let next = context.manifest(Component::Etcd).and_then(|etcd| etcd.version());
     let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
     let reported: Vec<(&str, &Version)> =
         members.filter_map(|one| Some((one.name.as_str(), &one.status.as_ref().ok()?.version))).collect();
+    let Some(next) = next.filter(|_| !reported.is_empty()) else {
+        return findings.unchecked("etcd's present or next version is unknown", "check that no etcd minor is skipped");
+    };
     let Some(oldest) =
         reported.iter().map(|(_, version)| *version).min().filter(|oldest| oldest.series() < next.series())
     else {

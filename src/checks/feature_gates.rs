@@ -2,6 +2,7 @@
 //! startup.
 
 use super::{CheckContext, Findings, settings};
+use crate::kubeadm::kubelet_command::parse_bool;
 use crate::kubeadm::removals::{self, Setting};
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
@@ -10,7 +11,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         for entry in source.entries("feature-gates") {
             let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
             let name = name.trim().trim_start_matches("kube:");
-            let is_on = matches!(value.trim(), "true" | "True" | "TRUE" | "t" | "T" | "1");
+            let is_on = parse_bool(value) == Some(true);
             let (who, place) = (format!("{} {version}", source.component), &source.place);
             if Setting::Gate.is_rejected(name, version) {
                 let message = format!("{who} has no feature gate {name}, which is set in {place}");

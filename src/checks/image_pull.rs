@@ -7,6 +7,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(node) = context.node().filter(|node| context.is_preview && node.system.runtime_fault.is_none()) else {
         return;
     };
+    if let Some(reason) = &node.system.images_error {
+        return findings.unchecked(format!("which images the node has: {reason}"), "check the container runtime");
+    }
     let absent: Vec<_> = context.images.difference(&node.system.images).map(String::as_str).collect();
     if !absent.is_empty() && !context.allow.pulling {
         findings.block(

@@ -7,12 +7,23 @@ use crate::kubeadm::removals::Setting;
 use crate::model::paths;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
-    let Some((node, config)) = context.node().zip(context.node_kubelet_config()) else { return };
-    for (field, path) in kubelet_config::named_paths(&config) {
+    let Some((node, kubelet)) = context.node().zip(context.kubelet()) else { return };
+    let (config, place_of) =
+        (&kubelet.effective.config, |field: &str| kubelet.effective.place_of(&format!("/{field}")));
+    if context.patches_kubelet && !kubelet.uses_kubeadms_config() {
+        findings.block(
+            format!(
+                "the kubelet does not read {}, so this run's patches for it would have no effect",
+                paths::KUBELET_CONFIG
+            ),
+            "make the change in the file that its --config names, and take it out of the patches",
+        );
+    }
+    for (field, path) in kubelet_config::named_paths(config) {
         if node.missing.contains(&path) {
             findings.block(
                 format!("the kubelet's {field} would be {}, which does not exist on this node", path.display()),
-                format!("create it, or set this node's own value in {}", paths::KUBELET_CONFIG),
+                format!("create it, or set this node's own value in {}", place_of(field)),
             );
         }
     }
@@ -21,6 +32,6 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     for field in fields.filter(|field| Setting::KubeletField.is_rejected(field, version)) {
         let nearest = Setting::KubeletField.nearest(field, version);
         let fix = nearest.map_or("remove it".to_owned(), |nearest| format!("did you mean {nearest}?"));
-        findings.warn(format!("kubelet {version} will ignore the field {field} in {}", paths::KUBELET_CONFIG), fix);
+        findings.warn(format!("kubelet {version} will ignore the field {field} in {}", place_of(field)), fix);
     }
 }

@@ -12,7 +12,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let target = &context.target.version;
     let severity = if context.allow.force { Severity::Warning } else { Severity::Blocker };
     let mut by_version: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
-    for node in context.facts.nodes() {
+    for node in context.cluster().and_then(|cluster| findings.given(&cluster.nodes)).into_iter().flatten() {
         by_version.entry(&node.kubelet).or_default().push(&node.name);
     }
     for (reported, nodes) in by_version {
@@ -38,6 +38,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             ),
             Ok(_) => {}
         }
+    }
+    if let Some(reason) = context.node().and_then(|node| node.kubelet.installed_error.as_ref()) {
+        findings.unchecked(format!("the installed kubelet's version: {reason}"), "check that binary");
     }
     if let Some(installed) = context.node().and_then(|node| node.kubelet.installed.as_ref())
         && installed.minor() > target.minor()

@@ -5,13 +5,16 @@ mod admission_webhooks;
 mod advertise_address;
 mod certificate_expiry;
 mod clock;
+mod component_files;
 mod component_flags;
 mod container_runtime;
 mod context;
 mod control_plane_health;
 mod control_plane_nodes;
+mod custom_images;
 mod disk_space;
 mod disruption_budgets;
+mod etcd_flags;
 mod etcd_health;
 mod etcd_upgrade_path;
 mod feature_gates;
@@ -19,12 +22,15 @@ pub mod image_pull;
 mod kubelet_configuration;
 mod kubelet_credential;
 mod kubelet_skew;
+mod machine_manager;
 mod mirror_pods;
 mod removed_apis;
 mod settings;
 mod static_pod_manifest;
 mod system_verification;
 mod version_skew;
+
+use std::collections::HashSet;
 
 use console::style;
 use serde::{Deserialize, Serialize};
@@ -34,13 +40,14 @@ use crate::error::{Error, Result};
 use crate::report;
 
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
+pub const DISK_SPACE: &str = "DiskSpace";
 pub const IMAGE_PULL: &str = "ImagePull";
 pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
 pub const LOCAL_EDITS: &str = "LocalEdits";
 
 type Check = fn(&CheckContext, &mut Findings);
 
-const CHECKS: [(&str, Check); 23] = [
+const CHECKS: [(&str, Check); 26] = [
     ("VersionSkew", version_skew::check),
     ("KubeletVersionSkew", kubelet_skew::check),
     ("ControlPlaneNodesReady", control_plane_nodes::check),
@@ -49,6 +56,9 @@ const CHECKS: [(&str, Check); 23] = [
     ("EtcdHealth", etcd_health::check),
     ("EtcdUpgradePath", etcd_upgrade_path::check),
     ("ComponentFlags", component_flags::check),
+    ("ComponentFiles", component_files::check),
+    ("CustomImages", custom_images::check),
+    ("MachineManager", machine_manager::check),
     ("FeatureGates", feature_gates::check),
     ("AdmissionPlugins", admission_plugins::check),
     ("RemovedAPIs", removed_apis::check),
@@ -59,7 +69,7 @@ const CHECKS: [(&str, Check); 23] = [
     ("ContainerRuntimeVersion", container_runtime::check),
     (IMAGE_PULL, image_pull::check),
     ("AdvertiseAddress", advertise_address::check),
-    ("DiskSpace", disk_space::check),
+    (DISK_SPACE, disk_space::check),
     ("Clock", clock::check),
     ("CertificateExpiry", certificate_expiry::check),
     ("KubeletCredential", kubelet_credential::check),
@@ -87,8 +97,7 @@ pub struct Finding {
 
 impl Finding {
     pub fn blocker(check: &str, message: impl ToString, fix: impl ToString) -> Self {
-        let message = crate::redact::text(&message.to_string());
-        Self { check: check.into(), severity: Severity::Blocker, message, fix: fix.to_string() }
+        Self { check: check.into(), severity: Severity::Blocker, message: message.to_string(), fix: fix.to_string() }
     }
 
     pub fn warning(check: &str, message: impl ToString, fix: impl ToString) -> Self {
@@ -110,12 +119,13 @@ impl std::fmt::Display for Finding {
 pub struct Findings {
     check: &'static str,
     found: Vec<Finding>,
+    messages: HashSet<String>,
 }
 
 impl Findings {
     fn add(&mut self, severity: Severity, message: impl ToString, fix: impl ToString) {
         let finding = Finding::blocker(self.check, message, fix).with_severity(severity);
-        if !self.found.contains(&finding) {
+        if self.messages.insert(finding.message.clone()) {
             self.found.push(finding);
         }
     }
@@ -132,10 +142,15 @@ impl Findings {
         self.add(Severity::Advice, message, fix);
     }
 
+    /// Says that the check could not be made. That is never the same as finding nothing.
+    fn unchecked(&mut self, message: impl ToString, fix: impl ToString) {
+        self.add(Severity::Unchecked, message, fix);
+    }
+
     /// Returns the fact. If it could not be read, adds an `unchecked` finding and returns `None`.
     fn given<'a, T>(&mut self, fact: &'a crate::facts::Known<T>) -> Option<&'a T> {
         fact.as_ref()
-            .inspect_err(|reason| self.add(Severity::Unchecked, reason, "use a kubeconfig with more rights"))
+            .inspect_err(|reason| self.unchecked(reason, "fix that, or use a kubeconfig with more rights"))
             .ok()
     }
 }
@@ -152,7 +167,7 @@ pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
 pub fn run(context: &CheckContext, ignored: &[String]) -> Vec<Finding> {
     let mut all = Vec::new();
     for (name, check) in CHECKS {
-        let mut findings = Findings { check: name, found: Vec::new() };
+        let mut findings = Findings { check: name, found: Vec::new(), messages: HashSet::new() };
         check(context, &mut findings);
         for mut finding in findings.found {
             if is_ignored(name, ignored) {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{CheckContext, Findings, Severity};
+use super::{CheckContext, Findings};
 use crate::facts::usage::Trace;
 use crate::report::some_of;
 
@@ -30,6 +30,6 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         }
     }
     for reason in cluster.api_uses_unread.iter().filter(|_| !crossed.is_empty()) {
-        findings.add(Severity::Unchecked, reason, "run this on a control plane, with admin.conf");
+        findings.unchecked(reason, "run this on a control plane, with admin.conf");
     }
 }

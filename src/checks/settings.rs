@@ -1,16 +1,21 @@
 //! Collects every component's flags from all the places that set them, for the checks of flags, feature gates and
 //! admission plugins.
 
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
 use super::{CheckContext, Severity};
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::kubelet_flags;
 use crate::kubeadm::manifest::container_flags;
 use crate::kubeadm::release::Change;
 use crate::kubeadm::removals::Setting;
-use crate::kubeadm::shape::flag_values;
 use crate::model::json::JsonExt;
 use crate::model::{Component, Version, paths};
 use crate::yaml;
+
+pub const HIDDEN_METRICS: &str = "show-hidden-metrics-for-version";
 
 /// The flags that one place, such as a manifest or a ConfigMap, sets for one component.
 pub struct Source {
@@ -41,25 +46,26 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
     let mut add =
         |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
     for component in Component::KUBERNETES.into_iter().filter(|_| context.cluster().is_some()) {
-        let configured: Vec<_> = context
+        let configured: BTreeSet<_> = context
             .config
             .extra_args(component)
             .iter()
             .map(|arg| (arg.name.replace('_', "-"), arg.value.clone()))
             .collect();
         let local = context.manifest(component).map(|manifest| manifest.flags());
+        let local_set = local.clone().map(BTreeSet::from_iter);
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
         // A patch or a local edit may have removed a flag that `extraArgs` sets.
-        let in_effect = configured.iter().filter(|flag| local.as_ref().is_none_or(|local| local.contains(flag)));
+        let in_effect = configured.iter().filter(|flag| local_set.as_ref().is_none_or(|local| local.contains(flag)));
         add(
             component.name(),
             "the ClusterConfiguration's extraArgs".into(),
             in_effect.cloned().collect(),
             Severity::Blocker,
         );
-        let present = context.node().and_then(|node| node.manifest(component).ok()).map(|manifest| manifest.flags());
-        let (in_file, added) =
-            own(local.unwrap_or_default()).into_iter().partition(|flag| present.iter().any(|all| all.contains(flag)));
+        let present = context.node().and_then(|node| node.manifest(component).ok());
+        let present: BTreeSet<_> = present.into_iter().flat_map(|manifest| manifest.flags()).collect();
+        let (in_file, added) = own(local.unwrap_or_default()).into_iter().partition(|flag| present.contains(flag));
         add(component.name(), component.manifest().display().to_string(), in_file, Severity::Blocker);
         add(component.name(), format!("this run's patches for {component}"), added, Severity::Blocker);
         for (node, pod) in context.facts.mirror_pods(component).filter(|(node, _)| !context.is_here(node)) {
@@ -68,27 +74,23 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
             }
         }
     }
-    if let Some(node) = context.node() {
-        add(
-            "kubelet",
-            "the kubelet's systemd unit".into(),
-            flag_values(node.kubelet.unit_settings.split_whitespace()),
-            Severity::Blocker,
-        );
-        let mut files: Vec<_> = node.kubelet.environment_files.iter().map(|path| path.as_path()).collect();
-        files.push(paths::KUBELET_FLAGS.as_ref());
-        for path in files {
-            let mut flags = kubelet_flags::parse(context.file(path).unwrap_or_default());
-            // The pause image flag is ignored in kubeadm's own file: the later upgrade to the release that rejects it
-            // also removes it.
-            let is_migrated = path.ends_with(paths::KUBELET_FLAGS) && !context.target.has(Change::NoPauseFlag);
-            flags.retain(|(name, _)| !is_migrated || name != kubelet_flags::PAUSE_IMAGE);
-            add("kubelet", path.display().to_string(), flags, Severity::Blocker);
+    match context.kubelet() {
+        Some(kubelet) => {
+            for flags in kubelet.flags.chunk_by(|a, b| a.place == b.place) {
+                // The pause image flag is ignored in kubeadm's own file: the later upgrade to the release that rejects
+                // it also removes it. Gates count as merged, below.
+                let is_migrated = flags[0].place == paths::KUBELET_FLAGS && !context.target.has(Change::NoPauseFlag);
+                let counts =
+                    |name: &str| name != "feature-gates" && !(is_migrated && name == kubelet_flags::PAUSE_IMAGE);
+                let counted = flags.iter().filter(|flag| counts(&flag.name));
+                let counted = counted.map(|flag| (flag.name.clone(), flag.value.clone())).collect();
+                add("kubelet", flags[0].place.clone(), counted, Severity::Blocker);
+            }
+            for (pointer, flag) in as_flags(&kubelet.effective.config) {
+                add("kubelet", kubelet.effective.place_of(&pointer).to_owned(), vec![flag], Severity::Blocker);
+            }
         }
-    }
-    match context.node_kubelet_config() {
-        Some(config) => add("kubelet", paths::KUBELET_CONFIG.into(), gates_of(&config), Severity::Blocker),
-        None => add("kubelet", "ConfigMap kubelet-config".into(), gates_of(context.kubelet_config), Severity::Blocker),
+        None => add("kubelet", "ConfigMap kubelet-config".into(), flags_of(context.kubelet_config), Severity::Blocker),
     }
     let proxy = Addon::KubeProxy;
     if let Some((workload, config_map)) =
@@ -96,13 +98,36 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
     {
         add(proxy.name(), "DaemonSet kube-proxy".into(), container_flags(proxy.container(workload)), Severity::Blocker);
         let config = yaml::parse(config_map["data"]["config.conf"].text(""), "").unwrap_or_default();
-        add(proxy.name(), "ConfigMap kube-proxy".into(), gates_of(&config), Severity::Blocker);
+        add(proxy.name(), "ConfigMap kube-proxy".into(), flags_of(&config), Severity::Blocker);
     }
     sources
 }
 
-/// Converts a configuration file's `featureGates` to the equivalent `--feature-gates` flags.
-fn gates_of(config: &serde_json::Value) -> Vec<(String, String)> {
+/// Converts the fields of a configuration file that a release can reject to the equivalent flags, each with the JSON
+/// pointer of its field.
+fn as_flags(config: &Value) -> Vec<(String, (String, String))> {
     let gates = config["featureGates"].as_object().into_iter().flatten();
-    gates.map(|(name, value)| ("feature-gates".to_owned(), format!("{name}={value}"))).collect()
+    let gates =
+        gates.map(|(name, on)| (format!("/featureGates/{name}"), ("feature-gates".into(), format!("{name}={on}"))));
+    let metrics = config["showHiddenMetricsForVersion"].as_str();
+    gates
+        .chain(metrics.map(|minor| ("/showHiddenMetricsForVersion".into(), (HIDDEN_METRICS.into(), minor.into()))))
+        .collect()
+}
+
+fn flags_of(config: &Value) -> Vec<(String, String)> {
+    as_flags(config).into_iter().map(|(_, flag)| flag).collect()
+}
+
+/// Says which of the places that set flags could not be read.
+pub fn unread(context: &CheckContext) -> Vec<String> {
+    let mut reasons: Vec<_> = context.facts.forbidden.values().cloned().collect();
+    reasons.extend(context.kubelet().into_iter().flat_map(|kubelet| kubelet.unread));
+    let pods = context.cluster().filter(|_| context.other_nodes.is_some()).map(|cluster| &cluster.pods);
+    reasons.extend(pods.and_then(|pods| pods.clone().err()));
+    if let Some(config_map) = context.facts.object(&Addon::KubeProxy.config_map()) {
+        let parsed = yaml::parse_all(config_map["data"]["config.conf"].text(""), "ConfigMap kube-proxy");
+        reasons.extend(parsed.err().map(|error| error.cause));
+    }
+    reasons
 }

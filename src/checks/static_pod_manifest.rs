@@ -30,7 +30,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             findings.block(message, "restore that name and namespace: kubewinch finds the pod by them");
         }
     }
-    let config = context.node_kubelet_config().unwrap_or_default();
+    let config = context.kubelet().map(|kubelet| kubelet.effective.config).unwrap_or_default();
     let watched = config.text("/staticPodPath");
     if !watched.is_empty() && std::path::Path::new(watched) != std::path::Path::new(paths::MANIFESTS) {
         findings.block(

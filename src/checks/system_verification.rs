@@ -1,18 +1,24 @@
 //! Checks that the host meets the requirements of the target's kubelet.
 
-use super::{CheckContext, Findings, Severity};
+use super::{CheckContext, Findings};
 use crate::kubeadm::release::Change;
+use crate::model::Step;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(node) = context.node() else {
         let message = "nothing on the nodes themselves was checked: local edits, etcd, certificates, disks, runtimes";
-        return findings.add(
-            Severity::Unchecked,
-            message,
-            "run this as root on a control plane, or `upgrade cluster --dry-run`",
-        );
+        return findings.unchecked(message, "run this as root on a control plane, or `upgrade cluster --dry-run`");
     };
-    let is_waived = context.node_kubelet_config().is_some_and(|config| config["failCgroupV1"] == false);
+    if let Some(Err(reason)) = &node.kubelet.unit {
+        let fix = "check that `systemctl status kubelet` works here";
+        // On a control plane, any swap may have to restart the kubelet.
+        if node.control_plane || context.steps.iter().any(|step| matches!(step, Step::StartKubelet { .. })) {
+            findings.block(reason, fix);
+        } else {
+            findings.unchecked(format!("the kubelet's command line: {reason}"), fix);
+        }
+    }
+    let is_waived = context.kubelet().is_some_and(|kubelet| kubelet.effective.config["failCgroupV1"] == false);
     if !node.system.cgroup_v2 && context.destination.has(Change::FailCgroupV1) && !is_waived {
         findings.block(
             format!("this host uses cgroup v1, on which kubelet {} refuses to start", context.destination.version),

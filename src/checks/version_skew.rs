@@ -3,9 +3,8 @@
 use super::{CheckContext, Findings, Severity};
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
-    if context.cluster().is_none() {
-        return;
-    }
+    let Some(cluster) = context.cluster() else { return };
+    findings.given(&cluster.pods);
     let (running, target, allow) = (context.running, &context.target.version, context.allow);
     let forceable = if allow.force { Severity::Warning } else { Severity::Blocker };
     if target.minor() < running.minor() {

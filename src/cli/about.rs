@@ -40,7 +40,7 @@ pub fn version(form: VersionForm) -> Result<()> {
 pub fn completion(shell: clap_complete::Shell) -> Result<()> {
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut definition(), "kubewinch", &mut script);
-    report::result(String::from_utf8_lossy(&script));
+    report::print(&String::from_utf8_lossy(&script));
     Ok(())
 }
 

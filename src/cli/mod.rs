@@ -19,7 +19,7 @@ use clap::FromArgMatches;
 
 use self::args::{Agent, Certs, Cli, Cluster, Command, definition, upgrade};
 use crate::error::{Context, Result};
-use crate::node::recovery::RollbackOptions;
+use crate::node::rollback::RollbackOptions;
 use crate::node::upgrade::Caller;
 use crate::{node, report};
 
@@ -27,10 +27,15 @@ use crate::{node, report};
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
     let cli = match definition().try_get_matches_from(arguments).and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
+        Err(help) if !help.use_stderr() => {
+            let _ = help.print();
+            return ExitCode::SUCCESS;
+        }
         Err(usage) => {
-            let _ = usage.print();
+            // The message can quote an argument, so it is masked like any other.
+            report::note(usage.render().to_string().trim_end());
             // clap's own status for bad usage is 2, which here means a refusal.
-            return ExitCode::from(u8::from(usage.use_stderr()));
+            return ExitCode::FAILURE;
         }
     };
     match start(cli) {
@@ -73,7 +78,7 @@ async fn dispatch(command: Command) -> Result<()> {
             upgrade::Command::Cluster(args) => roll::run(args).await,
             upgrade::Command::Status(output) => status::run(output.form),
             upgrade::Command::Rollback(upgrade::Rollback { yes, dry_run, force }) => {
-                node::recovery::rollback(RollbackOptions { force, dry_run, asks_first: !yes }).await
+                node::rollback::rollback(RollbackOptions { force, dry_run, asks_first: !yes }).await
             }
         },
         Command::Cluster(Cluster::Status(args)) => history::status(args).await,

@@ -4,9 +4,9 @@ use super::args::shared::Form;
 use crate::{report, yaml};
 
 pub fn print(form: Form, document: &serde_json::Value, text: impl FnOnce() -> String) {
-    report::result(match form {
-        Form::Text => text(),
-        Form::Json => format!("{document:#}"),
-        Form::Yaml => yaml::to_string(document).trim_end().to_owned(),
-    });
+    match form {
+        Form::Text => report::result(text()),
+        Form::Json => report::document(document.clone(), |masked| format!("{masked:#}")),
+        Form::Yaml => report::document(document.clone(), |masked| yaml::to_string(masked).trim_end().to_owned()),
+    }
 }

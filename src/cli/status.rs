@@ -34,7 +34,6 @@ pub fn run(form: Form) -> Result<()> {
     lines.extend(holder.map(|holder| format!("Holder:  {holder}")));
     if let Some(journal) = &journal {
         let Journal { node, from, to, started, updated, error, .. } = journal;
-        let error = error.as_deref().map(crate::redact::text);
         let entries =
             journal.steps.iter().map(|entry| (entry, "")).chain(journal.undo.iter().map(|entry| (entry, "undo: ")));
         let steps: Vec<_> = entries
@@ -54,7 +53,7 @@ pub fn run(form: Form) -> Result<()> {
             Progress::Done => "done",
         };
         lines.extend(steps.iter().map(|(progress, step)| format!("  {:8} {step}", word(progress))));
-        lines.extend(error.map(|error| format!("\n{}", report::fold_lines(&error))));
+        lines.extend(error.iter().map(|error| format!("\n{}", report::fold_lines(error))));
     }
     lines.extend((!advice.is_empty()).then(|| format!("\n{}", report::fold(advice, 0, 2))));
     output::print(form, &document, || lines.join("\n"));

@@ -166,8 +166,10 @@ impl NodeTasks<'_> {
             Task::HealthCheck => context.check_health(Some(name), version).await?,
             Task::MarkPassed => {
                 let is_control_plane = progress.batch.stage == Stage::ControlPlane;
-                self.mark(progress, |marks| _ = marks.gates.take_if(|gates| gates.control_plane.is_some() == is_control_plane))
-                    .await?;
+                self.mark(progress, |marks| {
+                    _ = marks.gates.take_if(|gates| gates.control_plane.is_some() == is_control_plane)
+                })
+                .await?;
                 if progress.batch.action().is_none() {
                     context.reporter.summary.borrow_mut().rechecked.insert(name.to_owned());
                 }

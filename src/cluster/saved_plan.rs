@@ -115,7 +115,7 @@ fn differing<'a>(a: &'a BTreeMap<String, String>, b: &'a BTreeMap<String, String
 impl SavedPlan {
     pub fn new(context: &Context, cluster_uid: &str, inventory: &Inventory, preview: &Preview) -> Self {
         Self {
-            cluster: ClusterIdentity { uid: cluster_uid.to_owned(), name: redact::text(&context.api.cluster_name()) },
+            cluster: ClusterIdentity { uid: cluster_uid.to_owned(), name: context.api.cluster_name() },
             // The releases on the way are pinned, so that a newer patch release in the source is not picked up.
             options: Options { via: inventory.releases.values().cloned().collect(), ..context.options.clone() },
             inputs: input_digests(context),
@@ -131,6 +131,9 @@ impl SavedPlan {
     pub fn write(&self, path: &Path) -> Result<()> {
         let mut document = json!({"kind": KIND, "format": FORMAT});
         json_patch::merge(&mut document, &json!(self));
+        for shown in ["cluster", "changes", "findings"] {
+            redact::strings(&mut document[shown]);
+        }
         document["checksum"] = checksum(&document).into();
         let text = format!(
             "# Run this plan with `kubewinch upgrade cluster --plan FILE`. An edited plan is refused.\n{}",

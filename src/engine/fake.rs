@@ -24,6 +24,8 @@ use crate::model::{
 /// A container with this flag exits as it starts.
 pub const BAD_FLAG: &str = "--poison";
 
+type Hook = Box<dyn Fn(&FakeMachine)>;
+
 pub struct FakeMachine {
     _root: tempfile::TempDir,
     disk: Disk,
@@ -48,6 +50,13 @@ pub struct FakeMachine {
     pub leader: Cell<u64>,
     /// The controllers have lost their leases, and the kubelet holds them back until then.
     pub controllers_return: Cell<Option<Instant>>,
+    /// The container runtime does not answer until then.
+    pub runtime_returns: Cell<Option<Instant>>,
+    /// A restarted kubelet replaces every static pod after this time.
+    pub takeover_delay: Cell<Option<Duration>>,
+    takeover: Cell<Option<Instant>>,
+    /// Runs before each call, to break something at that moment.
+    pub before_call: RefCell<Hook>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -85,12 +94,23 @@ impl FakeMachine {
             ignores_manifests: <_>::default(),
             is_slow: <_>::default(),
             controllers_return: <_>::default(),
+            runtime_returns: <_>::default(),
+            takeover_delay: <_>::default(),
+            takeover: <_>::default(),
+            before_call: RefCell::new(Box::new(|_| {})),
             parsed: <_>::default(),
         }
     }
 
     /// The kubelet acts on the manifests, each of which must be there and be whole.
     pub fn sync(&self) {
+        if self.runtime().is_err() {
+            return;
+        }
+        if self.takeover.get().is_some_and(|time| Instant::now() >= time) {
+            self.takeover.set(None);
+            self.each_sandbox(stop);
+        }
         for component in Component::ALL {
             let text = self.disk.require(component.manifest()).unwrap();
             let mut parsed = self.parsed.borrow_mut();
@@ -146,7 +166,13 @@ impl FakeMachine {
             0 => std::future::pending().await,
             left => self.calls_left.set(left - 1),
         }
+        self.before_call.borrow()(self);
         self.sync();
+    }
+
+    fn runtime(&self) -> Result<()> {
+        let is_away = self.runtime_returns.get().is_some_and(|time| Instant::now() < time);
+        if is_away { Err(Error::failed("the container runtime refuses the connection")) } else { Ok(()) }
     }
 
     fn each_sandbox(&self, act: impl FnMut(&mut Sandbox)) {
@@ -176,11 +202,12 @@ impl Machine for FakeMachine {
 
     async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>> {
         self.call().await;
+        self.runtime()?;
         Ok(self.pods.borrow()[&component].iter().map(|(_, sandbox)| sandbox.clone()).collect())
     }
 
     async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
-        Ok(container.ends_with(image))
+        self.runtime().map(|()| container.ends_with(image))
     }
 
     async fn container_exit(&self, _: &str) -> Result<ContainerExit> {
@@ -191,6 +218,7 @@ impl Machine for FakeMachine {
 
     async fn stop_container(&self, id: &str, _: Duration) -> Result<()> {
         self.call().await;
+        self.runtime()?;
         self.each_sandbox(|sandbox| {
             sandbox.containers.iter_mut().filter(|one| one.id == id).for_each(|one| one.state = ContainerState::Exited)
         });
@@ -229,6 +257,7 @@ impl Machine for FakeMachine {
     async fn restart_kubelet(&self) -> Result<()> {
         self.call().await;
         self.ignores_manifests.set(false);
+        self.takeover.set(self.takeover_delay.take().map(|delay| Instant::now() + delay));
         let mut kubelet = self.kubelet.borrow_mut();
         kubelet.running = kubelet.installed.clone();
         if kubelet.crashes == Some(&kubelet.running) {
@@ -240,6 +269,14 @@ impl Machine for FakeMachine {
             self.server.all("Node").iter().for_each(|node| self.server.edit(&ObjectRef::of(node), &status));
         }
         Ok(())
+    }
+
+    async fn runs_installed_kubelet(&self) -> bool {
+        self.kubelet.borrow().running == self.kubelet.borrow().installed
+    }
+
+    async fn kubelet_pod_uids(&self) -> Result<BTreeSet<String>> {
+        Ok(if self.takeover.get().is_some() { BTreeSet::new() } else { self.pods_with_cgroups() })
     }
 
     async fn kubelet_log(&self) -> String {
@@ -269,6 +306,8 @@ impl Machine for FakeMachine {
         kubelet.installed = kubelet.backup.clone().unwrap();
         Ok(None)
     }
+
+    fn discard_binary_backups(&self, _: &[Binary]) {}
 
     async fn etcd_members(&self, _: &EtcdAccess) -> Result<Vec<EtcdMember>> {
         self.call().await;

@@ -6,9 +6,11 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::files::same_manifest;
 use crate::error::{Context, Error, Result};
 use crate::host::Disk;
 use crate::model::{Component, NodeAccess, PodSwap, Step, Version, paths};
+use crate::redact;
 
 /// Format 2 adds the steps that replace a kubelet. A journal without them is still written as format 1.
 const NEWEST_FORMAT: u64 = 2;
@@ -84,7 +86,7 @@ impl Journal {
     /// and is otherwise moved to the archive.
     pub fn begin(mut self, disk: &Disk) -> Result<Self> {
         match Self::load(disk)? {
-            Some(earlier) if self.continues(&earlier) => self.merge(earlier),
+            Some(earlier) if self.continues(&earlier) => self.merge(earlier, disk),
             Some(earlier) => earlier.archive(disk)?,
             None => {}
         }
@@ -105,8 +107,12 @@ impl Journal {
     }
 
     /// Puts the steps that are still in effect from an earlier journal first, so that a rollback undoes both.
-    fn merge(&mut self, mut earlier: Self) {
-        let undone: Vec<_> = earlier.undone_swaps().map(|pod| pod.component).collect();
+    fn merge(&mut self, mut earlier: Self, disk: &Disk) {
+        // The manifest on disk tells what a failed swap has left, since its undo may have failed too.
+        let is_in_place = |pod: &PodSwap| {
+            let text = disk.require(pod.component.manifest()).unwrap_or_default();
+            pod.before != pod.after && same_manifest(pod.component, &text, &pod.after)
+        };
         earlier.steps.truncate(earlier.steps.len() - earlier.kubelet_upgrade().map_or(0, <[_]>::len));
         let was_edited_since = |file: &PathBuf, written: &Option<String>| {
             let first = self.steps.iter().find_map(|entry| match &entry.step {
@@ -118,8 +124,8 @@ impl Journal {
         let in_effect = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
             (_, Step::WriteFile { path, after, .. }) if was_edited_since(path, after) => None,
             (Progress::Done, _) => Some(entry),
-            (Progress::Started, Step::SwapPods { pods, .. }) if !undone.is_empty() => {
-                pods.retain(|pod| !undone.contains(&pod.component));
+            (Progress::Started, Step::SwapPods { pods, .. }) => {
+                pods.retain(is_in_place);
                 (!pods.is_empty()).then_some(Entry { progress: Progress::Done, ..entry })
             }
             _ => None,
@@ -131,7 +137,7 @@ impl Journal {
 
     fn archive(&self, disk: &Disk) -> Result<()> {
         let name = format!("{}-{}.json", self.started.strftime("%Y%m%dT%H%M%S%.6fZ"), self.to);
-        self.write(disk, &Path::new(paths::JOURNALS).join(name))?;
+        disk.write(Path::new(paths::JOURNALS).join(name), &self.text()?, 0o600)?;
         disk.list(paths::JOURNALS)?.iter().rev().skip(KEPT_JOURNALS).try_for_each(|old| disk.remove(old))
     }
 
@@ -160,21 +166,30 @@ impl Journal {
     }
 
     pub fn save(&mut self, disk: &Disk) -> Result<()> {
+        disk.write_if_room(paths::JOURNAL, &self.updated_text()?, 0o600)
+    }
+
+    /// Saves even if the disk has filled, which works only twice in a run.
+    pub fn save_using_reserve(&mut self, disk: &Disk) -> Result<()> {
+        disk.write(paths::JOURNAL, &self.updated_text()?, 0o600)
+    }
+
+    fn updated_text(&mut self) -> Result<String> {
         self.updated = Timestamp::now();
         if self.steps.iter().any(|entry| matches!(entry.step, Step::BeginKubeletUpgrade { .. })) {
             self.format = NEWEST_FORMAT;
         }
-        self.write(disk, paths::JOURNAL.as_ref())
+        self.text()
     }
 
-    fn write(&self, disk: &Disk, path: &Path) -> Result<()> {
-        disk.write(path, &(serde_json::to_string_pretty(self).context(path.display())? + "\n"), 0o600)
+    fn text(&self) -> Result<String> {
+        Ok(serde_json::to_string_pretty(self).context(paths::JOURNAL)? + "\n")
     }
 
     /// Ends the run, and passes its error on.
     pub fn close(&mut self, disk: &Disk, state: State, error: Option<Error>) -> Result<()> {
-        (self.state, self.error) = (state, error.as_ref().map(|error| error.cause.clone()));
-        let saved = self.save(disk);
+        (self.state, self.error) = (state, error.as_ref().map(|error| redact::text(&error.cause)));
+        let saved = self.save_using_reserve(disk);
         error.map_or(saved, Err)
     }
 

@@ -4,24 +4,27 @@
 //! at once, while the old one still holds its port, and only later kills the old ones in no fixed order. So the old
 //! pods are stopped here, in a safe order, as soon as the new kubelet starts to replace them.
 
-use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::pin::pin;
 use std::time::Duration;
 
-use futures::future::{join_all, try_join_all};
+use futures::future::{join_all, maybe_done, try_join_all};
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::Node;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 
 use super::machine::Machine;
 use super::pod_waiter::{POLL, PodWaiter};
 use crate::api::{Api, typed};
 use crate::error::{Error, Result};
 use crate::facts::cluster::summarise;
+use crate::host::PollTimer;
 use crate::model::{Component, Sandbox, Version};
+use crate::report;
 
-/// A kubelet that has not started new static pods this long after its own start is keeping the old ones.
-const REPLACEMENT_WINDOW: Duration = Duration::from_secs(5);
+/// How long new static pods are watched for, if the restarted kubelet cannot be asked which pods it wants.
+const REPLACEMENT_WINDOW: Duration = Duration::from_secs(20);
 const STOP_GRACE: Duration = Duration::from_secs(1);
 /// Time for the old API server to finish the requests that it has begun.
 const API_DRAIN: Duration = Duration::from_millis(200);
@@ -30,35 +33,75 @@ const NODE_TIMEOUT: Duration = Duration::from_secs(120);
 /// Returns once each component is healthy under the restarted kubelet.
 pub async fn restart(waiter: &PodWaiter<'_>, components: &[Component]) -> Result<()> {
     let machine = waiter.machine;
-    let ready_sandboxes = async || {
-        let all = try_join_all(components.iter().map(|component| machine.sandboxes(*component))).await;
-        let by_component = components.iter().zip(all.unwrap_or_default());
-        let sandboxes = by_component.flat_map(|(one, sandboxes)| sandboxes.into_iter().map(|sandbox| (*one, sandbox)));
-        sandboxes.filter(|(_, sandbox)| sandbox.ready).collect::<Vec<_>>()
-    };
     // A static pod's UID is a hash with no dashes. Its cgroup appears well before its sandbox.
     let static_pods = || machine.pods_with_cgroups().into_iter().filter(|uid| !uid.contains('-'));
-    let (old, old_uids) = (ready_sandboxes().await, static_pods().collect::<Vec<_>>());
-    let restarted_at = Cell::new(None::<Instant>);
-    let restart = async {
-        let outcome = machine.restart_kubelet().await;
-        restarted_at.set(Some(Instant::now()));
-        outcome
-    };
-    let stop_old_pods_when_replaced = async {
-        while restarted_at.get().is_none_or(|at| at.elapsed() < REPLACEMENT_WINDOW) && !components.is_empty() {
-            let is_new = |(_, new): &(_, Sandbox)| old.iter().all(|(_, known)| known.uid != new.uid);
-            if static_pods().any(|uid| !old_uids.contains(&uid)) || ready_sandboxes().await.iter().any(is_new) {
-                return stop_in_order(machine, &old).await;
-            }
-            sleep(POLL / 2).await;
+    let (old, old_cgroups) = (ready_sandboxes(waiter, components).await?, static_pods().collect::<Vec<_>>());
+    waiter.ensure_etcd_quorum().await?;
+    if old.is_empty() {
+        machine.restart_kubelet().await?;
+        return try_join_all(components.iter().map(|component| waiter.verify(*component))).await.map(drop);
+    }
+    let replacement_begins = async {
+        let (is_new, mut timer) =
+            (|new: &Sandbox| old.iter().all(|(_, known)| known.uid != new.uid), PollTimer::start());
+        while !static_pods().any(|uid| !old_cgroups.contains(&uid))
+            && !ready_sandboxes(waiter, components).await?.iter().any(|(_, sandbox)| is_new(sandbox))
+        {
+            timer.pause(POLL / 2).await;
         }
+        Ok::<_, Error>(())
     };
-    tokio::join!(restart, stop_old_pods_when_replaced).0?;
+    let mut restart = pin!(maybe_done(machine.restart_kubelet()));
+    let old_pods_stay = async {
+        restart.as_mut().await;
+        restart.as_mut().output_mut().map_or(Ok(()), |outcome| outcome.clone())?;
+        await_same_pods(waiter, &old).await
+    };
+    let is_replacing = tokio::select! {
+        biased;
+        began = replacement_begins => began.map(|()| true)?,
+        stay = old_pods_stay => stay.map(|()| false)?,
+    };
+    let stopped = if is_replacing { &old[..] } else { &[] };
+    tokio::join!(restart.as_mut(), stop_in_order(machine, stopped));
+    restart.take_output().unwrap_or(Ok(()))?;
+    let stopped: Vec<_> = stopped.iter().filter_map(|(_, sandbox)| Some(sandbox.running()?.id.as_str())).collect();
     for component in components {
-        waiter.verify(*component).await?;
+        waiter.verify_replaced(*component, &stopped).await?;
     }
     Ok(())
+}
+
+async fn ready_sandboxes(waiter: &PodWaiter<'_>, components: &[Component]) -> Result<Vec<(Component, Sandbox)>> {
+    let all = try_join_all(components.iter().map(|component| waiter.sandboxes(*component))).await?;
+    let sandboxes = components.iter().zip(all).flat_map(|(one, own)| own.into_iter().map(|sandbox| (*one, sandbox)));
+    Ok(sandboxes.filter(|(_, sandbox)| sandbox.ready).collect())
+}
+
+/// Waits until the restarted kubelet itself lists the pods that are running, which shows that it keeps them. A kubelet
+/// that lists others is about to replace them, however slow it is.
+async fn await_same_pods(waiter: &PodWaiter<'_>, old: &[(Component, Sandbox)]) -> Result<()> {
+    let (mut timer, mut has_answered) = (PollTimer::start(), false);
+    loop {
+        let listed = waiter.machine.kubelet_pod_uids().await;
+        has_answered |= listed.is_ok();
+        let is_kept = |uids: &BTreeSet<_>, component| {
+            old.iter().any(|(other, sandbox)| *other == component && uids.contains(&sandbox.uid))
+        };
+        match listed {
+            Ok(uids) if old.iter().all(|(component, _)| is_kept(&uids, *component)) => return Ok(()),
+            Err(error) if !has_answered && timer.elapsed() > REPLACEMENT_WINDOW => {
+                report::warn(format!("not checked: whether the kubelet will yet replace its static pods ({error})"));
+                return Ok(());
+            }
+            _ if timer.elapsed() > waiter.timeout => {
+                let seconds = waiter.timeout.as_secs();
+                return Err(Error::failed(format!("after {seconds} s the kubelet has not started its static pods")));
+            }
+            _ => waiter.task.status("waiting for the kubelet to take over its static pods"),
+        }
+        timer.pause(POLL * 5).await;
+    }
 }
 
 /// Stops the API server and then, within moments, etcd. If the new etcd found its ports taken, the kubelet would
@@ -70,6 +113,9 @@ async fn stop_in_order(machine: &dyn Machine, pods: &[(Component, Sandbox)]) {
         let containers = chosen.filter_map(|(_, sandbox)| sandbox.running());
         join_all(containers.map(|container| machine.stop_container(&container.id, grace))).await;
     };
+    if pods.is_empty() {
+        return;
+    }
     let stop_api_server_and_etcd = async {
         sleep(API_DRAIN).await;
         stop(|component| component == Component::ApiServer, Duration::ZERO).await;
@@ -80,15 +126,15 @@ async fn stop_in_order(machine: &dyn Machine, pods: &[(Component, Sandbox)]) {
 
 /// Waits until the kubelet that was started at `since` has reported its Node as Ready at this version.
 pub async fn await_node(waiter: &PodWaiter<'_>, name: &str, version: &Version, since: Timestamp) -> Result<()> {
-    let (api, began) = (waiter.machine.api().await?.with_retry_timeout(Duration::ZERO), Instant::now());
+    let (api, mut timer) = (waiter.machine.api().await?.with_retry_timeout(Duration::ZERO), PollTimer::start());
     while let Err(state) = check_node(&api, name, version, since).await {
-        if began.elapsed() > NODE_TIMEOUT {
+        if timer.elapsed() > NODE_TIMEOUT {
             let log = waiter.machine.kubelet_errors().await;
             let cause = format!("after {} s {state}. The kubelet's journal says:\n{log}", NODE_TIMEOUT.as_secs());
             return Err(Error::failed(cause).hint("see `journalctl -u kubelet`"));
         }
         waiter.task.status(&state.cause);
-        sleep((began.elapsed() / 10).max(POLL)).await;
+        timer.pause((timer.elapsed() / 10).max(POLL)).await;
     }
     Ok(())
 }

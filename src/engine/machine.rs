@@ -9,12 +9,13 @@ use tokio::sync::OnceCell;
 
 use crate::api::kubeconfig::KubeconfigRef;
 use crate::api::{Api, web};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::facts::probe;
 use crate::host::cri::{ContainerExit, Runtime};
 use crate::host::etcd::{self, Etcd};
 use crate::host::{Disk, Draft, binaries, system};
 use crate::kubeadm::manifest::Manifest;
+use crate::model::json::JsonExt;
 use crate::model::{Binary, Component, EtcdAccess, EtcdMember, NodeAccess, Sandbox, Version};
 
 /// How long API calls are retried once the run has made a change, since the API server may be restarting.
@@ -40,6 +41,10 @@ pub trait Machine {
 
     /// Returns once the kubelet answers again.
     async fn restart_kubelet(&self) -> Result<()>;
+    /// Whether the running kubelet is known to be the installed binary.
+    async fn runs_installed_kubelet(&self) -> bool;
+    /// The UIDs of the pods that the kubelet itself says it should run.
+    async fn kubelet_pod_uids(&self) -> Result<BTreeSet<String>>;
     async fn kubelet_log(&self) -> String;
     /// The last errors that the kubelet logged since it started.
     async fn kubelet_errors(&self) -> String;
@@ -48,6 +53,7 @@ pub trait Machine {
     async fn install_binaries(&self, binaries: &[Binary], version: &Version) -> Result<()>;
     /// May return a note for the operator.
     async fn restore_binaries(&self, attempt: &Version) -> Result<Option<String>>;
+    fn discard_binary_backups(&self, binaries: &[Binary]);
 
     async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>>;
     /// The version whose format the members have agreed on, if any of them answers.
@@ -71,7 +77,7 @@ impl ThisMachine {
     }
 
     pub fn kubeconfig(&self) -> KubeconfigRef {
-        KubeconfigRef { path: self.node.kubeconfig.clone(), context: self.node.context.clone() }
+        KubeconfigRef::at(&self.node.kubeconfig).with_context(self.node.context.clone())
     }
 
     async fn connect(&self) -> Result<Api> {
@@ -135,6 +141,17 @@ impl Machine for ThisMachine {
         probe::await_kubelet(&self.disk).await
     }
 
+    async fn runs_installed_kubelet(&self) -> bool {
+        system::KubeletUnit::read().await.is_ok_and(|unit| unit.runs_installed_binary())
+    }
+
+    async fn kubelet_pod_uids(&self) -> Result<BTreeSet<String>> {
+        let api = self.api().await?.with_retry_timeout(Duration::ZERO);
+        let text = api.text(&format!("/api/v1/nodes/{}/proxy/pods", self.node.name)).await?;
+        let pods: serde_json::Value = serde_json::from_str(&text).context("the kubelet's list of pods")?;
+        Ok(pods.items("/items").iter().map(|pod| pod.text("/metadata/uid").to_owned()).collect())
+    }
+
     async fn kubelet_log(&self) -> String {
         system::kubelet_log().await
     }
@@ -153,6 +170,10 @@ impl Machine for ThisMachine {
 
     async fn restore_binaries(&self, attempt: &Version) -> Result<Option<String>> {
         binaries::restore(attempt).await
+    }
+
+    fn discard_binary_backups(&self, binaries: &[Binary]) {
+        binaries::discard_backups(binaries);
     }
 
     async fn etcd_members(&self, etcd: &EtcdAccess) -> Result<Vec<EtcdMember>> {

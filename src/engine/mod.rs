@@ -12,6 +12,7 @@ pub mod machine;
 pub mod objects;
 mod pod_waiter;
 mod quorum;
+mod reserves;
 pub mod signals;
 mod swap;
 #[cfg(test)]
@@ -28,7 +29,8 @@ use self::pod_waiter::PodWaiter;
 use self::swap::Failure;
 use crate::api::WriteMode;
 use crate::error::{Error, Kind, Result};
-use crate::model::{Component, EtcdAccess, Step};
+use crate::facts::probe;
+use crate::model::{Component, Step};
 use crate::report::{self, Task, count};
 
 /// The default of kubeadm's `timeouts.upgradeManifests`.
@@ -47,6 +49,28 @@ pub struct Engine<'a> {
 impl Engine<'_> {
     /// Runs a new or interrupted journal to its end. `stop` is asked between steps.
     pub async fn run(&self, journal: &mut Journal, stop: &dyn Fn() -> bool) -> Result<()> {
+        let disk = self.machine.disk();
+        // An undo, or a step that is half done, goes on with whatever reserves are left.
+        let can_wait = !journal.is_undoing() && journal.unfinished().all(|entry| entry.progress == Progress::Pending);
+        let outcome = match reserves::allocate(disk, journal) {
+            Err(error) if can_wait && !journal.is_kubelet_half_upgraded() => {
+                journal.close(disk, State::Failed, Some(error.within("no space can be set aside for an undo")))
+            }
+            _ => self.run_steps(journal, stop).await,
+        };
+        // After an interruption or a failed undo, a later run still needs what was set aside.
+        if journal.state != State::Open && (!journal.is_undoing() || journal.is_fully_undone()) {
+            reserves::release(disk, journal);
+            for entry in &journal.steps {
+                if let Step::BeginKubeletUpgrade { binaries, .. } = &entry.step {
+                    self.machine.discard_binary_backups(binaries);
+                }
+            }
+        }
+        outcome
+    }
+
+    async fn run_steps(&self, journal: &mut Journal, stop: &dyn Fn() -> bool) -> Result<()> {
         let (disk, mut kind) = (self.machine.disk(), Kind::Failed);
         while let Some(Entry { progress, step }) = journal.next_entry().cloned() {
             if stop() && !journal.is_undoing() {
@@ -57,8 +81,11 @@ impl Engine<'_> {
             }
             journal.mark(Progress::Started);
             // An undo goes on even if the journal cannot be written, as on a full disk.
-            journal.save(disk).or_else(|error| if journal.is_undoing() { Ok(()) } else { Err(error) })?;
-            match self.attempt(&step, label(&step, journal), journal.is_undoing()).await {
+            let outcome = match journal.save(disk) {
+                Err(error) if !journal.is_undoing() => Err(error.into()),
+                _ => self.attempt(&step, label(&step, journal), journal.is_undoing()).await,
+            };
+            match outcome {
                 Ok(note) => {
                     journal.mark(Progress::Done);
                     if let Some((cause, note)) = journal.error.as_mut().zip(note) {
@@ -88,7 +115,8 @@ impl Engine<'_> {
                         return journal.close(disk, State::Failed, Some(error));
                     }
                     kind = if was_refused { Kind::Refused } else { Kind::Failed };
-                    journal.start_undo(undo, Some(error.cause));
+                    journal.start_undo(undo, Some(crate::redact::text(&error.cause)));
+                    let _ = journal.save_using_reserve(disk);
                 }
             }
         }
@@ -114,7 +142,7 @@ impl Engine<'_> {
     async fn await_controllers(&self) {
         for component in [Component::ControllerManager, Component::Scheduler] {
             let task = Task::start(format!("wait for {component}"));
-            let waiter = PodWaiter { machine: self.machine, task: &task, timeout: CONTROLLERS_TIMEOUT };
+            let waiter = PodWaiter { machine: self.machine, task: &task, timeout: CONTROLLERS_TIMEOUT, etcd: None };
             match waiter.verify(component).await {
                 Ok(()) if task.seconds() > NOTICEABLE => task.finish(true),
                 Ok(()) => {}
@@ -137,13 +165,20 @@ impl Engine<'_> {
     /// May return a note to add to the error that is being undone.
     async fn execute(&self, step: &Step, task: &Task, is_undo: bool) -> Result<Option<String>, Failure> {
         let (machine, disk) = (self.machine, self.machine.disk());
-        let waiter = PodWaiter { machine, task, timeout: self.timeout };
+        let on_disk = || probe::manifest(disk, Component::Etcd).ok().map(|manifest| probe::etcd_access(&manifest));
+        let etcd = match step {
+            // These steps name the local member, unless kubewinch does not manage it.
+            Step::BeginKubeletUpgrade { etcd, .. } | Step::StartKubelet { etcd, .. } => etcd.clone(),
+            Step::SwapPods { etcd, .. } => etcd.clone().or_else(on_disk),
+            Step::RestartKubelet | Step::RestartPod { .. } | Step::Verify { .. } => on_disk(),
+            _ => None,
+        };
         // A single member has no quorum to protect, and one that the run has broken must still be put back.
-        let needs_quorum = |etcd: &&EtcdAccess| !(is_undo && etcd.is_only_member());
+        let etcd = etcd.filter(|etcd| !(is_undo && etcd.is_only_member()));
+        let waiter = PodWaiter { machine, task, timeout: self.timeout, etcd };
         match step {
-            Step::SwapPods { pods, etcd, drain_millis } => {
-                let etcd = etcd.as_ref().filter(needs_quorum);
-                swap::run(&waiter, pods, etcd, Duration::from_millis(*drain_millis)).await?;
+            Step::SwapPods { pods, drain_millis, .. } => {
+                swap::run(&waiter, pods, Duration::from_millis(*drain_millis)).await?;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
             Step::RenewCertificate { leaf, serial, valid_for_seconds } => {
@@ -153,21 +188,16 @@ impl Engine<'_> {
             Step::AwaitCertificate { component, path } => waiter.certificate(*component, path).await?,
             Step::WriteFile { path, before, after } => files::replace(disk, path, before.as_deref(), after.as_deref())?,
             Step::SetServer { path, after, .. } => files::set_server(disk, path, after)?,
-            Step::RestartKubelet => machine.restart_kubelet().await?,
+            Step::RestartKubelet => waiter.restart_kubelet().await?,
             Step::PutObject { .. } => objects::put(&machine.api().await?, step, WriteMode::Store).await?,
             Step::Verify { components } => drop(try_join_all(components.iter().map(|one| waiter.verify(*one))).await?),
-            Step::BeginKubeletUpgrade { version, binaries, etcd } => {
-                if let Some(etcd) = etcd {
-                    quorum::ensure_etcd_quorum(machine, etcd).await?;
-                }
+            Step::BeginKubeletUpgrade { version, binaries, .. } => {
+                waiter.ensure_etcd_quorum().await?;
                 machine.back_up_binaries(binaries, version).await?;
             }
             Step::InstallBinaries { version, binaries } => machine.install_binaries(binaries, version).await?,
             Step::RestoreBinaries { version } => return Ok(machine.restore_binaries(version).await?),
-            Step::StartKubelet { components, etcd, node, version } => {
-                if let Some(etcd) = etcd.as_ref().filter(needs_quorum) {
-                    quorum::ensure_etcd_quorum(machine, etcd).await?;
-                }
+            Step::StartKubelet { components, node, version, .. } => {
                 let since = jiff::Timestamp::now();
                 kubelet::restart(&waiter, components).await?;
                 if let Some(version) = version {

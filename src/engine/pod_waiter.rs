@@ -8,10 +8,12 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
-use crate::error::{Error, Result};
+use super::quorum;
+use crate::error::{Error, Kind, Result};
 use crate::facts::probe;
+use crate::host::{PollTimer, logs};
 use crate::kubeadm::manifest::Manifest;
-use crate::model::{Component, ContainerState, Sandbox};
+use crate::model::{Component, ContainerState, EtcdAccess, Sandbox};
 use crate::pki;
 use crate::report::{self, Task};
 
@@ -21,15 +23,64 @@ const SANDBOX_TIMEOUT: Duration = Duration::from_secs(30);
 /// The number of container exits that counts as a crash loop. A single exit can have a transient cause, such as a port
 /// that was still in use.
 const CRASH_LOOP_EXITS: usize = 2;
-const LOG_LINES: usize = 8;
+/// How long a container runtime that does not answer is waited for, since it may be restarting.
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct PodWaiter<'a> {
     pub machine: &'a dyn Machine,
     pub task: &'a Task,
     pub timeout: Duration,
+    /// The local etcd member, if there is one and its restart needs the quorum check.
+    pub etcd: Option<EtcdAccess>,
 }
 
 impl PodWaiter<'_> {
+    /// Repeats a call to the container runtime until it succeeds.
+    async fn with_runtime<T>(&self, call: impl AsyncFn() -> Result<T>) -> Result<T> {
+        let began = Instant::now();
+        loop {
+            match call().await {
+                Err(error) if began.elapsed() < RUNTIME_TIMEOUT => self.task.status(&error.cause),
+                outcome => {
+                    return outcome.map_err(|error| error.within(format!("after {} s", RUNTIME_TIMEOUT.as_secs())));
+                }
+            }
+            sleep(POLL * 2).await;
+        }
+    }
+
+    pub async fn sandboxes(&self, component: Component) -> Result<Vec<Sandbox>> {
+        self.with_runtime(async || self.machine.sandboxes(component).await).await
+    }
+
+    /// Stops a container, unless it has ended or been removed meanwhile.
+    pub async fn stop_container(&self, component: Component, id: &str, grace: Duration) -> Result<()> {
+        let stop = async || {
+            let Err(error) = self.machine.stop_container(id, grace).await else { return Ok(()) };
+            if runs(&self.machine.sandboxes(component).await?, id) { Err(error) } else { Ok(()) }
+        };
+        self.with_runtime(stop).await
+    }
+
+    /// Must be called right before anything that can restart the local etcd member.
+    pub async fn ensure_etcd_quorum(&self) -> Result<()> {
+        let Some(etcd) = &self.etcd else { return Ok(()) };
+        quorum::ensure_etcd_quorum(self.machine, etcd).await
+    }
+
+    /// As [`Self::ensure_etcd_quorum`], for a step that has made changes already, and so fails instead of refusing.
+    pub async fn ensure_etcd_quorum_again(&self) -> Result<()> {
+        self.ensure_etcd_quorum().await.map_err(|error| error.of_kind(Kind::Failed))
+    }
+
+    /// Restarts the kubelet. If its binary has been replaced, the new one may restart every static pod, etcd included.
+    pub async fn restart_kubelet(&self) -> Result<()> {
+        if self.etcd.is_some() && !self.machine.runs_installed_kubelet().await {
+            self.ensure_etcd_quorum_again().await?;
+        }
+        self.machine.restart_kubelet().await
+    }
+
     /// Returns the ready sandbox that was created from the manifest currently on disk.
     async fn current(&self, manifest: &Manifest) -> Result<Option<Sandbox>> {
         let written = self.machine.disk().modified(manifest.component.manifest())?;
@@ -44,20 +95,20 @@ impl PodWaiter<'_> {
 
     pub async fn is_running(&self, component: Component) -> Result<bool> {
         let manifest = probe::manifest(self.machine.disk(), component)?;
-        match self.current(&manifest).await?.as_ref().and_then(Sandbox::running) {
+        let check = async || match self.current(&manifest).await?.as_ref().and_then(Sandbox::running) {
             Some(container) => self.machine.runs_image(&container.id, manifest.image()).await,
             None => Ok(false),
-        }
+        };
+        self.with_runtime(check).await
     }
 
-    pub async fn container_runs(&self, component: Component, id: &str) -> bool {
-        let sandboxes = self.machine.sandboxes(component).await.unwrap_or_default();
-        sandboxes.iter().filter_map(Sandbox::running).any(|container| container.id == id)
+    pub async fn container_runs(&self, component: Component, id: &str) -> Result<bool> {
+        Ok(runs(&self.sandboxes(component).await?, id))
     }
 
     /// Returns the IDs of the component's exited containers.
     pub async fn exited(&self, component: Component) -> Result<Vec<String>> {
-        let containers = self.machine.sandboxes(component).await?.into_iter().flat_map(|sandbox| sandbox.containers);
+        let containers = self.sandboxes(component).await?.into_iter().flat_map(|sandbox| sandbox.containers);
         Ok(containers
             .filter(|container| container.state == ContainerState::Exited)
             .map(|container| container.id)
@@ -81,6 +132,16 @@ impl PodWaiter<'_> {
         self.healthy_in_place(component, &self.exited(component).await?).await
     }
 
+    /// Waits until the component is healthy in a container that is not one of `old`.
+    pub async fn verify_replaced(&self, component: Component, old: &[&str]) -> Result<()> {
+        let manifest = probe::manifest(self.machine.disk(), component)?;
+        let is_new = |sandbox: &Sandbox| sandbox.ready && sandbox.running().is_none_or(|one| !old.contains(&&*one.id));
+        let newest = async || Ok(self.machine.sandboxes(component).await?.into_iter().rfind(is_new));
+        let mut ignored_exits = self.exited(component).await?;
+        ignored_exits.extend(old.iter().map(|id| id.to_string()));
+        self.wait_until_healthy(&manifest, &ignored_exits, newest).await
+    }
+
     /// Polls the sandbox that `find` returns until the component is healthy, crashes repeatedly or times out. If no
     /// sandbox appears, restarts the kubelet once.
     async fn wait_until_healthy(
@@ -91,7 +152,7 @@ impl PodWaiter<'_> {
     ) -> Result<()> {
         let (component, began) = (manifest.component, Instant::now());
         let (mut progressed, mut has_restarted_kubelet) = (began, false);
-        let (mut exits, mut seen) = (Vec::new(), BTreeSet::new());
+        let (mut exits, mut seen, mut timer) = (Vec::new(), BTreeSet::new(), PollTimer::start());
         loop {
             let sandbox = find().await;
             let state = match &sandbox {
@@ -120,15 +181,19 @@ impl PodWaiter<'_> {
             if progressed.elapsed() > self.timeout || began.elapsed() > self.timeout * 3 {
                 return Err(self.timeout_error(component, began.elapsed(), &state).await);
             }
+            // The kubelet can start nothing while the runtime is away, so its time begins again afterwards.
+            if sandbox.is_err() {
+                timer = PollTimer::start();
+            }
             if matches!(sandbox, Ok(None))
-                && began.elapsed() > SANDBOX_TIMEOUT * (1 + 2 * u32::from(has_restarted_kubelet))
+                && timer.elapsed() > SANDBOX_TIMEOUT * (1 + 2 * u32::from(has_restarted_kubelet))
             {
                 if std::mem::replace(&mut has_restarted_kubelet, true) {
                     return Err(self.timeout_error(component, began.elapsed(), &state).await);
                 }
                 self.restart_stuck_kubelet(component).await?;
             }
-            sleep(POLL).await;
+            timer.pause(POLL).await;
         }
     }
 
@@ -147,32 +212,37 @@ impl PodWaiter<'_> {
     /// starts the replacement. After a restart it has no old pod to wait for.
     pub async fn restart_stuck_kubelet(&self, component: Component) -> Result<()> {
         report::warn(format!("the kubelet is not acting on the manifest of {component}; restarting the kubelet"));
-        for sandbox in self.machine.sandboxes(component).await?.iter().filter(|sandbox| sandbox.ready) {
-            if let Some(container) = sandbox.running() {
-                self.machine.stop_container(&container.id, Duration::from_secs(5)).await?;
-            }
-            self.machine.stop_sandbox(&sandbox.id).await?;
+        let sandboxes = self.sandboxes(component).await?;
+        if component == Component::Etcd {
+            self.ensure_etcd_quorum_again().await?;
         }
-        self.machine.restart_kubelet().await
+        for sandbox in sandboxes.iter().filter(|sandbox| sandbox.ready) {
+            if let Some(container) = sandbox.running() {
+                self.stop_container(component, &container.id, Duration::from_secs(5)).await?;
+            }
+            self.with_runtime(async || self.machine.stop_sandbox(&sandbox.id).await).await?;
+        }
+        self.restart_kubelet().await
     }
 
     /// Stops the component's container, and waits until the kubelet has started a healthy new one.
     pub async fn restart(&self, component: Component) -> Result<()> {
         const GRACE: Duration = Duration::from_secs(3);
         const BACK_OFF: Duration = Duration::from_secs(6);
-        let sandboxes = self.machine.sandboxes(component).await?;
-        for container in sandboxes.iter().filter_map(Sandbox::running) {
-            self.machine.stop_container(&container.id, GRACE).await?;
+        if component == Component::Etcd {
+            self.ensure_etcd_quorum().await?;
         }
-        let ignored_exits = self.exited(component).await?;
-        let stopped = Instant::now();
-        while !self.machine.sandboxes(component).await?.iter().any(|sandbox| sandbox.running().is_some()) {
+        for container in self.sandboxes(component).await?.iter().filter_map(Sandbox::running) {
+            self.stop_container(component, &container.id, GRACE).await?;
+        }
+        let (ignored_exits, mut timer) = (self.exited(component).await?, PollTimer::start());
+        while !self.sandboxes(component).await?.iter().any(|sandbox| sandbox.running().is_some()) {
             // A container in CrashLoopBackOff waits for up to five minutes. Restarting the kubelet resets the back-off.
-            if stopped.elapsed() > BACK_OFF {
-                self.machine.restart_kubelet().await?;
+            if timer.elapsed() > BACK_OFF {
+                self.restart_kubelet().await?;
                 break;
             }
-            sleep(POLL).await;
+            timer.pause(POLL).await;
         }
         self.healthy_in_place(component, &ignored_exits).await
     }
@@ -198,7 +268,7 @@ impl PodWaiter<'_> {
         let exit = self.machine.container_exit(container).await.unwrap_or_default();
         let head =
             format!("{component} keeps exiting (status {}, {}). Its last log lines:", exit.exit_code, exit.reason);
-        Error::failed(format!("{head}\n{}", report::indent(&last_log_lines(&exit.log), 2)))
+        Error::failed(format!("{head}\n{}", logs::last_lines(exit.log.iter().map(String::as_str))))
     }
 
     async fn timeout_error(&self, component: Component, waited: Duration, state: &str) -> Error {
@@ -214,14 +284,6 @@ impl PodWaiter<'_> {
     }
 }
 
-/// Returns the log lines that explain a crash. These are the last lines, unless a usage text or a stack trace follows
-/// the fatal error; then they start at that error.
-fn last_log_lines(log: &[String]) -> String {
-    // At a higher verbosity a component lists every flag as it starts.
-    let log: Vec<_> = log.iter().filter(|line| !line.contains("] FLAG: --")).collect();
-    let is_reason = |line: &&String| {
-        ["Error:", "panic:", "fatal error:", "flag provided", "F0", "F1"].iter().any(|start| line.starts_with(start))
-    };
-    let start = log.iter().rposition(is_reason).unwrap_or(usize::MAX).min(log.len().saturating_sub(LOG_LINES));
-    log[start..].iter().take(LOG_LINES).map(|line| console::truncate_str(line, 600, "…")).collect::<Vec<_>>().join("\n")
+fn runs(sandboxes: &[Sandbox], container: &str) -> bool {
+    sandboxes.iter().filter_map(Sandbox::running).any(|running| running.id == container)
 }

@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
 use crate::error::{Error, Result};
-use crate::model::{Component, EtcdAccess, EtcdMember};
+use crate::model::{Component, EtcdAccess, EtcdMember, Verdict};
 use crate::report;
 
 /// How long a fault is given to clear, since another member may be finishing an election.
@@ -17,24 +17,14 @@ const TIMEOUT: Duration = Duration::from_secs(5);
 pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
     let began = Instant::now();
     loop {
-        let (fault, hint) = match machine.etcd_members(etcd).await {
-            Ok(members) if !members.is_empty() => match faults_of_others(&members, etcd).join("; ") {
-                faults if faults.is_empty() => {
-                    move_leader_away(machine, etcd, &members).await;
-                    return Ok(());
-                }
-                _ if members.iter().any(|member| etcd.is_local(member) && member.status.is_err())
-                    && local_container_is_stopped(machine).await =>
-                {
-                    return Ok(());
-                }
-                faults => (faults, "bring that member back, or remove it from etcd"),
-            },
-            _ if local_container_is_stopped(machine).await => return Ok(()),
-            unread => {
-                let reason = unread.err().map_or_else(|| "it is empty".to_owned(), |error| error.cause);
-                (format!("the member list cannot be read ({reason})"), "check etcd's health and client certificate")
+        let members = machine.etcd_members(etcd).await;
+        let (fault, hint) = match verdict(machine, etcd, &members).await {
+            Verdict::Passed => {
+                move_leader_away(machine, etcd, &members.unwrap_or_default()).await;
+                return Ok(());
             }
+            Verdict::Failed(faults) => (faults, "bring that member back, or remove it from etcd"),
+            Verdict::Unknown(reason) => (reason, "check etcd's health and client certificate"),
         };
         if began.elapsed() > TIMEOUT {
             let cause = format!("[EtcdQuorum] restarting this etcd member could cost the quorum: {fault}");
@@ -42,6 +32,19 @@ pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Res
         }
         sleep(Duration::from_millis(500)).await;
     }
+}
+
+async fn verdict(machine: &dyn Machine, etcd: &EtcdAccess, members: &Result<Vec<EtcdMember>>) -> Verdict {
+    let of_others = match members {
+        Ok(members) if members.is_empty() => Verdict::Unknown("the member list is empty".into()),
+        Ok(members) => Verdict::of_faults(faults_of_others(members, etcd), |faults| faults.join("; ")),
+        Err(error) => Verdict::Unknown(format!("the member list cannot be read ({error})")),
+    };
+    let local_answers = members.iter().flatten().any(|member| etcd.is_local(member) && member.status.is_ok());
+    if of_others != Verdict::Passed && !local_answers && local_container_is_stopped(machine).await {
+        return Verdict::Passed;
+    }
+    of_others
 }
 
 /// Whether the local member is known to be down, so that restarting it cannot cost the quorum. A member that only

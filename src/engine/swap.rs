@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
 use super::pod_waiter::{POLL, PodWaiter};
-use super::quorum;
 use crate::error::{Error, Result};
 use crate::facts::probe;
+use crate::host::PollTimer;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::{comments, go_duration};
 use crate::model::json::JsonExt;
@@ -56,12 +56,7 @@ impl From<Error> for Failure {
     }
 }
 
-pub async fn run(
-    waiter: &PodWaiter<'_>,
-    pods: &[PodSwap],
-    etcd: Option<&EtcdAccess>,
-    drain: Duration,
-) -> Result<(), Failure> {
+pub async fn run(waiter: &PodWaiter<'_>, pods: &[PodSwap], drain: Duration) -> Result<(), Failure> {
     let mut due = Vec::new();
     for pod in pods {
         let text = waiter.machine.disk().require(pod.component.manifest())?;
@@ -74,12 +69,12 @@ pub async fn run(
             due.push(pod);
         }
     }
-    if let Some(etcd) = etcd.filter(|_| due.iter().any(|pod| pod.component == Component::Etcd)) {
-        quorum::ensure_etcd_quorum(waiter.machine, etcd).await?;
-    }
     let mut ignored_exits = Vec::new();
     for pod in pods {
         ignored_exits.extend(waiter.exited(pod.component).await?);
+    }
+    if due.iter().any(|pod| pod.component == Component::Etcd) {
+        waiter.ensure_etcd_quorum().await?;
     }
     let all = || pods.iter().map(|pod| pod.component).collect();
     replace(waiter, &due, drain).await.map_err(|error| Failure { error, broken: all() })?;
@@ -107,9 +102,13 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
     let mut stopping = Vec::new();
     for pod in due.iter().rev() {
         let serving = probe::manifest(waiter.machine.disk(), pod.component)?;
+        // Stopping the API server took some time, in which another etcd member may have failed.
+        if pod.component == Component::Etcd && !waiter.etcd.iter().all(EtcdAccess::is_only_member) {
+            waiter.ensure_etcd_quorum_again().await?;
+        }
         let pod = stop_old_pod(waiter, pod).await?;
         if serving.component == Component::ApiServer {
-            stop_api_server(waiter, &serving, &pod.old, drain).await;
+            stop_api_server(waiter, &serving, &pod.old, drain).await?;
         }
         stopping.push(pod);
     }
@@ -123,7 +122,7 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
 
 async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap) -> Result<StoppingPod<'a>> {
     let (machine, path) = (waiter.machine, pod.component.manifest());
-    let mut old = machine.sandboxes(pod.component).await?;
+    let mut old = waiter.sandboxes(pod.component).await?;
     old.retain(|sandbox| sandbox.ready);
     let cgroups_are_visible = has_cgroups(waiter, &old);
     let keep_marker =
@@ -150,39 +149,38 @@ fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
 
 /// Waits until the old API server stops listening, gives its requests `drain` to finish, and then kills it. With open
 /// watches it would otherwise use its whole grace period.
-async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) {
+async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) -> Result<()> {
     let machine = waiter.machine;
     let containers: Vec<_> = old.iter().filter_map(Sandbox::running).collect();
     let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
-    let deadline = Instant::now() + MANIFEST_RESCAN + delay.unsigned_abs();
+    let mut timer = PollTimer::start();
     while let Some(address) = serving.listener()
         && !containers.is_empty()
-        && Instant::now() < deadline
+        && timer.elapsed() < MANIFEST_RESCAN + delay.unsigned_abs()
         && machine.is_listening(address).await
     {
-        sleep(POLL / 2).await;
+        timer.pause(POLL / 2).await;
     }
     waiter.task.status("letting requests to the old kube-apiserver finish");
     for container in containers {
         // Send no signal during the drain, because a second SIGTERM makes the API server exit immediately.
         let deadline = Instant::now() + drain;
-        while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await {
+        while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await? {
             sleep(POLL.min(drain)).await;
         }
-        // If this fails, the kubelet still kills the container at the end of its grace period.
-        let _ = machine.stop_container(&container.id, Duration::ZERO).await;
+        waiter.stop_container(serving.component, &container.id, Duration::ZERO).await?;
     }
+    Ok(())
 }
 
 /// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod.
 async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
     let (machine, component) = (waiter.machine, stopping.pod.component);
     let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
-    let mut deadline = Instant::now() + MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
-    let mut stopped_at = None;
+    let mut deadline = MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
+    let (mut timer, mut stopped_at) = (PollTimer::start(), None);
     loop {
-        // The runtime may be restarting; the deadline covers that.
-        let sandboxes = machine.sandboxes(component).await.unwrap_or_else(|_| stopping.old.clone());
+        let sandboxes = waiter.sandboxes(component).await?;
         if sandboxes.iter().any(|sandbox| sandbox.marker.as_ref() == Some(&stopping.marker)) {
             return Ok(());
         }
@@ -191,36 +189,36 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
         if still_ready.is_empty() {
             // Wait until the kubelet has removed the old pod's cgroups. If they are not visible, wait long enough for
             // the kubelet's next check of its pods.
-            let waited = stopped_at.get_or_insert_with(Instant::now).elapsed();
+            let waited = timer.elapsed().saturating_sub(*stopped_at.get_or_insert(timer.elapsed()));
             let is_gone = stopping.cgroups_are_visible && !has_cgroups(waiter, &stopping.old);
             if is_gone || waited > Duration::from_secs(if stopping.cgroups_are_visible { 4 } else { 1 }) {
                 break;
             }
-        } else if Instant::now() > deadline {
+        } else if timer.elapsed() > deadline {
             write_final(waiter, stopping)?;
             return waiter.restart_stuck_kubelet(component).await;
         } else if still_ready.iter().all(|sandbox| sandbox.running().is_none()) {
-            deadline = deadline.min(Instant::now() + SANDBOX_STOP_TIMEOUT);
+            deadline = deadline.min(timer.elapsed() + SANDBOX_STOP_TIMEOUT);
         }
         waiter.task.status("waiting for the kubelet to remove the old pods");
-        sleep(POLL / 2).await;
+        timer.pause(POLL / 2).await;
     }
     sleep(POLL / 2).await;
     let before = machine.pods_with_cgroups();
     write_final(waiter, stopping)?;
     // On a busy node the kubelet may still have been cleaning up the old pod, and then delays the new one. Writing a
     // new marker makes it a different pod, which starts sooner than the back-off ends.
-    let placed = Instant::now();
+    let mut timer = PollTimer::start();
     while stopping.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
         if waiter.has_pod(component).await {
             break;
         }
-        if placed.elapsed() > POD_CREATE_TIMEOUT {
+        if timer.elapsed() > POD_CREATE_TIMEOUT {
             write_marked(waiter, stopping.pod)?;
             sleep(POLL * 3).await;
             break;
         }
-        sleep(POLL / 4).await;
+        timer.pause(POLL / 4).await;
     }
     Ok(())
 }

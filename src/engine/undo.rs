@@ -84,6 +84,8 @@ async fn reason_to_keep_new_etcd(machine: &dyn Machine, etcd: &EtcdAccess, back:
     }
     let tagged = || Manifest::parse(Component::Etcd, &back.after).ok()?.version();
     let old = etcd.version.clone().or_else(tagged)?.series();
+    // If no member answers, the old etcd is tried. It refuses data that it cannot read, and changes none of it. The swap
+    // itself checks the quorum.
     let members = machine.etcd_members(etcd).await.unwrap_or_default();
     let all_run_newer_minor =
         members.iter().all(|member| member.status.as_ref().is_ok_and(|status| status.version.series() > old));

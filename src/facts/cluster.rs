@@ -14,6 +14,7 @@ use kube::core::Selector;
 use serde_json::{Value, json};
 
 use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, NodeSummary, known, usage};
+use crate::api::connection::CONNECT_TIMEOUT;
 use crate::api::{Api, typed};
 use crate::error::{Context, Result};
 use crate::kubeadm::manifest::Manifest;
@@ -22,9 +23,8 @@ use crate::model::{Component, ObjectRef};
 
 pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
-/// The timeout for calling one API server directly. It is short, because a workstation often can reach only the load
-/// balancer.
-const DIRECT_TIMEOUT: Duration = Duration::from_millis(1500);
+/// How long a workstation tries to open a TCP connection to one API server. Often it can reach only the load balancer.
+const WORKSTATION_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
 
 /// Reads those of the objects that exist, and drops their status and the metadata that the server sets.
 pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> Result<BTreeMap<String, Value>> {
@@ -40,19 +40,38 @@ pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> 
 }
 
 /// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`.
-pub async fn read(api: &Api, last_minor: u64) -> Result<Cluster> {
+pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Cluster> {
     let version = api.version().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
         let addresses = api_addresses(pods.as_deref().unwrap_or_default());
-        let (servers, uses) =
-            tokio::join!(api_servers(api, &addresses), usage::read(api, &addresses, version.minor() + 1..=last_minor));
+        let connect_timeout = if is_on_a_node { CONNECT_TIMEOUT } else { WORKSTATION_CONNECT_TIMEOUT };
+        let servers = api_servers(api, &addresses, connect_timeout).await;
+        let uses = usage::read(api, &servers, version.minor() + 1..=last_minor).await;
         (pods, servers, uses)
     };
-    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, admission, budgets) =
-        tokio::join!(control_plane, nodes(api), admission_hooks(api), blocked_budgets(api));
-    let (nodes, pods, admission, blocked_budgets) = (known(nodes), known(pods), known(admission), known(budgets));
-    Ok(Cluster { version, nodes, pods, api_servers, api_uses, api_uses_unread, admission, blocked_budgets })
+    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, webhooks, policies, budgets) =
+        tokio::join!(control_plane, nodes(api), admission_webhooks(api), denying_policies(api), blocked_budgets(api));
+    let policies_error = policies.as_ref().err().map(|error| error.cause.clone());
+    let admission = known(webhooks.map(|webhooks| [webhooks, policies.unwrap_or_default()].concat()));
+    let (nodes, pods, blocked_budgets) = (known(nodes), known(pods), known(budgets));
+    Ok(Cluster {
+        version,
+        nodes,
+        pods,
+        api_servers,
+        api_uses,
+        api_uses_unread,
+        admission,
+        policies_error,
+        blocked_budgets,
+    })
+}
+
+/// Returns the controller that owns a Node's machine. It upgrades by replacing machines, and undoes any other upgrade.
+pub fn machine_manager(has_label_or_annotation: impl Fn(&str) -> bool) -> Option<String> {
+    let marks = [("cluster.x-k8s.io/machine", "Cluster API"), ("machine-controller/owned-by", "machine-controller")];
+    marks.into_iter().find(|(key, _)| has_label_or_annotation(key)).map(|(_, manager)| manager.to_owned())
 }
 
 pub fn summarise(node: &Node) -> NodeSummary {
@@ -64,6 +83,7 @@ pub fn summarise(node: &Node) -> NodeSummary {
         kubelet: info.map(|info| info.kubelet_version.clone()).unwrap_or_default(),
         ready: conditions.into_iter().any(|condition| condition.type_ == "Ready" && condition.status == "True"),
         control_plane: node.labels().contains_key(CONTROL_PLANE_LABEL),
+        managed_by: machine_manager(|key| node.annotations().contains_key(key) || node.labels().contains_key(key)),
     }
 }
 
@@ -72,8 +92,7 @@ pub async fn nodes(api: &Api) -> Result<Vec<NodeSummary>> {
 }
 
 pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {
-    let pods: Vec<Value> =
-        api.list("/api/v1/namespaces/kube-system/pods", &[("labelSelector", "tier=control-plane")]).await?;
+    let pods = api.list("/api/v1/namespaces/kube-system/pods", "tier=control-plane").await?;
     let convert = |pod: Value| {
         let component = Component::ALL.into_iter().find(|one| pod["metadata"]["labels"]["component"] == one.name())?;
         let kept = json!({"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": {"containers": pod["spec"]["containers"]}});
@@ -90,24 +109,22 @@ fn api_addresses(pods: &[MirrorPod]) -> Vec<(String, SocketAddr)> {
         .collect()
 }
 
-async fn api_servers(api: &Api, addresses: &[(String, SocketAddr)]) -> Vec<ApiServer> {
+async fn api_servers(api: &Api, addresses: &[(String, SocketAddr)], connect_timeout: Duration) -> Vec<ApiServer> {
     let ask = async |(node, address): &(String, SocketAddr)| {
-        let answer = tokio::time::timeout(DIRECT_TIMEOUT, async { api.direct(*address)?.version().await }).await;
-        let version = answer.map_or_else(|_| Err(format!("no answer from {address}")), known);
+        let version = match tokio::time::timeout(connect_timeout, tokio::net::TcpStream::connect(address)).await {
+            Ok(_) => known(async { api.direct(*address)?.version().await }.await),
+            Err(_) => Err(format!("no answer from {address}")),
+        };
         ApiServer { node: node.clone(), address: *address, version }
     };
     join_all(addresses.iter().map(ask)).await
 }
 
-/// Lists the admission webhooks and policies that can reject a write. Webhooks with `failurePolicy: Ignore` are left
-/// out.
-async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
-    let list = async |kind: &str| api.list::<Value>(&format!("{ADMISSION}/{kind}"), &[]).await;
-    let (validating, mutating, policies) = tokio::join!(
-        list("validatingwebhookconfigurations"),
-        list("mutatingwebhookconfigurations"),
-        denying_policies(api)
-    );
+/// Lists the admission webhooks that can reject a write. Those with `failurePolicy: Ignore` are left out.
+async fn admission_webhooks(api: &Api) -> Result<Vec<AdmissionHook>> {
+    let list = async |kind: &str| api.list(&format!("{ADMISSION}/{kind}"), "").await;
+    let (validating, mutating) =
+        tokio::join!(list("validatingwebhookconfigurations"), list("mutatingwebhookconfigurations"));
     let configurations = [validating?, mutating?].concat();
     let hooks = configurations.iter().flat_map(|owner| owner.items("/webhooks").iter().map(move |hook| (owner, hook)));
     let describe = async |(owner, hook): (&Value, &Value)| {
@@ -122,26 +139,28 @@ async fn admission_hooks(api: &Api) -> Result<Vec<AdmissionHook>> {
             dead_service: has_no_endpoints.then(|| format!("{}/{}", service.text("/namespace"), service.text("/name"))),
         }
     };
-    let mut found = join_all(hooks.filter(|(_, hook)| hook["failurePolicy"] != "Ignore").map(describe)).await;
-    found.extend(policies.unwrap_or_default());
-    Ok(found)
+    Ok(join_all(hooks.filter(|(_, hook)| hook["failurePolicy"] != "Ignore").map(describe)).await)
 }
 
-/// Lists the admission policies that deny requests. Kubernetes 1.29 does not serve this API.
+/// Lists the admission policies that deny requests.
 async fn denying_policies(api: &Api) -> Result<Vec<AdmissionHook>> {
+    let bindings = match api.list(&format!("{ADMISSION}/validatingadmissionpolicybindings"), "").await {
+        // Kubernetes 1.29 does not serve this API.
+        Err(error) if error.http_status == Some(404) => Vec::new(),
+        listed => listed?,
+    };
     let mut found = Vec::new();
-    for binding in api.list::<Value>(&format!("{ADMISSION}/validatingadmissionpolicybindings"), &[]).await? {
+    for binding in bindings.iter().filter(|binding| binding.items("/spec/validationActions").contains(&"Deny".into())) {
         let name = binding.text("/spec/policyName");
-        if binding.items("/spec/validationActions").contains(&"Deny".into())
-            && let Ok(text) = api.text(&format!("{ADMISSION}/validatingadmissionpolicies/{name}")).await
-        {
-            let mut scope =
-                serde_json::from_str::<Value>(&text).unwrap_or_default()["spec"]["matchConstraints"].clone();
-            let rules = scope.drop_key("", "resourceRules").unwrap_or_default();
-            scope.fill_from(&json!({"rules": rules}));
-            scope.fill_from(&binding["spec"]["matchResources"]);
-            found.push(AdmissionHook { name: format!("policy {name}"), scope, dead_service: None });
-        }
+        let text = match api.text(&format!("{ADMISSION}/validatingadmissionpolicies/{name}")).await {
+            Err(error) if error.http_status == Some(404) => continue,
+            text => text?,
+        };
+        let mut scope = serde_json::from_str::<Value>(&text).context(name)?["spec"]["matchConstraints"].clone();
+        let rules = scope.drop_key("", "resourceRules").unwrap_or_default();
+        scope.fill_from(&json!({"rules": rules}));
+        scope.fill_from(&binding["spec"]["matchResources"]);
+        found.push(AdmissionHook { name: format!("policy {name}"), scope, dead_service: None });
     }
     Ok(found)
 }
@@ -152,7 +171,7 @@ async fn has_endpoints(api: &Api, service: &Value) -> Result<bool> {
         format!("/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices"),
         format!("kubernetes.io/service-name={name}"),
     );
-    let slices: Vec<Value> = api.list(&collection, &[("labelSelector", &label)]).await?;
+    let slices = api.list(&collection, &label).await?;
     if slices
         .iter()
         .flat_map(|slice| slice.items("/endpoints"))
@@ -194,4 +213,19 @@ async fn blocked_budgets(api: &Api) -> Result<Vec<Budget>> {
         }
     };
     Ok(join_all(budgets.iter().enumerate().map(describe)).await)
+}
+
+#[cfg(test)]
+#[tokio::test(start_paused = true)]
+async fn admission_policies_are_unknown_if_forbidden_and_absent_if_not_served() {
+    use crate::api::transport::{answer, refuse};
+    for (status, is_known) in [(http::StatusCode::FORBIDDEN, false), (http::StatusCode::NOT_FOUND, true)] {
+        let server = crate::api::fake::FakeServer::default();
+        server.intercept(move |_, request| match request.uri().path() {
+            "/version" => Some(Ok(answer(http::StatusCode::OK, &json!({"gitVersion": "v1.33.4"})))),
+            path => path.contains("admissionpolic").then(|| Ok(refuse(status))),
+        });
+        let cluster = read(&server.api(), 33, true).await.unwrap();
+        assert_eq!((cluster.admission.is_ok(), cluster.policies_error.is_none()), (true, is_known));
+    }
 }

@@ -5,15 +5,14 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::Node;
-use crate::api::Api;
 use crate::api::kubeconfig::KubeconfigRef;
+use crate::api::{Api, List};
 use crate::error::{Error, Result};
 use crate::host::system;
 use crate::kubeadm::shape::flag_values;
 use crate::kubeadm::{kubelet_config, kubelet_flags};
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, paths};
-use crate::yaml;
 
 const NODE_USER: &str = "system:node:";
 const DEFAULT_SOCKET: &str = "unix:///run/containerd/containerd.sock";
@@ -31,18 +30,18 @@ impl NameSource {
     }
 }
 
-/// Returns the last value of a kubelet flag, from the running process or else from kubeadm-flags.env.
+/// Returns the last value of a kubelet flag, from the running process or else from its next command line.
 fn kubelet_flag(node: &Node, name: &str) -> Option<String> {
-    let mut flags = flag_values(node.kubelet.running.iter().map(String::as_str));
-    if flags.is_empty() {
-        flags = kubelet_flags::parse(node.file(paths::KUBELET_FLAGS).unwrap_or_default());
+    if node.kubelet.running.is_empty() {
+        return node.kubelet_settings().flag(name).map(str::to_owned);
     }
+    let flags = flag_values(node.kubelet.running.iter().map(String::as_str));
     flags.into_iter().rfind(|(flag, value)| flag == name && !value.is_empty()).map(|(_, value)| value)
 }
 
 pub fn cri_socket(node: &Node) -> String {
     let configured = || {
-        let config = yaml::parse(node.file(paths::KUBELET_CONFIG)?, "").ok()?;
+        let config = node.kubelet_settings().effective.config;
         config[kubelet_config::RUNTIME_ENDPOINT].as_str().filter(|socket| !socket.is_empty()).map(str::to_owned)
     };
     let socket = kubelet_flag(node, kubelet_flags::RUNTIME_ENDPOINT)
@@ -70,7 +69,7 @@ pub fn local_name(node: &Node) -> String {
 /// Fetches this host's Node. `stated` are the names that the operator gave in flags or in `--config`.
 pub async fn resolve(api: &Api, node: &Node, stated: Vec<NameSource>) -> Result<Value> {
     let mut sources: Vec<_> =
-        name_from_api_user().await.or_else(|| name_from_certificate(node)).into_iter().chain(stated).collect();
+        name_from_api_user(node).await.or_else(|| name_from_certificate(node)).into_iter().chain(stated).collect();
     sources.extend(name_from_override(node));
     sources.retain(|source| !source.name.is_empty());
     if sources.iter().any(|source| source.name != sources[0].name) {
@@ -99,26 +98,28 @@ fn format_sources(sources: &[NameSource]) -> String {
 }
 
 /// Asks the API server which user the kubelet's credential authenticates as, and takes the Node name from that.
-async fn name_from_api_user() -> Option<NameSource> {
+async fn name_from_api_user(node: &Node) -> Option<NameSource> {
     let api = Api::connect(&KubeconfigRef::at(paths::KUBELET_CONF)).await.ok()?.with_retry_timeout(Duration::ZERO);
-    let user = tokio::time::timeout(Duration::from_secs(2), api.user_name()).await.ok()?.ok()?;
+    // A slow answer is not worth waiting for if the certificate gives the same name.
+    let timeout = Duration::from_secs(if name_from_certificate(node).is_some() { 2 } else { 30 });
+    let user = tokio::time::timeout(timeout, api.user_name()).await.ok()?.ok()?;
     Some(NameSource::new("the kubelet's credential", user.strip_prefix(NODE_USER)?))
 }
 
 /// Finds the Node whose status has this host's machine ID or one of its addresses. Only a unique match counts, because
 /// cloned machines share an ID and NAT hides addresses.
 async fn name_from_node_status(api: &Api) -> Option<NameSource> {
-    let nodes: Vec<Value> = api.list("/api/v1/nodes", &[]).await.ok()?;
-    let unique = |source: &str, is_this: &dyn Fn(&Value) -> bool| match nodes
-        .iter()
-        .filter(|node| is_this(node))
-        .collect::<Vec<_>>()[..]
-    {
-        [node] => Some(NameSource::new(source, node.text("/metadata/name"))),
-        _ => None,
-    };
     let id = system::machine_id();
     let is_local = |entry: &Value| entry.text("/address").parse().is_ok_and(system::has_address);
-    unique("the machine id", &|node| !id.is_empty() && node.text("/status/nodeInfo/machineID") == id)
-        .or_else(|| unique("an address of this host", &|node| node.items("/status/addresses").iter().any(is_local)))
+    let compare = |node: Value| {
+        let has_id = !id.is_empty() && node.text("/status/nodeInfo/machineID") == id;
+        Some((node.text("/metadata/name").to_owned(), [has_id, node.items("/status/addresses").iter().any(is_local)]))
+    };
+    let nodes = api.list_map(&List::of("/api/v1/nodes"), compare).await.ok()?;
+    ["the machine id", "an address of this host"].into_iter().enumerate().find_map(|(index, source)| {
+        match nodes.iter().filter(|(_, matches)| matches[index]).collect::<Vec<_>>()[..] {
+            [(name, _)] => Some(NameSource::new(source, name)),
+            _ => None,
+        }
+    })
 }

@@ -6,6 +6,7 @@
 pub mod capture;
 pub mod cluster;
 pub mod identity;
+pub mod kubelet;
 pub mod node;
 pub mod probe;
 pub mod usage;
@@ -18,10 +19,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use self::kubelet::Kubelet;
 use crate::error::{Error, Result};
 use crate::kubeadm::manifest::Manifest;
-use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version};
-use crate::pki::{Inventory, LeafState};
+use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version, paths};
+use crate::pki::Inventory;
+use crate::redact;
 
 /// A fact, or the reason why it could not be read.
 pub type Known<T> = std::result::Result<T, String>;
@@ -36,6 +39,8 @@ pub struct Facts {
     pub now: Timestamp,
     /// API objects by their URL path. An object that was requested and is missing here does not exist in the cluster.
     pub objects: BTreeMap<String, Value>,
+    /// The objects that `upgrade plan` was not allowed to read, each with the server's answer.
+    pub forbidden: BTreeMap<String, String>,
     /// `None` on a worker, whose credential can read little of the cluster.
     pub cluster: Option<Cluster>,
     /// Absent on a workstation.
@@ -54,6 +59,9 @@ pub struct Cluster {
     /// The sources of `api_uses` that could not be read.
     pub api_uses_unread: Vec<String>,
     pub admission: Known<Vec<AdmissionHook>>,
+    /// Why `admission` lacks the admission policies.
+    #[serde(default)]
+    pub policies_error: Option<String>,
     pub blocked_budgets: Known<Vec<Budget>>,
 }
 
@@ -64,6 +72,9 @@ pub struct NodeSummary {
     pub kubelet: String,
     pub ready: bool,
     pub control_plane: bool,
+    /// The controller that owns the machine, such as Cluster API.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub managed_by: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -110,6 +121,10 @@ pub struct Node {
     pub files: BTreeMap<PathBuf, String>,
     /// The paths that rendering or the checks depend on and that do not exist on this node.
     pub missing: BTreeSet<PathBuf>,
+    /// Those that do exist. In a capture, a path that is in neither set is unknown.
+    pub present: BTreeSet<PathBuf>,
+    /// The controller that owns the machine, such as Cluster API.
+    pub managed_by: Option<String>,
     pub kubelet: Kubelet,
     pub certificates: Inventory,
     pub system: System,
@@ -121,34 +136,29 @@ pub struct Node {
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-pub struct Kubelet {
-    /// The command line of the running process; empty if none runs.
-    pub running: Vec<String>,
-    pub unit_settings: String,
-    pub environment_files: Vec<PathBuf>,
-    /// The version of the kubelet binary on disk, if that binary is not the one that is running.
-    pub installed: Option<Version>,
-    /// The kubelet version in the Node's status.
-    pub reported: Option<Version>,
-    /// The API server in kubelet.conf.
-    pub server: String,
-    pub credential: Option<LeafState>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
 pub struct System {
     pub runtime_fault: Option<String>,
     pub runtime: String,
     pub has_runtime_config: bool,
     pub images: BTreeSet<String>,
+    /// Why `images` is unknown.
+    pub images_error: Option<String>,
     pub cgroup_v2: bool,
     pub resolved_is_active: bool,
     /// An advertised address that no interface has.
     pub missing_address: Option<std::net::IpAddr>,
-    /// How far this clock is ahead of the API server's.
-    pub clock_offset_seconds: i64,
+    /// Those of the addresses in `extraArgs` that an interface has.
+    pub own_addresses: BTreeSet<std::net::IpAddr>,
+    /// How far this clock is ahead of the API server's, if that has told its time.
+    pub clock_offset_seconds: Option<i64>,
+    /// For each folder that a run may write to.
     pub free_bytes: BTreeMap<PathBuf, u64>,
+    /// The ID of each such folder's file system.
+    pub file_systems: BTreeMap<PathBuf, u64>,
+    /// The size of the kubelet, kubeadm and kubectl, by their paths.
+    pub binary_bytes: BTreeMap<PathBuf, u64>,
+    /// The size of what a roll has uploaded so far.
+    pub staged_bytes: u64,
     pub kubeadm_backups: usize,
 }
 
@@ -158,6 +168,8 @@ pub enum HealthProblem {
     Unhealthy(String),
     /// The component is running, but not with the image in its manifest.
     OtherImage,
+    /// The container runtime could not say what runs.
+    Unknown(String),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -170,6 +182,16 @@ pub struct Etcd {
 }
 
 impl Facts {
+    /// Has the secrets in the objects and files masked in all later output.
+    pub fn remember_secrets(&self) {
+        self.objects.values().for_each(redact::remember);
+        for node in self.node.iter() {
+            let files = node.files.iter().filter(|(path, _)| !path.starts_with(paths::RECORDS));
+            files.for_each(|(_, text)| redact::remember_text(text));
+            redact::remember(&serde_json::json!(node.kubelet));
+        }
+    }
+
     pub fn object(&self, object: &ObjectRef) -> Option<&Value> {
         self.objects.get(&object.path())
     }
@@ -191,9 +213,11 @@ impl Facts {
         tags.chain(servers.filter_map(|server| Some((server.node.as_str(), server.version.clone().ok()?)))).collect()
     }
 
+    /// False if any part is unhealthy or could not be read.
     pub fn control_plane_is_healthy(&self) -> bool {
         let etcd = self.node.iter().flat_map(|node| &node.etcd).filter(|etcd| etcd.local.is_some());
-        self.nodes().iter().all(|node| node.ready || !node.control_plane)
+        self.cluster.as_ref().is_some_and(|cluster| cluster.nodes.is_ok() && cluster.pods.is_ok())
+            && self.nodes().iter().all(|node| node.ready || !node.control_plane)
             && self.cluster.iter().flat_map(|cluster| &cluster.api_servers).all(|server| server.version.is_ok())
             && etcd
                 .into_iter()
@@ -204,6 +228,10 @@ impl Facts {
 impl Node {
     pub fn file(&self, path: impl AsRef<Path>) -> Option<&str> {
         self.files.get(path.as_ref()).map(String::as_str)
+    }
+
+    pub fn kubelet_settings(&self) -> kubelet::Settings {
+        self.kubelet.settings(&|path| self.file(path))
     }
 
     /// Removes etcd's manifest and certificates from these facts. kubewinch does not manage an external etcd, even one

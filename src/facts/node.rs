@@ -1,6 +1,7 @@
 //! Reads facts about the node that this process runs on.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use futures::future::join_all;
@@ -10,26 +11,28 @@ use super::{Etcd, HealthProblem, Kubelet, Node, System, identity, known, probe};
 use crate::api::kubeconfig::{Document, KubeconfigRef};
 use crate::error::Result;
 use crate::host::cri::Runtime;
-use crate::host::{Disk, etcd, system};
+use crate::host::system::KubeletUnit;
+use crate::host::{Disk, binaries, etcd, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::render::CA_FOLDERS;
-use crate::model::{Component, EtcdAccess, Sandbox, TlsFiles, paths};
+use crate::model::{Component, Sandbox, TlsFiles, paths};
 use crate::pki;
 
 /// Reads the facts that need neither the API nor the container runtime.
 pub async fn read(disk: &Disk) -> Result<Node> {
-    let unit = system::kubelet_unit().await;
-    let mut node = Node { control_plane: disk.exists(Component::ApiServer.manifest()), ..Node::default() };
-    let kubelet_files =
-        [paths::KUBELET_CONFIG, paths::KUBELET_INSTANCE_CONFIG, paths::KUBELET_FLAGS].map(PathBuf::from);
-    let manifests = Component::ALL.map(Component::manifest);
-    for path in kubelet_files.iter().chain(&manifests).chain(&disk.list(paths::RECORDS)?).chain(&unit.environment_files)
-    {
-        node.files.extend(disk.read(path)?.map(|text| (path.clone(), text)));
+    let unit = KubeletUnit::read().await;
+    let (kubelet, files) = Kubelet::read(disk, &unit)?;
+    let mut node =
+        Node { control_plane: disk.exists(Component::ApiServer.manifest()), kubelet, files, ..Node::default() };
+    for path in Component::ALL.map(Component::manifest).into_iter().chain(disk.list(paths::RECORDS)?) {
+        if !is_hidden(&path) {
+            node.files.extend(disk.read(&path)?.map(|text| (path, text)));
+        }
     }
     for path in disk.list(paths::MANIFESTS)? {
         // Reads the same files as the kubelet, which loads all but hidden ones and skips those that it cannot read.
-        if path.file_name().is_some_and(|name| !name.as_encoded_bytes().starts_with(b"."))
+        if !is_hidden(&path)
+            && disk.locate(&path).is_file()
             && let Ok(Some(text)) = disk.read(&path)
         {
             node.files.insert(path, text);
@@ -37,27 +40,28 @@ pub async fn read(disk: &Disk) -> Result<Node> {
     }
     let folder = certificates_folder(&node);
     let kubeconfig = Path::new(paths::KUBELET_CONF);
-    let binary = system::kubelet_binary(&unit.settings);
-    node.kubelet = Kubelet {
-        running: unit.running,
-        unit_settings: unit.settings.clone(),
-        environment_files: unit.environment_files,
-        // Skips `kubelet --version` if the installed binary is the running one, because that call takes as long as all
-        // the rest of planning.
-        installed: match unit.executable {
-            Some(file) if file == Path::new(binary) => None,
-            _ => system::installed_kubelet(binary).await.and_then(|version| version.parse().ok()),
-        },
-        reported: None,
-        server: Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned(),
-        credential: pki::kubelet_credential(disk, &folder)?,
-    };
+    node.kubelet.server = Document::parse(kubeconfig, &disk.require(kubeconfig)?)?.get("cluster", "server").to_owned();
+    node.kubelet.credential = pki::kubelet_credential(disk, &folder)?;
+    let unit = unit.unwrap_or_default();
+    // `kubelet --version` takes as long as all the rest of planning, so it is skipped if that binary is running.
+    if !unit.runs_installed_binary() {
+        match system::kubelet_version(unit.binary()).await {
+            Ok(version) => node.kubelet.installed = Some(version),
+            Err(error) => node.kubelet.installed_error = Some(error.cause),
+        }
+    }
+    let size_of = |(_, path): (_, PathBuf)| Some((path.clone(), path.metadata().ok()?.len()));
+    node.system.binary_bytes = binaries::locate(&unit).filter_map(size_of).collect();
     if node.control_plane {
         node.certificates = pki::inventory(disk, &folder, node.file(Component::Etcd.manifest()).is_some())?;
     }
     node.cri_socket = identity::cri_socket(&node);
     node.name = identity::local_name(&node);
     Ok(node)
+}
+
+fn is_hidden(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
 }
 
 fn certificates_folder(node: &Node) -> PathBuf {
@@ -71,8 +75,10 @@ fn certificates_folder(node: &Node) -> PathBuf {
 pub struct ExamineOptions<'a> {
     pub kubeconfig: &'a KubeconfigRef,
     pub backup_folder: &'a Path,
-    /// Extra paths to check for existence. Those that do not exist are added to `Node::missing`.
+    /// Extra paths to check for existence. Each is added to `Node::present` or `Node::missing`.
     pub paths: Vec<PathBuf>,
+    /// Addresses to look for among the host's own.
+    pub addresses: Vec<std::net::IpAddr>,
 }
 
 /// Adds the facts that come from the container runtime, the components' health checks and etcd.
@@ -84,40 +90,61 @@ pub async fn examine(node: &mut Node, disk: &Disk, options: ExamineOptions<'_>) 
         etcd_of(node),
     );
     (node.system, node.health_problems, node.etcd) = (system, health_problems, etcd);
-    node.missing =
-        CA_FOLDERS.iter().map(PathBuf::from).chain(options.paths).filter(|path| !disk.exists(path)).collect();
+    node.system.own_addresses = options.addresses.into_iter().filter(|address| system::has_address(*address)).collect();
+    (node.present, node.missing) =
+        CA_FOLDERS.iter().map(PathBuf::from).chain(options.paths).partition(|path| disk.exists(path));
     Ok(())
 }
 
 async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &Path) -> System {
-    let (described, has_runtime_config, images, resolved_is_active) = tokio::join!(
-        runtime.describe(),
-        runtime.has_runtime_config(),
-        runtime.images(),
-        system::is_active("systemd-resolved")
-    );
+    let (described, has_runtime_config, images, resolved_is_active) =
+        tokio::join!(runtime.describe(), runtime.has_runtime_config(), runtime.images(), async {
+            matches!(node.kubelet.unit, Some(Ok(_))) && system::is_active("systemd-resolved").await
+        });
     let advertised =
         node.manifest(Component::ApiServer).ok().and_then(|api| api.advertised()).map(|endpoint| endpoint.ip());
-    let folders = [backup_folder, Path::new(paths::STATE), Path::new(paths::KUBERNETES), Path::new("/var/lib/kubelet")];
+    let spaces = written_folders(node, disk, backup_folder).filter_map(|folder| Some((disk.space(&folder)?, folder)));
+    let spaces: Vec<_> = spaces.collect();
     let kubeadm_tmp = disk.list(Path::new(paths::KUBERNETES).join("tmp")).unwrap_or_default();
     System {
         runtime_fault: described.as_ref().err().map(|error| error.cause.clone()),
         runtime: described.unwrap_or_default(),
         has_runtime_config,
+        images_error: images.as_ref().err().map(|error| error.cause.clone()),
         images: images.unwrap_or_default().into_iter().collect(),
         cgroup_v2: disk.exists("/sys/fs/cgroup/cgroup.controllers"),
         resolved_is_active,
         missing_address: advertised.filter(|address| !system::has_address(*address)),
-        clock_offset_seconds: node.system.clock_offset_seconds,
-        free_bytes: folders
-            .into_iter()
-            .filter_map(|folder| Some((folder.to_owned(), disk.free_bytes(folder)?)))
-            .collect(),
+        free_bytes: spaces.iter().map(|((_, free), folder)| (folder.clone(), *free)).collect(),
+        file_systems: spaces.iter().map(|((id, _), folder)| (folder.clone(), *id)).collect(),
+        staged_bytes: bytes_in(&disk.locate(paths::ROLL)),
         kubeadm_backups: kubeadm_tmp
             .iter()
             .filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd"))
             .count(),
+        ..node.system.clone()
     }
+}
+
+/// The folders that a run may write to. A file that is a symlink is written where it leads.
+fn written_folders(node: &Node, disk: &Disk, backup_folder: &Path) -> impl Iterator<Item = PathBuf> {
+    let kubelets = [paths::KUBELET_CONFIG, paths::KUBELET_FLAGS, paths::KUBELET_CONF].map(PathBuf::from);
+    let manifests = Component::ALL.map(Component::manifest).into_iter().filter(|_| node.control_plane);
+    let certificates = node.certificates.leaves.iter().map(|state| state.leaf.path.clone());
+    let files =
+        kubelets.into_iter().chain(manifests).chain(certificates).chain(node.system.binary_bytes.keys().cloned());
+    let folder_of = |file: PathBuf| Some(disk.locate(&file).canonicalize().unwrap_or(file).parent()?.to_owned());
+    files.filter_map(folder_of).chain([backup_folder.to_owned(), paths::STATE.into()])
+}
+
+/// The size of the files in a folder and below it, without hard links to files elsewhere.
+fn bytes_in(folder: &Path) -> u64 {
+    let size = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(found) if found.is_dir() => bytes_in(&entry.path()),
+        Ok(found) if found.nlink() == 1 => found.len(),
+        _ => 0,
+    };
+    std::fs::read_dir(folder).into_iter().flatten().flatten().map(size).sum()
 }
 
 async fn health_problems(
@@ -125,16 +152,21 @@ async fn health_problems(
     runtime: &Runtime,
     kubeconfig: &KubeconfigRef,
 ) -> BTreeMap<Component, HealthProblem> {
-    let examine = async |manifest: Manifest| {
-        let sandboxes = runtime.sandboxes(manifest.component, &node.name).await.ok()?;
-        let problem = match sandboxes.iter().rev().find_map(Sandbox::running) {
-            None => HealthProblem::Unhealthy("its container is not running".into()),
-            Some(container) if !runtime.runs_image(&container.id, manifest.image()).await.ok()? => {
-                HealthProblem::OtherImage
+    let problem_of = async |manifest: &Manifest| {
+        let sandboxes = runtime.sandboxes(manifest.component, &node.name).await?;
+        Ok(match sandboxes.iter().rev().find_map(Sandbox::running) {
+            None => Some(HealthProblem::Unhealthy("its container is not running".into())),
+            Some(container) if !runtime.runs_image(&container.id, manifest.image()).await? => {
+                Some(HealthProblem::OtherImage)
             }
-            Some(_) => HealthProblem::Unhealthy(probe::health(&manifest, kubeconfig).await.err()?.cause),
-        };
-        Some((manifest.component, problem))
+            Some(_) => {
+                probe::health(manifest, kubeconfig).await.err().map(|error| HealthProblem::Unhealthy(error.cause))
+            }
+        })
+    };
+    let examine = async |manifest: Manifest| {
+        let problem = known(problem_of(&manifest).await).unwrap_or_else(|reason| Some(HealthProblem::Unknown(reason)));
+        Some((manifest.component, problem?))
     };
     let manifests = Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok());
     join_all(manifests.map(examine)).await.into_iter().flatten().collect()
@@ -144,8 +176,7 @@ async fn etcd_of(node: &Node) -> Option<Etcd> {
     let Ok(manifest) = node.manifest(Component::Etcd) else {
         return Some(external_etcd(&node.manifest(Component::ApiServer).ok()?).await);
     };
-    let (name, url) = (manifest.flag("name").unwrap_or_else(|| "default".into()), manifest.etcd_url()?);
-    let mut access = EtcdAccess { name, url, tls: probe::etcd_client(&manifest), peers: Vec::new(), version: None };
+    let mut access = probe::etcd_access(&manifest);
     let timed_read = async {
         let began = Instant::now();
         probe::health(&manifest, &KubeconfigRef::default()).await.map_or(0, |()| began.elapsed().as_millis() as u64)

@@ -4,18 +4,19 @@ use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::timeout;
 
+use super::Kubelet;
 use crate::api::Api;
 use crate::api::kubeconfig::KubeconfigRef;
 use crate::api::web::{self, Trust};
 use crate::error::{Error, Result};
 use crate::host::etcd::Etcd;
-use crate::host::{Disk, system};
+use crate::host::system::KubeletUnit;
+use crate::host::{Disk, PollTimer, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
-use crate::model::{Component, TlsFiles, paths};
-use crate::yaml;
+use crate::model::{Component, EtcdAccess, TlsFiles, paths};
 
 const KUBELET_START_TIMEOUT: Duration = Duration::from_secs(45);
 
@@ -32,6 +33,13 @@ pub fn etcd_client(etcd: &Manifest) -> TlsFiles {
         key: ca.with_file_name("healthcheck-client.key"),
         ca,
     }
+}
+
+/// Returns the way to the local member, with no knowledge of the others yet.
+pub fn etcd_access(etcd: &Manifest) -> EtcdAccess {
+    let name = etcd.flag("name").unwrap_or_else(|| "default".into());
+    let url = etcd.etcd_url().unwrap_or_else(|| "http://localhost:2379".into());
+    EtcdAccess { name, url, tls: etcd_client(etcd), peers: Vec::new(), version: None }
 }
 
 pub async fn health(manifest: &Manifest, kubeconfig: &KubeconfigRef) -> Result<()> {
@@ -61,21 +69,22 @@ pub async fn is_listening(address: SocketAddr) -> bool {
 }
 
 pub async fn await_kubelet(disk: &Disk) -> Result<()> {
-    let config = yaml::parse(&disk.require(paths::KUBELET_CONFIG)?, paths::KUBELET_CONFIG)?;
+    let (kubelet, files) = Kubelet::read(disk, &KubeletUnit::read().await)?;
+    let config = kubelet.settings(&|path| files.get(path).map(String::as_str)).effective.config;
     let host = config.text("/healthzBindAddress").parse().unwrap_or(std::net::Ipv4Addr::LOCALHOST.into());
     let address = SocketAddr::new(host, config["healthzPort"].as_u64().unwrap_or(10248) as u16);
-    let began = Instant::now();
+    let mut timer = PollTimer::start();
     loop {
         let answer = web::get(&format!("http://{address}/healthz"), Trust::OwnHost).await;
         if answer.is_ok() || (address.port() == 0 && system::is_active("kubelet").await) {
             return Ok(());
         }
         // Fails on the first crash, because the kubelet would crash in the same way each time systemd restarts it.
-        if began.elapsed() > KUBELET_START_TIMEOUT || system::kubelet_restarts().await >= 1 {
+        if timer.elapsed() > KUBELET_START_TIMEOUT || system::kubelet_restarts().await >= 1 {
             let last = system::kubelet_errors().await;
             return Err(Error::failed(format!("the kubelet did not come up. Its journal says:\n{last}"))
                 .hint("see `journalctl -u kubelet`"));
         }
-        sleep(Duration::from_millis(100)).await;
+        timer.pause(Duration::from_millis(100)).await;
     }
 }

@@ -4,7 +4,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
-use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use base64::Engine;
@@ -13,13 +12,17 @@ use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::Api;
-use crate::error::{Error, Result};
+use super::ApiServer;
+use crate::api::{Api, List};
+use crate::error::{Context, Error, Result};
 use crate::kubeadm::removals::{self, RemovedApi};
 use crate::model::json::JsonExt;
 use crate::yaml;
 
+/// The size limit for an unpacked Helm release.
 const MAX_RELEASE_BYTES: u64 = 32 << 20;
+/// A release takes up to 1.4 MiB in a list, so pages of them are short.
+const RELEASES_IN_A_PAGE: u32 = 10;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -42,11 +45,7 @@ pub enum Trace {
 }
 
 /// Returns the uses of APIs that these minors remove, and an error message for each source that could not be read.
-pub async fn read(
-    api: &Api,
-    servers: &[(String, SocketAddr)],
-    minors: RangeInclusive<u64>,
-) -> (Vec<ApiUse>, Vec<String>) {
+pub async fn read(api: &Api, servers: &[ApiServer], minors: RangeInclusive<u64>) -> (Vec<ApiUse>, Vec<String>) {
     if minors.is_empty() {
         return Default::default();
     }
@@ -54,7 +53,7 @@ pub async fn read(
     let (calls, writes, releases) =
         tokio::join!(calls(api, servers), join_all(removed.iter().map(|one| writes(api, one))), helm(api, &removed));
     let (mut uses, mut unread) = (BTreeSet::new(), Vec::new());
-    for source in calls.into_iter().chain(writes).chain([releases]) {
+    for source in calls.into_iter().chain(writes).chain(releases) {
         match source {
             Ok(found) => uses.extend(found),
             Err(error) => unread.push(error.cause),
@@ -65,10 +64,14 @@ pub async fn read(
 
 /// Reads calls to deprecated APIs from the metrics of every API server. Each server counts only the requests that it
 /// has handled since it started.
-async fn calls(api: &Api, servers: &[(String, SocketAddr)]) -> Vec<Result<Vec<ApiUse>>> {
+async fn calls(api: &Api, servers: &[ApiServer]) -> Vec<Result<Vec<ApiUse>>> {
     let read = async |api: &Api, place: &str| Ok(callers(&api.text("/metrics").await?, place));
-    let direct = async |(node, address): &(String, SocketAddr)| {
-        read(&api.direct(*address)?, node).await.map_err(|error: Error| error.within(format!("the metrics of {node}")))
+    let direct = async |ApiServer { node, address, version }: &ApiServer| {
+        let found = match version {
+            Ok(_) => read(&api.direct(*address)?, node).await,
+            Err(reason) => Err(Error::failed(reason)),
+        };
+        found.map_err(|error| error.within(format!("the metrics of {node}")))
     };
     let mut found = join_all(servers.iter().map(direct)).await;
     if found.iter().all(Result::is_err) {
@@ -97,76 +100,106 @@ async fn writes(api: &Api, removed: &RemovedApi) -> Result<Vec<ApiUse>> {
     // List through the successor version. Listing through the removed one would itself be counted as a call.
     let Some(successor) = &removed.successor else { return Ok(found) };
     for (kind, resource) in &removed.kinds {
-        let objects: Vec<Value> = match api.list_metadata(&format!("/apis/{group}/{successor}/{resource}")).await {
-            Err(error) if error.cause.contains("404") || error.cause.contains("405") => continue,
-            listed => listed?,
+        let describe = |object: Value| {
+            let place = format!("{} (by {})", object.text("/metadata/name"), writer(&object, &removed.api_version)?);
+            Some(use_of(removed, kind, Trace::Write, place))
         };
-        for object in objects {
-            let applied =
-                object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"].text("");
-            let applied: Value = serde_json::from_str(applied).unwrap_or_default();
-            let managers = object
-                .items("/metadata/managedFields")
-                .iter()
-                .filter(|entry| entry["apiVersion"] == removed.api_version);
-            // Kubernetes' own controllers are ignored, because they are upgraded with the cluster.
-            let is_own =
-                |manager: &&str| ["api-priority-and-fairness", "kube-"].iter().any(|own| manager.starts_with(own));
-            let writer = managers.map(|entry| entry.text("/manager")).find(|manager| !is_own(manager));
-            if let Some(writer) = writer.or((applied["apiVersion"] == removed.api_version).then_some("kubectl apply")) {
-                let place = format!("{} (by {writer})", object.text("/metadata/name"));
-                found.push(ApiUse {
-                    api: format!("{} {kind}", removed.api_version),
-                    removed_in: removed.minor,
-                    trace: Trace::Write,
-                    place,
-                });
-            }
+        let collection = format!("/apis/{group}/{successor}/{resource}");
+        match api.list_map(&List { metadata_only: true, ..List::of(&collection) }, describe).await {
+            Err(error) if matches!(error.http_status, Some(404 | 405)) => {}
+            listed => found.extend(listed?),
         }
     }
     Ok(found)
 }
 
-async fn helm(api: &Api, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> {
-    if removed.is_empty() {
-        return Ok(Vec::new());
-    }
-    let secrets: Vec<Value> = api.list("/api/v1/secrets", &[("labelSelector", "owner=helm,status=deployed")]).await?;
-    Ok(secrets.iter().flat_map(|secret| release_uses(secret, removed)).collect())
+fn use_of(removed: &RemovedApi, kind: &str, trace: Trace, place: String) -> ApiUse {
+    ApiUse { api: format!("{} {kind}", removed.api_version), removed_in: removed.minor, trace, place }
 }
 
-fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Vec<ApiUse> {
+/// Returns who wrote an object through this API version, if anyone did.
+fn writer<'a>(object: &'a Value, api_version: &str) -> Option<&'a str> {
+    let applied = object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"].text("");
+    let applied: Value = serde_json::from_str(applied).unwrap_or_default();
+    let managers = object.items("/metadata/managedFields").iter().filter(|entry| entry["apiVersion"] == api_version);
+    // Kubernetes' own controllers are ignored, because they are upgraded with the cluster.
+    let is_own = |manager: &&str| ["api-priority-and-fairness", "kube-"].iter().any(|own| manager.starts_with(own));
+    let writer = managers.map(|entry| entry.text("/manager")).find(|manager| !is_own(manager));
+    writer.or((applied["apiVersion"] == api_version).then_some("kubectl apply"))
+}
+
+/// Returns the uses in each deployed Helm release that has any, and an error for each that cannot be read.
+async fn helm(api: &Api, removed: &[&RemovedApi]) -> Vec<Result<Vec<ApiUse>>> {
+    if removed.is_empty() {
+        return Vec::new();
+    }
+    let list =
+        List { selector: "owner=helm,status=deployed", page_size: RELEASES_IN_A_PAGE, ..List::of("/api/v1/secrets") };
+    let examine = |secret| Some(release_uses(&secret, removed)).filter(|uses| !uses.as_ref().is_ok_and(Vec::is_empty));
+    api.list_map(&list, examine).await.unwrap_or_else(|error| vec![Err(error.within("Helm releases"))])
+}
+
+fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> {
     let place = format!("{}/{}", secret.text("/metadata/namespace"), secret.text("/metadata/labels/name"));
-    let manifest = release_manifest(secret.text("/data/release")).unwrap_or_default();
+    let unreadable = |_| Error::failed(format!("the Helm release {place} is damaged, or larger than 32 MiB"));
+    let manifest = release_manifest(secret.text("/data/release")).map_err(unreadable)?;
     let candidates = manifest.split("\n---").filter(|text| removed.iter().any(|one| text.contains(&one.api_version)));
-    let describe = |object: Value| {
+    let objects = candidates.map(|text| yaml::parse_all(text, &format!("the Helm release {place}")));
+    let describe = |object: &Value| {
         let kind = object.text("/kind");
-        let gone =
-            removed.iter().find(|one| object["apiVersion"] == one.api_version && one.kinds.contains_key(kind))?;
-        Some(ApiUse {
-            api: format!("{} {kind}", gone.api_version),
-            removed_in: gone.minor,
-            trace: Trace::Helm,
-            place: place.clone(),
-        })
+        let is_it = |one: &&&RemovedApi| object["apiVersion"] == one.api_version && one.kinds.contains_key(kind);
+        Some(use_of(removed.iter().find(is_it)?, kind, Trace::Helm, place.clone()))
     };
-    candidates.filter_map(|text| yaml::parse(text, "").ok()).filter_map(describe).collect()
+    Ok(objects.collect::<Result<Vec<_>>>()?.iter().flatten().filter_map(describe).collect())
 }
 
 /// Decodes the manifest in a Helm release Secret. Helm gzips and base64-encodes the release, and the Secret adds a
 /// second layer of base64.
-fn release_manifest(stored: &str) -> Option<String> {
-    let mut bytes = BASE64.decode(BASE64.decode(stored).ok()?).ok()?;
+fn release_manifest(stored: &str) -> Result<String> {
+    #[derive(Deserialize)]
+    struct Release {
+        #[serde(default)]
+        manifest: String,
+    }
+    let mut bytes = BASE64.decode(stored).and_then(|inner| BASE64.decode(inner)).context("base64")?;
     if bytes.starts_with(&[0x1f, 0x8b]) {
         let packed = std::mem::take(&mut bytes);
-        flate2::read::GzDecoder::new(packed.as_slice()).take(MAX_RELEASE_BYTES).read_to_end(&mut bytes).ok()?;
+        flate2::read::GzDecoder::new(&packed[..]).take(MAX_RELEASE_BYTES).read_to_end(&mut bytes).context("gzip")?;
     }
-    Some(serde_json::from_slice::<Value>(&bytes).ok()?["manifest"].as_str()?.to_owned())
+    Ok(serde_json::from_slice::<Release>(&bytes).context("JSON")?.manifest)
 }
 
 #[cfg(test)]
 mod tests {
+    use http::StatusCode;
+    use serde_json::json;
+
     use super::*;
+    use crate::api::fake::FakeServer;
+    use crate::api::transport::answer;
+
+    fn secret(name: &str, release: &str) -> Value {
+        let data = json!({"release": BASE64.encode(BASE64.encode(release))});
+        json!({"metadata": {"namespace": "a", "labels": {"name": name}}, "data": data})
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn helm_releases_are_read_in_short_pages_past_an_expired_token_and_a_damaged_release() {
+        let server = FakeServer::default();
+        server.intercept(|_, request| {
+            let manifest = "---\napiVersion: admissionregistration.k8s.io/v1beta1\nkind: ValidatingAdmissionPolicy\n";
+            let old = secret("old", &json!({"manifest": manifest}).to_string());
+            let (status, next, items) = match request.uri().query()?.split_once("limit=10&continue=")?.1 {
+                "" => (StatusCode::OK, "expired", json!([secret("fine", "{}"), secret("damaged", "{")])),
+                "expired" => (StatusCode::GONE, "fresh", Value::Null),
+                _ => (StatusCode::OK, "", json!([old])),
+            };
+            Some(Ok(answer(status, &json!({"metadata": {"continue": next}, "items": items}))))
+        });
+        let (uses, unread) = read(&server.api(), &[], 34..=34).await;
+        assert_eq!(uses.iter().map(|found| (found.trace, &*found.place)).collect::<Vec<_>>(), [(Trace::Helm, "a/old")]);
+        assert!(unread.iter().any(|reason| reason.contains("a/damaged is damaged")), "{unread:?}");
+    }
 
     #[test]
     fn an_api_that_is_only_deprecated_is_no_finding() {

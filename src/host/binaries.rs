@@ -5,30 +5,39 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::system::KubeletUnit;
 use super::{Disk, each_chunk, packages, sha256, system};
 use crate::error::{Context, Error, Result};
 use crate::model::{BINARIES, Binary, Package, Version, paths};
 
 const FOLDERS: [&str; 4] = ["/usr/local/bin", "/usr/bin", "/opt/bin", "/usr/local/sbin"];
 
-/// Returns the binaries that can be replaced, and for each of the others its name and the reason.
-pub async fn find() -> (Vec<Binary>, Vec<(&'static str, String)>) {
-    let kubelet = system::kubelet_unit().await.settings;
-    let (mut binaries, mut problems) = (Vec::new(), Vec::new());
-    for name in BINARIES {
-        let first = (name == "kubelet").then(|| PathBuf::from(system::kubelet_binary(&kubelet))).into_iter();
-        let found = first.chain(FOLDERS.map(|folder| Path::new(folder).join(name))).find(|path| path.is_file());
-        let problem = match found {
-            Some(path) => inspect(name, path).await.map(|binary| binaries.push(binary)).err(),
-            None => (name == "kubelet").then(|| "the kubelet's systemd unit names no binary that exists".to_owned()),
-        };
-        problems.extend(problem.map(|problem| (name, problem)));
-    }
-    (binaries, problems)
+/// Returns the name and resolved path of each binary that the node has.
+pub fn locate(unit: &KubeletUnit) -> impl Iterator<Item = (&'static str, PathBuf)> {
+    BINARIES.into_iter().filter_map(|name| {
+        let first = (name == "kubelet").then(|| PathBuf::from(unit.binary())).filter(|path| path.is_absolute());
+        let mut candidates = first.into_iter().chain(FOLDERS.map(|folder| Path::new(folder).join(name)));
+        Some((name, candidates.find(|path| path.is_file())?.canonicalize().ok()?))
+    })
 }
 
-async fn inspect(name: &str, named: PathBuf) -> Result<Binary, String> {
-    let path = std::fs::canonicalize(&named).unwrap_or(named);
+/// Returns the binaries that can be replaced, and for each of the others its name and the reason.
+pub async fn find() -> Result<(Vec<Binary>, Vec<(&'static str, String)>)> {
+    let located: Vec<_> = locate(&KubeletUnit::read().await?).collect();
+    let (mut binaries, mut problems) = (Vec::new(), Vec::new());
+    if located.iter().all(|(name, _)| *name != "kubelet") {
+        problems.push(("kubelet", "the kubelet's systemd unit names no binary that exists".to_owned()));
+    }
+    for (name, path) in located {
+        match inspect(name, path).await {
+            Ok(binary) => binaries.push(binary),
+            Err(problem) => problems.push((name, problem)),
+        }
+    }
+    Ok((binaries, problems))
+}
+
+async fn inspect(name: &str, path: PathBuf) -> Result<Binary, String> {
     let package = packages::owner(&path).await;
     let is_writable =
         || path.parent().is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok());
@@ -60,10 +69,10 @@ pub async fn stage(binaries: &[Binary], version: &Version) -> Result<()> {
         if binary.name != "kubelet" {
             continue;
         }
-        let reported = system::installed_kubelet(&path.to_string_lossy()).await;
-        let reported = reported.and_then(|version| version.parse::<Version>().ok());
-        if reported.as_ref().map(Version::numbers) != Some(version.numbers()) {
-            let fault = reported.map_or("does not run here".to_owned(), |version| format!("reports {version}"));
+        let reported = system::kubelet_version(&path.to_string_lossy()).await;
+        if !reported.as_ref().is_ok_and(|reported| reported.numbers() == version.numbers()) {
+            let fault =
+                reported.map_or_else(|error| format!("does not run here: {error}"), |found| format!("reports {found}"));
             return Err(Error::failed(format!("the source's kubelet {version} {fault}"))
                 .hint("check that file in --release-source"));
         }
@@ -103,8 +112,10 @@ impl Backup {
         Path::new(paths::ROLL).join("before.json")
     }
 
-    fn path_of(binary: &Binary) -> PathBuf {
-        Path::new(paths::ROLL).join(format!("before-{}", binary.name))
+    /// Where an old binary is kept: with the roll's files, or else beside the binary, if that is another file system.
+    fn places_of(binary: &Binary) -> [PathBuf; 2] {
+        let beside = binary.path.with_file_name(format!(".{}.kubewinch-before", binary.name));
+        [Path::new(paths::ROLL).join(format!("before-{}", binary.name)), beside]
     }
 
     fn load(attempt: &Version) -> Option<Self> {
@@ -118,21 +129,32 @@ pub fn has_backup(attempt: &Version) -> bool {
     Backup::load(attempt).is_some()
 }
 
-/// Hard-links the old binaries, so that they take no extra space. A backup from an interrupted attempt at the
-/// same version is kept, because that attempt may already have replaced them.
+/// Hard-links the old binaries on their own file system, so that they can be restored without free space. A backup from
+/// an interrupted attempt at the same version is kept, because that attempt may already have replaced them.
 pub fn back_up(binaries: &[Binary], attempt: &Version) -> Result<()> {
-    if binaries.is_empty() || has_backup(attempt) {
-        return Ok(());
-    }
+    let is_resumed = has_backup(attempt);
     for binary in binaries {
-        let link = Backup::path_of(binary);
-        Disk::system().remove(&link)?;
-        std::fs::hard_link(&binary.path, &link).or_else(|_| copy_atomically(&binary.path, &link))?;
+        let places = Backup::places_of(binary);
+        if is_resumed && places.iter().any(|place| place.exists()) {
+            continue;
+        }
+        places.iter().try_for_each(|place| Disk::system().remove(place))?;
+        if !places.iter().any(|place| std::fs::hard_link(&binary.path, place).is_ok()) {
+            copy_atomically(&binary.path, &places[1])?;
+        }
+    }
+    if binaries.is_empty() || is_resumed {
+        return Ok(());
     }
     let edits = packages::repository_edits(&packages_of(binaries), attempt)?;
     let repositories = Some(edits.into_iter().map(|edit| edit.path).collect());
     let backup = Backup { attempt: attempt.clone(), binaries: binaries.to_vec(), repositories };
     Disk::system().write(Backup::index(), &serde_json::json!(backup).to_string(), 0o600)
+}
+
+/// Removes the backups that lie outside the roll's directory, which the end of the roll does not clean.
+pub fn discard_backups(binaries: &[Binary]) {
+    binaries.iter().for_each(|binary| drop(std::fs::remove_file(&Backup::places_of(binary)[1])));
 }
 
 fn copy_atomically(source: &Path, destination: &Path) -> Result<()> {
@@ -155,9 +177,14 @@ pub async fn restore(attempt: &Version) -> Result<Option<String>> {
         Backup::load(attempt).ok_or_else(|| Error::failed(format!("{} has no backup of them", paths::ROLL)))?;
     let fault = packages::restore(&packages_of(&binaries), attempt, repositories.as_deref()).await.err();
     for binary in binaries.iter().filter(|binary| binary.package.is_none() || fault.is_some()) {
-        copy_atomically(&Backup::path_of(binary), &binary.path)?;
+        // A backup that is gone has been renamed into place already.
+        let Some(backup) = Backup::places_of(binary).into_iter().find(|place| place.exists()) else { continue };
+        // The first release may have left a copy on another file system, which cannot be renamed.
+        std::fs::rename(&backup, &binary.path).or_else(|_| copy_atomically(&backup, &binary.path))?;
+        let folder = binary.path.with_file_name("");
+        File::open(&folder).and_then(|folder| folder.sync_all()).context(folder.display())?;
     }
     Ok(fault.map(|fault| {
-        format!("The old packages could not be installed ({fault}), so their files were copied over the new ones.")
+        format!("The old packages could not be installed ({fault}), so their files were put over the new ones.")
     }))
 }

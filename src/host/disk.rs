@@ -20,6 +20,8 @@ pub struct Disk {
 }
 
 impl Disk {
+    pub const MAX_RESERVES: usize = 6;
+
     pub fn system() -> Self {
         Self { root: None }
     }
@@ -39,20 +41,24 @@ impl Disk {
     }
 
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
-        let (path, mut bytes) = (path.as_ref(), Vec::new());
+        let decode = |bytes| decode_text(bytes).ok_or_else(|| not_the_right_file(path.as_ref(), "is not UTF-8 text"));
+        self.read_bytes(path.as_ref())?.map(decode).transpose()
+    }
+
+    /// Reads a file that is only inspected, and that its own program accepts in any encoding.
+    pub fn read_lossy(&self, path: impl AsRef<Path>) -> Result<Option<String>> {
+        Ok(self.read_bytes(path.as_ref())?.map(|bytes| String::from_utf8_lossy(&bytes).into_owned()))
+    }
+
+    fn read_bytes(&self, path: &Path) -> Result<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
         match File::open(self.locate(path)).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-            Err(error) => {
-                return Err(Error::failed(format!("cannot read {}: {error}", path.display()))
-                    .hint("check that it is a file, and that you may read it"));
-            }
-            Ok(_) => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(Error::failed(format!("cannot read {}: {error}", path.display()))
+                .hint("check that it is a file, and that you may read it")),
+            Ok(length) if length as u64 > MAX_FILE_BYTES => Err(not_the_right_file(path, "is far too large")),
+            Ok(_) => Ok(Some(bytes)),
         }
-        let fault = if bytes.len() as u64 > MAX_FILE_BYTES { "is far too large" } else { "is not UTF-8 text" };
-        let text = Some(bytes).filter(|bytes| bytes.len() as u64 <= MAX_FILE_BYTES).and_then(decode_text);
-        text.map(Some).ok_or_else(|| {
-            Error::invalid(format!("{} {fault}", path.display())).hint("check that this is the file you meant")
-        })
     }
 
     pub fn require(&self, path: impl AsRef<Path>) -> Result<String> {
@@ -80,17 +86,58 @@ impl Disk {
         Timestamp::try_from(time).context(path.display())
     }
 
-    /// Bytes free on the file system that holds, or would hold, this path.
-    pub fn free_bytes(&self, path: impl AsRef<Path>) -> Option<u64> {
-        let stats = self.locate(path).ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        Some(stats.f_bavail.saturating_mul(stats.f_frsize))
+    /// The ID and the free bytes of the file system that holds, or would hold, this path. With no inode left, it has none.
+    pub fn space(&self, path: impl AsRef<Path>) -> Option<(u64, u64)> {
+        let located = self.locate(path);
+        let (folder, stats) =
+            located.ancestors().find_map(|folder| Some((folder, rustix::fs::statvfs(folder).ok()?)))?;
+        let has_inodes = stats.f_files == 0 || stats.f_favail > 0;
+        Some((
+            folder.metadata().ok()?.dev(),
+            if has_inodes { stats.f_bavail.saturating_mul(stats.f_frsize) } else { 0 },
+        ))
     }
 
-    /// Replaces a file atomically, keeping its owner and mode and following symlinks. A new file gets `mode`.
+    /// Replaces a file atomically, keeping its owner and mode and following symlinks. A new file gets `mode`. If the
+    /// disk is full, it uses up one of the file's [reserves](Self::reserve).
     pub fn write(&self, path: impl AsRef<Path>, text: &str, mode: u32) -> Result<()> {
+        self.write_if_room(&path, text, mode).or_else(|error| {
+            let reserve = self.reserves(&path).find(|reserve| reserve.exists()).ok_or(error)?;
+            let draft = Draft::in_reserve(self.locate(&path), reserve, mode);
+            let mut draft = draft.map_err(|error| write_failure(path.as_ref(), &error))?;
+            draft.append(text.as_bytes())?;
+            draft.file.set_len(text.len() as u64).map_err(|error| write_failure(path.as_ref(), &error))?;
+            draft.commit()
+        })
+    }
+
+    /// As [`Self::write`], but it leaves the reserves alone.
+    pub fn write_if_room(&self, path: impl AsRef<Path>, text: &str, mode: u32) -> Result<()> {
         let mut draft = self.draft(path, mode)?;
         draft.append(text.as_bytes())?;
         draft.commit()
+    }
+
+    /// Allocates hidden files beside a file, so that it can be written `count` times even if the disk fills. A write
+    /// goes into such a file itself, because space that is freed first could be taken by whatever fills the disk.
+    pub fn reserve(&self, path: impl AsRef<Path>, bytes: usize, count: usize) -> Result<()> {
+        let allocate = |reserve: PathBuf| {
+            create_folder(folder_of(&reserve))?;
+            let mut file = OpenOptions::new().write(true).create(true).truncate(false).mode(0o600).open(&reserve)?;
+            // Unlike written zeros, allocated space can be overwritten in place on btrfs too.
+            let allocated = rustix::fs::fallocate(&file, rustix::fs::FallocateFlags::empty(), 0, bytes as u64);
+            allocated.or_else(|_| file.write_all(&vec![0; bytes]))
+        };
+        self.reserves(&path).take(count).try_for_each(allocate).map_err(|error| write_failure(path.as_ref(), &error))
+    }
+
+    pub fn release_reserves(&self, path: impl AsRef<Path>) {
+        self.reserves(path).for_each(|reserve| drop(fs::remove_file(reserve)));
+    }
+
+    fn reserves(&self, path: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
+        let hidden = hidden_beside(&resolve(&self.locate(path)));
+        (0..Self::MAX_RESERVES).map(move |number| hidden.with_extension(format!("kubewinch-reserve-{number}")))
     }
 
     pub fn draft(&self, path: impl AsRef<Path>, mode: u32) -> Result<Draft> {
@@ -135,6 +182,10 @@ fn decode_text(bytes: Vec<u8>) -> Option<String> {
     char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().ok()
 }
 
+fn not_the_right_file(path: &Path, fault: &str) -> Error {
+    Error::invalid(format!("{} {fault}", path.display())).hint("check that this is the file you meant")
+}
+
 fn write_failure(path: &Path, error: &io::Error) -> Error {
     Error::failed(format!("cannot write {}: {error}", path.display()))
         .hint("check that the file system has room and is not read-only")
@@ -151,18 +202,26 @@ pub struct Draft {
 
 impl Draft {
     fn start(named: PathBuf, mode: u32) -> io::Result<Self> {
-        let destination = fs::canonicalize(&named).or_else(|_| std::path::absolute(&named))?;
+        let destination = resolve(&named);
         let temporary = hidden_beside(&destination);
         create_folder(folder_of(&destination))?;
         let _ = fs::remove_file(&temporary);
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-        let draft = Self { file, temporary, named, destination };
-        let old = fs::metadata(&draft.destination).ok();
+        Self { file, temporary, named, destination }.with_owner_and_mode(mode)
+    }
+
+    fn in_reserve(named: PathBuf, reserve: PathBuf, mode: u32) -> io::Result<Self> {
+        let file = OpenOptions::new().write(true).open(&reserve)?;
+        Self { file, temporary: reserve, destination: resolve(&named), named }.with_owner_and_mode(mode)
+    }
+
+    fn with_owner_and_mode(self, default_mode: u32) -> io::Result<Self> {
+        let old = fs::metadata(&self.destination).ok();
         if let Some(old) = &old {
-            fchown(&draft.file, Some(old.uid()), Some(old.gid()))?;
+            fchown(&self.file, Some(old.uid()), Some(old.gid()))?;
         }
-        draft.file.set_permissions(Permissions::from_mode(old.map_or(mode, |old| old.mode())))?;
-        Ok(draft)
+        self.file.set_permissions(Permissions::from_mode(old.map_or(default_mode, |old| old.mode())))?;
+        Ok(self)
     }
 
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
@@ -186,12 +245,11 @@ impl Draft {
         fs::rename(&self.temporary, &self.destination)?;
         File::open(folder_of(&self.destination))?.sync_all()?;
         // Recreate the symlink, so that the kubelet sees a change: it watches only the directory that contains the
-        // link.
+        // link. If that fails, as on a full disk, the kubelet still sees the change at its next scan.
         if let Ok(target) = fs::read_link(&self.named) {
             let new_link = hidden_beside(&self.named);
             let _ = fs::remove_file(&new_link);
-            std::os::unix::fs::symlink(target, &new_link)?;
-            fs::rename(new_link, &self.named)?;
+            let _ = std::os::unix::fs::symlink(target, &new_link).and_then(|()| fs::rename(new_link, &self.named));
         }
         Ok(())
     }
@@ -201,6 +259,10 @@ impl Drop for Draft {
     fn drop(&mut self) {
         let _ = fs::remove_file(&self.temporary);
     }
+}
+
+fn resolve(path: &Path) -> PathBuf {
+    fs::canonicalize(path).or_else(|_| std::path::absolute(path)).unwrap_or_else(|_| path.to_owned())
 }
 
 fn folder_of(path: &Path) -> &Path {

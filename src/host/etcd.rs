@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use prost::Message;
-use tonic::transport::{Certificate, ClientTlsConfig, Endpoint, Identity};
+use tonic::transport::Endpoint;
 
 use super::disk::{Draft, sha256};
 use super::grpc::{self, Client, Nothing};
@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result, within};
 use crate::model::{EtcdAccess, EtcdMember, EtcdStatus, TlsFiles};
 
 /// Long enough for a member on a slow disk.
-const CALL_TIMEOUT: Duration = Duration::from_secs(5);
+const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const SNAPSHOT_IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const HASH_BYTES: u64 = 32;
 
@@ -83,31 +83,17 @@ pub struct Etcd {
 
 impl Etcd {
     pub fn at(url: &str, tls: &TlsFiles) -> Result<Self> {
-        let mut endpoint = Endpoint::from_shared(url.to_owned()).context(url)?;
-        if url.starts_with("https:") {
-            let read = |path: &std::path::Path| std::fs::read(path).context(path.display());
-            // A TLS server name must be an IPv6 address without its brackets.
-            let host = endpoint.uri().host().unwrap_or_default().trim_matches(['[', ']']);
-            let mut config =
-                ClientTlsConfig::new().domain_name(host).ca_certificate(Certificate::from_pem(read(&tls.ca)?));
-            if !tls.certificate.as_os_str().is_empty() {
-                config = config.identity(Identity::from_pem(read(&tls.certificate)?, read(&tls.key)?));
-            }
-            endpoint = endpoint.tls_config(config).context(tls.certificate.display())?;
-        }
-        Ok(Self { client: Client::new(endpoint) })
+        let endpoint = Endpoint::from_shared(url.to_owned()).context(url)?;
+        let client = match url.starts_with("https:") {
+            true => Client::with_tls(endpoint, super::tls::from_files(tls)?),
+            false => Client::new(endpoint),
+        };
+        Ok(Self { client })
     }
 
     pub async fn status(&self) -> Result<EtcdStatus> {
         let reply: StatusReply = self.client.call("/etcdserverpb.Maintenance/Status", Nothing {}, CALL_TIMEOUT).await?;
-        Ok(EtcdStatus {
-            id: reply.header.unwrap_or_default().member,
-            leader: reply.leader,
-            version: reply.version.parse()?,
-            database_bytes: reply.database_bytes,
-            applied_index: reply.applied_index,
-            alarms: reply.errors,
-        })
+        status_of(reply)
     }
 
     /// Makes a linearizable read, which succeeds only if etcd has quorum and this member has caught up.
@@ -158,6 +144,17 @@ impl Etcd {
     }
 }
 
+fn status_of(reply: StatusReply) -> Result<EtcdStatus> {
+    Ok(EtcdStatus {
+        id: reply.header.unwrap_or_default().member,
+        leader: reply.leader,
+        version: reply.version.parse()?,
+        database_bytes: reply.database_bytes,
+        applied_index: reply.applied_index,
+        alarms: reply.errors,
+    })
+}
+
 /// Lists the members through the local member, or through another one if that fails.
 pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
     let mut first_error = None;
@@ -191,6 +188,19 @@ fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn fuzz_a_member_counts_for_quorum_only_with_a_whole_status_and_a_leader() {
+        let good = StatusReply { version: "3.5.21".into(), leader: 1, applied_index: u64::MAX, ..Default::default() };
+        let member = |status| EtcdMember { name: "a".into(), url: String::new(), learner: false, status };
+        crate::fuzz::bytes(&[good.encode_to_vec()], |bytes| {
+            let _ = (MemberList::decode(bytes), SnapshotChunk::decode(bytes));
+            let status = StatusReply::decode(bytes).context("").and_then(status_of).map_err(|error| error.cause);
+            let has_leader = status.as_ref().is_ok_and(|status| status.leader != 0);
+            let members = [member(status), member(Ok(status_of(good.clone()).unwrap()))];
+            assert!(has_leader || !EtcdMember::faults(&members).is_empty());
+        });
+    }
 
     #[test]
     fn a_corrupt_or_truncated_snapshot_is_rejected() {

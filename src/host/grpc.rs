@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use http::uri::PathAndQuery;
+use hyper_rustls::HttpsConnectorBuilder;
 use tonic::client::Grpc;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
@@ -10,7 +11,7 @@ use tonic_prost::ProstCodec;
 
 use crate::error::{Context, Error, Result, root_cause, within};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The size limit for a reply. On a busy node, a list can exceed tonic's default of 4 MiB.
 const MAX_REPLY_BYTES: usize = 64 << 20;
 
@@ -26,7 +27,15 @@ pub struct Client {
 impl Client {
     /// Creates a client that connects at the first call, and reconnects after the server restarts.
     pub fn new(endpoint: Endpoint) -> Self {
-        let channel = endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy();
+        Self::over(endpoint.connect_timeout(CONNECT_TIMEOUT).connect_lazy())
+    }
+
+    pub fn with_tls(endpoint: Endpoint, tls: rustls::ClientConfig) -> Self {
+        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_only().enable_http2().build();
+        Self::over(endpoint.connect_timeout(CONNECT_TIMEOUT).connect_with_connector_lazy(connector))
+    }
+
+    fn over(channel: Channel) -> Self {
         Self { grpc: Grpc::new(channel).max_decoding_message_size(MAX_REPLY_BYTES) }
     }
 

@@ -6,8 +6,12 @@ mod disk;
 pub mod etcd;
 mod grpc;
 mod lock;
+pub mod logs;
 pub mod packages;
 pub mod system;
+mod timer;
+pub mod tls;
 
 pub use disk::{Disk, Draft, each_chunk, sha256};
 pub use lock::HostLock;
+pub use timer::PollTimer;

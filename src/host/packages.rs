@@ -9,7 +9,8 @@ use super::{Disk, system};
 use crate::error::{Context, Error, Result};
 use crate::model::{Package, PackageManager, Version, paths};
 
-const TIMEOUT: Duration = Duration::from_secs(900);
+/// Long enough for a slow link. apt and dnf end a stalled download themselves.
+const TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 async fn run(binary: &str, arguments: &[&str], folder: &Path) -> Result<String> {
     let mut command = Command::new(binary);

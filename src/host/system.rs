@@ -1,15 +1,20 @@
 //! Runs commands on this host, and queries systemd, the kernel and the kubelet process.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::process::Command;
 
+use super::logs;
 use crate::error::{Context, Error, Result};
+use crate::model::Version;
 
-const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+const QUERY_TIMEOUT: Duration = Duration::from_secs(20);
+/// The kubelet is a large binary, which a slow machine takes long to load.
+const VERSION_TIMEOUT: Duration = Duration::from_secs(60);
 const RESTART_TIMEOUT: Duration = Duration::from_secs(100);
 
 pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result<String> {
@@ -21,9 +26,14 @@ pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result
 /// Runs a command and returns its stdout. If it fails, the error holds its last lines of output.
 pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> Result<String> {
     // It gets its own process group, so that Ctrl-C at the terminal does not reach it.
-    command.stdin(Stdio::null()).process_group(0).kill_on_drop(true);
-    let timed_out = |_| Error::failed(format!("{name} did not end in {} s", timeout.as_secs()));
-    let output = tokio::time::timeout(timeout, command.output()).await.map_err(timed_out)?.context(name)?;
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+    let child = command.spawn().context(name)?;
+    let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+    let Ok(output) = tokio::time::timeout(timeout, child.wait_with_output()).await else {
+        let _ = group.map(|group| kill_process_group(group, Signal::KILL));
+        return Err(Error::failed(format!("{name} did not end in {} s", timeout.as_secs())));
+    };
+    let output = output.context(name)?;
     let [printed, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
     if output.status.success() {
@@ -35,10 +45,21 @@ pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> R
     ))
 }
 
+async fn show(unit: &str, properties: &str) -> Result<String> {
+    let shown = run("systemctl", &["show", &format!("--property={properties}"), unit], QUERY_TIMEOUT).await;
+    shown.map_err(|error| error.within("systemd does not answer").hint("check that `systemctl status` works here"))
+}
+
 /// Whether a unit is running, starting or stopping.
-pub async fn is_busy(unit: &str) -> bool {
-    let state = run("systemctl", &["show", "--property=ActiveState", unit], QUERY_TIMEOUT).await;
-    !matches!(state.as_deref(), Ok("ActiveState=inactive" | "ActiveState=failed"))
+pub async fn is_busy(unit: &str) -> Result<bool> {
+    // systemd does not answer while it reloads, as it may when a package is installed.
+    let began = std::time::Instant::now();
+    loop {
+        match show(unit, "ActiveState").await {
+            Err(_) if began.elapsed() < Duration::from_secs(8) => tokio::time::sleep(Duration::from_secs(1)).await,
+            state => return Ok(!matches!(state?.as_str(), "ActiveState=inactive" | "ActiveState=failed")),
+        }
+    }
 }
 
 pub async fn is_active(unit: &str) -> bool {
@@ -55,32 +76,19 @@ pub async fn restart_kubelet() -> Result<()> {
 
 /// Counts how often the kubelet has exited since it was last started explicitly, rather than by automatic restart.
 pub async fn kubelet_restarts() -> u64 {
-    let shown = run("systemctl", &["show", "--property=NRestarts,SubState", "kubelet"], QUERY_TIMEOUT)
-        .await
-        .unwrap_or_default();
+    let shown = show("kubelet", "NRestarts,SubState").await.unwrap_or_default();
     let counted = shown.lines().find_map(|line| line.strip_prefix("NRestarts=")?.parse().ok()).unwrap_or(0);
     counted + u64::from(shown.contains("SubState=auto-restart") || shown.contains("SubState=failed"))
 }
 
 pub async fn kubelet_log() -> String {
-    let arguments = ["--unit=kubelet", "--lines=400", "--output=cat", "--no-pager"];
+    // The stack trace of a panic can have thousands of lines.
+    let arguments = ["--unit=kubelet", "--lines=5000", "--output=cat", "--no-pager"];
     run("journalctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default()
 }
 
-/// Returns the kubelet's last error lines from the systemd journal, or its last log lines if there are no errors.
 pub async fn kubelet_errors() -> String {
-    last_errors(&kubelet_log().await)
-}
-
-fn last_errors(log: &str) -> String {
-    let all: Vec<_> = log.lines().collect();
-    let is_start = |line: &&str| line.starts_with("Starting kubelet") || line.starts_with("Started kubelet");
-    // Uses the newest start that has logged anything, since the very last one may not have yet.
-    let this_start = all.rsplit(is_start).find(|lines| !lines.is_empty()).unwrap_or_default();
-    let is_error = |line: &&&str| line.starts_with(['E', 'F']) && !line.starts_with("Flag");
-    let errors: Vec<_> = this_start.iter().filter(is_error).copied().collect();
-    let lines = if errors.is_empty() { this_start } else { &errors };
-    lines[lines.len().saturating_sub(5)..].iter().map(|line| format!("  {line}")).collect::<Vec<_>>().join("\n")
+    logs::kubelet_errors(&kubelet_log().await)
 }
 
 /// The kubelet's systemd unit and its running process.
@@ -90,40 +98,65 @@ pub struct KubeletUnit {
     pub running: Vec<String>,
     /// The binary that the running process was started from, unless it has been replaced since.
     pub executable: Option<PathBuf>,
-    /// The unit's own `ExecStart` and `Environment` settings.
-    pub settings: String,
+    /// The running process's binary, as a path that works even if the file has been replaced.
+    pub process_binary: Option<String>,
+    /// The words of `ExecStart`, with its variables not yet expanded.
+    pub exec_start: Vec<String>,
+    pub environment: BTreeMap<String, String>,
     pub environment_files: Vec<PathBuf>,
 }
 
-/// Returns the path of the kubelet binary that a unit's settings name.
-pub fn kubelet_binary(settings: &str) -> &str {
-    let words: Vec<_> = settings.split_whitespace().collect();
-    // Checks for a regular file, because a flag's value can also end in `/kubelet`, as in `--root-dir /data/kubelet`.
-    words.into_iter().find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).unwrap_or("kubelet")
-}
-
-pub async fn kubelet_unit() -> KubeletUnit {
-    let arguments = ["show", "--property=MainPID,ExecStart,Environment,EnvironmentFiles", "kubelet"];
-    let mut unit = KubeletUnit::default();
-    for line in run("systemctl", &arguments, QUERY_TIMEOUT).await.unwrap_or_default().lines() {
-        match line.split_once('=').unwrap_or_default() {
-            ("MainPID", id) => {
-                let line = std::fs::read_to_string(format!("/proc/{id}/cmdline")).unwrap_or_default();
-                unit.executable = std::fs::read_link(format!("/proc/{id}/exe")).ok().filter(|file| file.exists());
-                unit.running = line.split_terminator('\0').map(str::to_owned).collect();
-            }
-            ("ExecStart", value) => unit.settings.extend(value.split(" ; ").filter_map(|f| f.strip_prefix("argv[]="))),
-            ("Environment", value) => unit.settings += &format!(" {} ", value.replace('"', " ").replace("=--", "= --")),
-            ("EnvironmentFiles", value) => unit.environment_files.extend(value.split(" (").next().map(PathBuf::from)),
-            _ => {}
+impl KubeletUnit {
+    pub async fn read() -> Result<Self> {
+        let mut unit = Self::parse(&show("kubelet", "MainPID,ExecStart,Environment,EnvironmentFiles").await?);
+        if let Some(binary) = &unit.process_binary {
+            let line = std::fs::read(Path::new(binary).with_file_name("cmdline")).unwrap_or_default();
+            unit.running = String::from_utf8_lossy(&line).split_terminator('\0').map(str::to_owned).collect();
+            unit.executable = std::fs::read_link(binary).ok().filter(|file| file.exists());
         }
+        Ok(unit)
     }
-    unit
+
+    /// Parses the output of `systemctl show`.
+    fn parse(shown: &str) -> Self {
+        let mut unit = Self::default();
+        for line in shown.lines() {
+            match line.split_once('=').unwrap_or_default() {
+                ("MainPID", id) if id != "0" => unit.process_binary = Some(format!("/proc/{id}/exe")),
+                ("ExecStart", value) => {
+                    let argv = value.split(" ; ").filter_map(|field| field.strip_prefix("argv[]="));
+                    unit.exec_start.extend(argv.flat_map(str::split_whitespace).map(str::to_owned));
+                }
+                ("Environment", value) => {
+                    let assignments = shlex::split(value).unwrap_or_default();
+                    let pairs = assignments.iter().filter_map(|assignment| assignment.split_once('='));
+                    unit.environment.extend(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
+                }
+                ("EnvironmentFiles", value) => {
+                    unit.environment_files.extend(value.rsplit_once(" (").map(|(path, _)| PathBuf::from(path)));
+                }
+                _ => {}
+            }
+        }
+        unit
+    }
+
+    /// The path of the kubelet binary that the next start runs.
+    pub fn binary(&self) -> &str {
+        // Checks for a regular file, because a flag's value can also end in `/kubelet`, as in `--root-dir /data/kubelet`.
+        let mut words = self.exec_start.iter().chain(self.running.first());
+        words.find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).map_or("kubelet", String::as_str)
+    }
+
+    /// Whether the running kubelet was started from the file that is installed now.
+    pub fn runs_installed_binary(&self) -> bool {
+        self.executable.is_some() && self.executable == std::fs::canonicalize(self.binary()).ok()
+    }
 }
 
-/// Returns the version of the installed kubelet binary, which may differ from the running one.
-pub async fn installed_kubelet(binary: &str) -> Option<String> {
-    Some(run(binary, &["--version"], QUERY_TIMEOUT).await.ok()?.rsplit(' ').next()?.to_owned())
+pub async fn kubelet_version(binary: &str) -> Result<Version> {
+    let printed = run(binary, &["--version"], VERSION_TIMEOUT).await?;
+    printed.rsplit(' ').next().unwrap_or_default().parse().context(format!("{binary} --version"))
 }
 
 pub fn is_root() -> bool {
@@ -168,10 +201,36 @@ pub fn pods_with_cgroups() -> BTreeSet<String> {
 mod tests {
     use super::*;
 
+    const SHOWN: &str = "MainPID=0\n\
+        ExecStart={ path=/usr/bin/kubelet ; argv[]=/usr/bin/kubelet $A --v=2 ; ignore_errors=no ; pid=0 }\n\
+        Environment=\"A=--kubeconfig=/k --node-ip=::1\" B=--config=/c\n\
+        EnvironmentFiles=/etc/default/kubelet (ignore_errors=yes)";
+
     #[test]
-    fn errors_are_those_of_the_last_start_that_logged() {
-        let log =
-            "E1225 old noise\nStarting kubelet.service...\nI1225 hello\nE1225 unknown flag\nStarted kubelet.service.";
-        assert_eq!(last_errors(log), "  E1225 unknown flag");
+    fn a_unit_is_read_from_what_systemctl_shows() {
+        let unit = KubeletUnit::parse(SHOWN);
+        assert_eq!(unit.exec_start, ["/usr/bin/kubelet", "$A", "--v=2"]);
+        assert_eq!([&unit.environment["A"], &unit.environment["B"]], ["--kubeconfig=/k --node-ip=::1", "--config=/c"]);
+        assert_eq!((unit.environment_files, unit.process_binary), (vec!["/etc/default/kubelet".into()], None));
+    }
+
+    #[test]
+    fn fuzz_unit_settings() {
+        crate::fuzz::texts(&[SHOWN], |shown| assert!(!KubeletUnit::parse(shown).exec_start.contains(&String::new())));
+    }
+
+    #[tokio::test]
+    async fn a_command_that_does_not_end_is_killed_with_its_children() {
+        let folder = tempfile::tempdir().unwrap();
+        let pipe = folder.path().join("pipe");
+        rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+        let reader = std::thread::spawn({
+            let pipe = pipe.clone();
+            move || std::fs::read_to_string(pipe).unwrap()
+        });
+        let script = format!("(sleep 20; echo survived) >{} & wait", pipe.display());
+        let error = run("sh", &["-c", &script], Duration::from_secs(2)).await.unwrap_err();
+        assert!(error.cause.ends_with("did not end in 2 s"), "{error}");
+        assert_eq!(reader.join().unwrap(), "");
     }
 }

@@ -142,6 +142,26 @@ pub fn keep_scale(workload: &mut Value, live: &Value) {
     }
 }
 
+/// Returns the tool that manages this object, if its metadata names one. Such a tool would undo an upgrade's changes.
+pub fn manager(object: &Value) -> Option<String> {
+    const MARKS: [(&str, &str); 7] = [
+        ("meta.helm.sh/release-name", "Helm"),
+        ("argocd.argoproj.io/tracking-id", "Argo CD"),
+        ("argocd.argoproj.io/instance", "Argo CD"),
+        ("kustomize.toolkit.fluxcd.io/name", "Flux"),
+        ("helm.toolkit.fluxcd.io/name", "Flux"),
+        ("kapp.k14s.io/app", "kapp"),
+        ("objectset.rio.cattle.io/hash", "Rancher"),
+    ];
+    let metadata = &object["metadata"];
+    let mark = |key: &str| metadata["labels"][key].as_str().or(metadata["annotations"][key].as_str());
+    let controller = metadata.items("/ownerReferences").iter().find(|owner| owner["controller"] == true);
+    let named = mark("app.kubernetes.io/managed-by").filter(|tool| !["", "kubeadm", "kubewinch"].contains(tool));
+    let marked = MARKS.into_iter().find(|(key, _)| mark(key).is_some()).map(|(_, tool)| tool);
+    let controller = controller.map(|owner| format!("{} {}", owner.text("/kind"), owner.text("/name")));
+    marked.or(named).map(str::to_owned).or(controller)
+}
+
 pub fn set_image(rendered: &mut Value, image: &str) {
     if let Some(container) = rendered.pointer_mut(CONTAINER) {
         container["image"] = image.into();
@@ -198,4 +218,15 @@ pub fn kube_proxy_config(stored: &Value, config: &ClusterConfig, release: &Relea
         document.fill_from(&json!({"clusterCIDR": config.networking.pod_subnet}));
     }
     document
+}
+
+#[cfg(test)]
+#[test]
+fn fuzz_a_corefile_counts_as_stock_only_if_nothing_but_whitespace_differs() {
+    let (config, releases) = (super::cluster_config::config(""), Release::all().collect::<Vec<_>>());
+    let stock = [&releases[0], &releases[releases.len() - 1]].map(|release| corefile(&config, release));
+    let squeezed = |text: &str| text.replace(char::is_whitespace, "");
+    crate::fuzz::texts(&[&stock[0], &stock[1]], |text| {
+        assert!(!is_stock_corefile(text, &config) || stock.iter().any(|known| squeezed(known) == squeezed(text)));
+    });
 }

@@ -196,6 +196,15 @@ impl ClusterConfig {
         self.extras(component).map_or(&self.etcd.local.extra_args, |extras| &extras.extra_args)
     }
 
+    pub fn extra_args_mut(&mut self, component: Component) -> &mut Vec<Arg> {
+        match component {
+            Component::Etcd => &mut self.etcd.local.extra_args,
+            Component::ApiServer => &mut self.api_server.extra_args,
+            Component::ControllerManager => &mut self.controller_manager.extra_args,
+            Component::Scheduler => &mut self.scheduler.extra_args,
+        }
+    }
+
     /// The last value given for this flag.
     pub fn extra_arg(&self, component: Component, name: &str) -> Option<&str> {
         self.extra_args(component).iter().rfind(|arg| arg.name == name).map(|arg| arg.value.as_str())

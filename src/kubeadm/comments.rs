@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
+use crate::error::{Error, Result};
 use crate::yaml;
 
-/// The limit on the number of `#` characters times the file's size, above which comments are not preserved. Each
-/// candidate comment costs one parse of the whole file.
+/// The limit on the number of comments times the file's size. Each candidate comment costs one parse of the whole file.
 const MAX_PARSED_BYTES: usize = 64 << 20;
 
 struct Comment<'a> {
@@ -13,6 +13,21 @@ struct Comment<'a> {
     /// The index of the line that the comment belongs to: its own if it is trailing, otherwise the next line of YAML.
     line: usize,
     is_trailing: bool,
+}
+
+/// The offsets of the `#` characters in a line that could start a comment.
+fn candidates(line: &str) -> impl Iterator<Item = usize> {
+    line.match_indices('#').map(|(at, _)| at).filter(|at| *at == 0 || line[..*at].ends_with([' ', '\t']))
+}
+
+/// Refuses a file with too many comments for [`rewrite`] to place in reasonable time.
+pub fn require_within_limit(text: &str, origin: impl std::fmt::Display) -> Result<()> {
+    let count = text.lines().flat_map(candidates).count();
+    if count * text.len() <= MAX_PARSED_BYTES {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("{origin} has {count} comments, which is too many to keep in a file of its size"))
+        .hint("move long comments to another file"))
 }
 
 /// Serialises `document`, and puts each comment of `old` beside the same setting. A comment whose setting no longer
@@ -37,15 +52,13 @@ pub fn rewrite(old: &str, document: &Value) -> String {
 /// the same without the rest of that line.
 fn split_comments(text: &str) -> (Vec<&str>, Vec<Comment<'_>>) {
     let (mut code, mut found): (Vec<_>, _) = (text.lines().collect(), Vec::new());
-    let candidates = text.matches('#').count();
-    if candidates == 0 || candidates * text.len() > MAX_PARSED_BYTES {
+    if !text.contains('#') {
         return (code, found);
     }
     let meaning = |lines: &[&str]| yaml::parse(&(lines.join("\n") + "\n"), "").ok();
     let original = meaning(&code);
     for (index, line) in text.lines().enumerate() {
-        let starts = line.match_indices('#').map(|(at, _)| at);
-        for at in starts.filter(|at| *at == 0 || line[..*at].ends_with([' ', '\t'])) {
+        for at in candidates(line) {
             code[index] = line[..at].trim_end();
             if meaning(&code) == original {
                 found.push(Comment { text: line[at..].trim_end(), line: index, is_trailing: !code[index].is_empty() });
@@ -98,6 +111,21 @@ mod tests {
         let document = json!({"command": ["--new", "--ttl=3h"], "image": "a:2", "note": "c"});
         let expected = "# why\ncommand:\n- --new\n# OPS-456\n- --ttl=3h\nimage: a:2 # pinned\nnote: c\n";
         assert_eq!(rewrite(old, &document), expected);
+    }
+
+    #[test]
+    fn a_file_with_too_many_comments_to_keep_is_refused() {
+        let file = |comments| format!("{}a: 1\n", "######## a comment\n".repeat(comments));
+        assert_eq!(require_within_limit(&file(1000), "a.yaml"), Ok(()));
+        assert!(require_within_limit(&file(2000), "a.yaml").unwrap_err().cause.starts_with("a.yaml has 2000 comments"));
+    }
+
+    #[test]
+    fn fuzz_comments_never_change_the_meaning() {
+        let document = json!({"a": ["--b=1"], "c": "x\n# y\n"});
+        crate::fuzz::texts(&["# top\na:\n  # why\n  - --b=1 # trailing\nc: |\n  x\n  # y\n"], |old| {
+            assert_eq!(yaml::parse(&rewrite(old, &document), "").unwrap(), document);
+        });
     }
 
     #[test]

@@ -125,6 +125,7 @@ impl ConfigFile {
         let mut used = Vec::new();
         let documents = yaml::parse_all(text, name)?;
         for document in &documents {
+            crate::redact::remember(document);
             let kind = document.text("/kind");
             if !file.read_document(document, Source { name, text })? {
                 file.warnings.push(format!("{name}: ignoring its {kind}, which an upgrade does not read"));

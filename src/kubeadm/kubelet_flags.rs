@@ -7,10 +7,10 @@ use super::shape::{flag_name, flag_values};
 pub const PAUSE_IMAGE: &str = "pod-infra-container-image";
 pub const RUNTIME_ENDPOINT: &str = "container-runtime-endpoint";
 
-/// Returns the byte range of each word in the values of all assignments. With ranges, one flag can be removed without
-/// reformatting the rest of the file.
-fn words(text: &str) -> Vec<Range<usize>> {
-    let mut found = Vec::new();
+/// Returns each variable's name, and the byte range of each word in its value. With ranges, one flag can be removed
+/// without reformatting the rest of the file.
+fn assignments(text: &str) -> Vec<(&str, Vec<Range<usize>>)> {
+    let mut found: Vec<(&str, Vec<_>)> = Vec::new();
     let mut offset = 0;
     let mut continued = false;
     // The quote that encloses the whole value, and the one that encloses a word within it.
@@ -22,6 +22,7 @@ fn words(text: &str) -> Vec<Range<usize>> {
         if !continued && outer.is_none() {
             let is_comment = line.trim_start_matches(['\u{feff}', ' ', '\t']).starts_with(['#', ';']);
             let Some(equals) = line.find('=').filter(|_| !is_comment) else { continue };
+            found.push((line[..equals].trim_matches(['\u{feff}', ' ', '\t']), Vec::new()));
             from = line.len() - line[equals + 1..].trim_start_matches([' ', '\t']).len();
             outer = line[from..].chars().next().filter(|c| matches!(c, '"' | '\''));
             from += usize::from(outer.is_some());
@@ -38,7 +39,9 @@ fn words(text: &str) -> Vec<Range<usize>> {
                 inner = if inner.is_some() { None } else { Some(c) };
             }
             if closes || c == '\n' || (c.is_whitespace() && inner.is_none()) {
-                found.extend(word.take().map(|first| start + from + first..start + from + at));
+                if let Some((first, (_, words))) = word.take().zip(found.last_mut()) {
+                    words.push(start + from + first..start + from + at);
+                }
                 inner = None;
             } else {
                 word.get_or_insert(at);
@@ -49,9 +52,19 @@ fn words(text: &str) -> Vec<Range<usize>> {
     found
 }
 
+fn words(text: &str) -> Vec<Range<usize>> {
+    assignments(text).into_iter().flat_map(|(_, words)| words).collect()
+}
+
+/// Returns each variable with the words of its value, unquoted.
+pub fn variables(text: &str) -> impl Iterator<Item = (&str, Vec<String>)> {
+    let unquoted = |word: Range<usize>| text[word].replace("\\\"", "").replace(['"', '\''], "");
+    assignments(text).into_iter().map(move |(name, words)| (name, words.into_iter().map(unquoted).collect()))
+}
+
 pub fn parse(text: &str) -> Vec<(String, String)> {
-    let flags = flag_values(words(text).into_iter().map(|word| &text[word]));
-    flags.into_iter().map(|(name, value)| (name, value.trim_matches(['\\', '"', '\'']).to_owned())).collect()
+    let words: Vec<_> = variables(text).flat_map(|(_, words)| words).collect();
+    flag_values(words.iter().map(String::as_str))
 }
 
 /// Removes every occurrence of a flag and its value. The flag must be one that takes a value.
@@ -90,6 +103,16 @@ mod tests {
         ] {
             assert_eq!(without(before, "gone"), after);
         }
+    }
+
+    #[test]
+    fn fuzz_environment_files() {
+        let sample = "# a\nA=\"--gone=x --a='b c' \\\n --gone y\"\r\nB='--b=\\\"é\\\" --gone=z'\n";
+        crate::fuzz::texts(&[sample], |text| {
+            let once = without(text, "gone");
+            assert!(parse(&once).len() <= text.len() && once.len() <= text.len());
+            assert_eq!(without(&once, "gone"), once);
+        });
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Reading a static pod's manifest.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -64,19 +64,57 @@ impl Manifest {
     }
 
     pub fn flag(&self, name: &str) -> Option<String> {
-        self.flags().into_iter().rfind(|(known, _)| known == name).map(|(_, value)| value)
+        let flags = self.variable_flags().into_iter().chain(self.flags());
+        flags.rev().find(|(known, _)| known == name).map(|(_, value)| value)
+    }
+
+    /// etcd also takes each flag as an environment variable: `ETCD_DATA_DIR` stands for `--data-dir`.
+    pub fn variable_flags(&self) -> Vec<(String, String)> {
+        let as_flag = |variable: &Value| {
+            let name = variable.text("/name").strip_prefix("ETCD_")?.to_lowercase().replace('_', "-");
+            Some((name, variable["value"].as_str().filter(|value| !value.is_empty())?.to_owned()))
+        };
+        self.container()
+            .items("/env")
+            .iter()
+            .filter(|_| self.component == Component::Etcd)
+            .filter_map(as_flag)
+            .collect()
+    }
+
+    /// The flags that name a file which the component reads as it starts, with that file's path in the container.
+    pub fn file_flags(&self) -> Vec<(String, String)> {
+        let mut flags = self.flags();
+        flags.retain(|(name, value)| {
+            ["file", "config", "-certificate", "-key"].iter().any(|ending| name.ends_with(ending))
+                && !["log-file", "cloud-config"].contains(&name.as_str())
+                && value.starts_with('/')
+                && !value.contains("$(")
+        });
+        flags
+    }
+
+    /// The `hostPath` volumes without which the kubelet does not start the pod.
+    pub fn required_host_paths(&self) -> impl Iterator<Item = PathBuf> {
+        let volumes = self.pod.items("/spec/volumes").iter().map(|volume| &volume["hostPath"]);
+        let required = volumes.filter(|volume| ["File", "Directory", "Socket"].contains(&volume.text("/type")));
+        required.map(|volume| volume.text("/path").into())
+    }
+
+    /// The volume mount that holds a path inside the container.
+    pub fn mount_of(&self, inside: &str) -> Option<&Value> {
+        let mounts = self.container().items("/volumeMounts").iter();
+        let covering = mounts.filter(|mount| Path::new(inside).starts_with(mount.text("/mountPath")));
+        covering.max_by_key(|mount| mount.text("/mountPath").len())
     }
 
     /// Maps a path inside the container to the host, through the Pod's hostPath volumes.
     pub fn host_path(&self, inside: &str) -> Option<PathBuf> {
-        let inside = std::path::Path::new(inside);
-        let mounts = self.container().items("/volumeMounts").iter();
-        let mount = mounts
-            .filter(|mount| inside.starts_with(mount.text("/mountPath")))
-            .max_by_key(|mount| mount.text("/mountPath").len())?;
+        let mount = self.mount_of(inside)?;
         let volume = self.pod.items("/spec/volumes").iter().find(|volume| volume["name"] == mount["name"])?;
-        let rest = inside.strip_prefix(mount.text("/mountPath")).ok()?;
-        Some(PathBuf::from(volume["hostPath"]["path"].as_str()?).join(rest).components().collect())
+        let rest = Path::new(inside).strip_prefix(mount.text("/mountPath")).ok()?;
+        let root = Path::new(volume["hostPath"]["path"].as_str()?).join(mount.text("/subPath"));
+        Some(root.join(rest).components().collect())
     }
 
     /// Returns the API server's advertise address and port, from kubeadm's annotation or else from its flags.

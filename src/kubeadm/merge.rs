@@ -1,8 +1,11 @@
 //! The three-way merge that preserves local edits when a file or object is generated for a new release.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use super::meaning::{Place, same_at};
+use super::probe_ports;
 use super::shape::{Parts, Shape};
 
 /// What to do when a local edit and the new configuration both change the same field (`--on-conflict`).
@@ -62,7 +65,11 @@ pub struct Merged {
     pub edits: Vec<Edit>,
 }
 
-pub fn merge(sides: Sides, policy: Policy) -> Merged {
+pub fn merge(mut sides: Sides, policy: Policy) -> Merged {
+    let renamed = probe_ports::named_as_in(&sides.base, &sides.unpatched);
+    if renamed != sides.base {
+        sides.stock.push(std::mem::replace(&mut sides.base, renamed));
+    }
     let mut merger = Merger { policy, edits: Vec::new() };
     let document = merger.merge("", Place::default(), sides);
     Merged { document, edits: merger.edits }
@@ -101,6 +108,8 @@ impl Merger {
             _ if !same(target, unpatched) => Outcome::Dropped,
             Policy::Reset => Outcome::Dropped,
             _ if same(target, base) => Outcome::Kept,
+            // A probe has one handler. If the operator chose another, changes to the HTTP one do not concern it.
+            _ if place.parent.ends_with("Probe") && place.field == "httpGet" && local.is_null() => Outcome::Kept,
             Policy::KeepLocal => Outcome::Kept,
             Policy::UseConfig => Outcome::Dropped,
             Policy::Stop => Outcome::Conflict,
@@ -113,14 +122,14 @@ impl Merger {
 
     fn merge_parts(&mut self, path: &str, place: Place, shape: Shape, sides: &Sides) -> Value {
         let split = |value: &Value| if value.is_null() { Parts::new() } else { shape.split(value) };
-        let [base, local, target, unpatched] = [&sides.base, &sides.local, &sides.target, &sides.unpatched].map(split);
-        let stock: Vec<Parts> = sides.stock.iter().map(split).collect();
-        let local_only = local.iter().filter(|(name, _)| !target.iter().any(|(known, _)| known == name));
+        let by_name = |value: &Value| HashMap::<_, _>::from_iter(split(value));
+        let [base, local, target, unpatched] =
+            [&sides.base, &sides.local, &sides.target, &sides.unpatched].map(by_name);
+        let stock: Vec<_> = sides.stock.iter().map(by_name).collect();
+        let local_only = split(&sides.local).into_iter().filter(|(name, _)| !target.contains_key(name));
         let mut merged = Parts::new();
-        for (name, _) in target.iter().chain(local_only) {
-            let pick = |parts: &Parts| {
-                parts.iter().find(|(known, _)| known == name).map_or(Value::Null, |(_, part)| part.clone())
-            };
+        for (name, _) in &split(&sides.target).into_iter().chain(local_only).collect::<Parts>() {
+            let pick = |parts: &HashMap<String, Value>| parts.get(name).cloned().unwrap_or_default();
             let part = Sides {
                 base: pick(&base),
                 stock: stock.iter().map(pick).collect(),
@@ -219,5 +228,40 @@ mod tests {
             stock: vec![],
         };
         assert_eq!(merge(sides, Policy::Stop).document, image("mine:5000/a:v2"));
+    }
+
+    #[test]
+    fn an_edited_probe_is_kept_when_the_release_names_its_port_or_changes_its_path() {
+        let pod = |probe: &Value| json!({"spec": {"containers": [{"name": "a", "livenessProbe": probe}]}});
+        let http = |port: Value, path: &str| json!({"httpGet": {"port": port, "path": path}});
+        let mut target = pod(&http("probe-port".into(), "/livez"));
+        target["spec"]["containers"][0]["ports"] = json!([{"name": "probe-port", "containerPort": 10259}]);
+        let (base, tcp) = (http(10259.into(), "/healthz"), json!({"tcpSocket": {"port": 10259}}));
+        for (local, expected) in [
+            (base.clone(), http("probe-port".into(), "/livez")),
+            (tcp.clone(), tcp),
+            (http(9000.into(), "/healthz"), http(9000.into(), "/livez")),
+        ] {
+            let merged =
+                merge(Sides { base: pod(&base), local: pod(&local), ..Sides::toward(target.clone()) }, Policy::Stop);
+            assert_eq!(merged.document["spec"]["containers"][0]["livenessProbe"], expected);
+            assert!(merged.edits.iter().all(|edit| edit.outcome == Outcome::Kept), "{local}");
+        }
+    }
+
+    #[test]
+    fn fuzz_a_merge_takes_an_unedited_document_to_the_target_and_never_drops_an_edit_unasked() {
+        let sample = json!({"metadata": {"labels": {"a": "b"}}, "spec": {"containers": [{
+            "name": "a", "image": "r/a:v1", "command": ["a", "--b=1", "--c", "2"], "env": [{"name": "A", "value": "1"}],
+            "ports": [{"name": "p", "containerPort": 1}], "livenessProbe": {"httpGet": {"port": "p"}},
+            "resources": {"limits": {"cpu": "1"}},
+        }]}});
+        crate::fuzz::documents(&[sample], |[base, local, target]| {
+            let of = |local: &Value| {
+                merge(Sides { base: base.clone(), local: local.clone(), ..Sides::toward(target.clone()) }, Policy::Stop)
+            };
+            assert_eq!(of(base).document, *target);
+            assert!(of(local).edits.iter().all(|edit| edit.outcome != Outcome::Dropped));
+        });
     }
 }

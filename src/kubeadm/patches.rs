@@ -18,6 +18,12 @@ pub const KUBE_PROXY: &str = "kubeproxydaemonset";
 const TARGETS: [&str; 7] =
     ["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler", KUBELET, COREDNS, KUBE_PROXY];
 
+/// The most patches in a folder. Each is followed by a validation of the whole object.
+const MAX_PATCHES: usize = 256;
+/// The size limit for a patched object, and for all that one patch copies or moves. etcd stores nothing larger.
+const MAX_BYTES: usize = 1536 << 10;
+const MAX_DEPTH: usize = 64;
+
 #[derive(Clone, Copy, Debug)]
 enum Style {
     Strategic,
@@ -66,7 +72,12 @@ impl Patches {
         if bodies.is_empty() {
             self.warnings.push(format!("skipping {file}: it is empty"));
         }
+        if self.patches.len() + bodies.len() > MAX_PATCHES {
+            return Err(Error::invalid(format!("with {file} there are more than {MAX_PATCHES} patches"))
+                .hint("merge the patches of each target into one"));
+        }
         for body in bodies {
+            crate::redact::remember(&body);
             if body.is_array() != matches!(style, Style::Json) || !(body.is_array() || body.is_object()) {
                 return Err(Error::invalid(format!("{file} does not hold the type of patch that its name says"))
                     .hint("a list of operations needs +json in the name; the other types are mappings"));
@@ -89,7 +100,7 @@ impl Patches {
     pub fn apply(&self, target: &str, document: &Value) -> Result<Value> {
         let mut patched = document.clone();
         for patch in self.patches.iter().filter(|patch| patch.target == target) {
-            patch.apply(&mut patched).map_err(|fault| {
+            patch.apply(&mut patched).and_then(|()| require_within_limits(&patched, 0, &mut 0)).map_err(|fault| {
                 Error::invalid(format!("{} cannot be applied to {target}: {fault}", patch.file))
                     .hint("correct the patch; `kubewinch upgrade diff` without --patches shows what it applies to")
             })?;
@@ -117,9 +128,35 @@ impl Patch {
             Style::Json => {
                 let operations: json_patch::Patch = serde_json::from_value(self.body.clone())
                     .map_err(|_| "every operation needs a known op, a path, and a value or a from")?;
-                json_patch::patch(document, &operations).map_err(|error| error.to_string())
+                let mut copied = 0;
+                for (index, operation) in operations.iter().enumerate() {
+                    // A copy can double the document, and a move can nest it ever deeper.
+                    let (written, value) = (&self.body[index], &self.body[index]["value"]);
+                    let source = written["from"].as_str().and_then(|from| document.pointer(from)).unwrap_or(value);
+                    require_within_limits(source, written.text("/path").matches('/').count(), &mut copied)?;
+                    json_patch::patch(document, std::slice::from_ref(operation)).map_err(|mut error| {
+                        error.operation = index;
+                        error.to_string()
+                    })?;
+                }
+                Ok(())
             }
         }
+    }
+}
+
+/// Checks a value that lies `depth` levels down in an object, and adds its size to `total`.
+fn require_within_limits(value: &Value, depth: usize, total: &mut usize) -> Result<(), String> {
+    *total += value.as_str().map_or(1, str::len);
+    match value {
+        _ if depth > MAX_DEPTH => Err(format!("the result is nested more than {MAX_DEPTH} levels deep")),
+        _ if *total > MAX_BYTES => Err(format!("it makes more than {} KiB of data", MAX_BYTES >> 10)),
+        Value::Array(items) => items.iter().try_for_each(|item| require_within_limits(item, depth + 1, total)),
+        Value::Object(members) => members.iter().try_for_each(|(key, member)| {
+            *total += key.len();
+            require_within_limits(member, depth + 1, total)
+        }),
+        _ => Ok(()),
     }
 }
 
@@ -198,5 +235,53 @@ mod tests {
             assert_eq!(error.kind, crate::error::Kind::Invalid);
             assert!(error.cause.contains(file) && !error.cause.contains("s3cret"), "{error}");
         }
+    }
+
+    #[test]
+    fn patches_past_the_limits_are_refused() {
+        let doubling = (0..60).map(|n| json!({"op": "copy", "from": "/spec", "path": format!("/spec/x{n}")}));
+        let nest = json!([
+            {"op": "add", "path": "/b", "value": {}},
+            {"op": "move", "from": "/spec", "path": "/b/c"},
+            {"op": "move", "from": "/b", "path": "/spec"},
+        ]);
+        let nesting = nest.items("").iter().cycle().take(3000).cloned();
+        for (text, cause) in [
+            (doubling.collect::<Value>().to_string(), "more than 1536 KiB"),
+            (nesting.collect::<Value>().to_string(), "more than 64 levels"),
+            ("[]\n---\n".repeat(300), "more than 256 patches"),
+        ] {
+            let error = patched("etcd+json.yaml", &text).unwrap_err();
+            assert!(error.cause.contains(cause) && error.cause.contains("etcd+json.yaml"), "{error}");
+        }
+    }
+
+    /// A patch is refused, or gives a Pod that is still the same one.
+    fn check_any_patch(text: &str) {
+        for file in ["etcd.yaml", "etcd+merge.yaml", "etcd+json.yaml"] {
+            match patched(file, text) {
+                Ok(pod) => assert!(pod["kind"] == "Pod" && !pod.items("/spec/containers").is_empty()),
+                Err(error) => assert!(error.kind == crate::error::Kind::Invalid && error.cause.contains(file)),
+            }
+        }
+    }
+
+    const SAMPLES: [&str; 2] = [
+        "spec:\n  $setElementOrder/containers: [{name: b}, {name: etcd}]\n  containers:\n  - {name: b, image: b}\n  \
+         - name: etcd\n    env: [{$patch: replace}, {name: A, value: x}]\n    resources: {limits: {cpu: 0.5}}\n    \
+         ports: [{containerPort: 1, $patch: delete}]\n    $retainKeys: [name, image, env]\n",
+        "- {op: add, path: /spec/containers/0/args, value: [a]}\n- {op: copy, from: /spec, path: /metadata}\n\
+         - {op: move, from: /spec/containers/0/args, path: /spec/containers/0/command}\n",
+    ];
+
+    #[test]
+    fn fuzz_the_text_of_patches() {
+        crate::fuzz::texts(&SAMPLES, check_any_patch);
+    }
+
+    #[test]
+    fn fuzz_the_structure_of_patches() {
+        let samples = SAMPLES.map(|text| yaml::parse_all(text, "").unwrap().remove(0));
+        crate::fuzz::documents(&samples, |[patch]| check_any_patch(&patch.to_string()));
     }
 }

@@ -12,6 +12,10 @@ use crate::yaml;
 struct Removals {
     flags: BTreeMap<u64, BTreeMap<String, BTreeSet<String>>>,
     gates: BTreeMap<u64, BTreeSet<String>>,
+    #[serde(rename = "lockedGates")]
+    locked_gates: BTreeMap<u64, BTreeMap<String, bool>>,
+    #[serde(rename = "unregisteredApis")]
+    unregistered_apis: BTreeMap<u64, BTreeSet<String>>,
     apis: Vec<RemovedApi>,
 }
 
@@ -34,6 +38,8 @@ struct Accepted {
     locked_gates: BTreeMap<String, bool>,
     admission_plugins: BTreeSet<String>,
     kubelet_fields: BTreeSet<String>,
+    /// The group versions of earlier releases that `--runtime-config` may not name.
+    unregistered_apis: BTreeSet<String>,
 }
 
 const RECORDED: [(u64, &str); 5] = [
@@ -103,7 +109,15 @@ impl Setting<'_> {
 /// Returns the value that a feature gate is locked to, or `None` if it is not locked.
 pub fn locked_gate(name: &str, version: &Version) -> Option<bool> {
     let [.., (newest, _)] = RECORDED;
-    recorded(version.minor().min(newest))?.locked_gates.get(name).copied()
+    let announced = REMOVALS.locked_gates.range(..=version.minor()).rev().find_map(|(_, gates)| gates.get(name));
+    announced.or_else(|| recorded(version.minor().min(newest))?.locked_gates.get(name)).copied()
+}
+
+/// Whether the API server exits if `--runtime-config` names this group version, to turn it on or off.
+pub fn is_unregistered(group_version: &str, version: &Version) -> bool {
+    let [.., (newest, _)] = RECORDED;
+    recorded(version.minor().min(newest)).is_some_and(|list| list.unregistered_apis.contains(group_version))
+        || REMOVALS.unregistered_apis.range(..=version.minor()).any(|(_, gone)| gone.contains(group_version))
 }
 
 /// Whether this release has no recorded list of accepted settings, so that only announced removals are known.
@@ -115,6 +129,19 @@ pub fn is_partial(version: &Version) -> bool {
 pub fn etcd_rejects(flag: &str, series: (u64, u64)) -> bool {
     let gone_in_3_6 = ["enable-v2", "experimental-enable-v2v3"].contains(&flag) || flag.starts_with("proxy");
     (series >= (3, 6) && gone_in_3_6) || (series >= (3, 7) && flag.starts_with("experimental-"))
+}
+
+/// The feature gate that replaces an experimental flag in etcd 3.6.
+pub fn etcd_gate_for(flag: &str) -> Option<&'static str> {
+    Some(match flag.strip_prefix("experimental-")? {
+        "compact-hash-check-enabled" => "CompactHashCheck",
+        "enable-lease-checkpoint" => "LeaseCheckpoint",
+        "enable-lease-checkpoint-persist" => "LeaseCheckpointPersist",
+        "initial-corrupt-check" => "InitialCorruptCheck",
+        "stop-grpc-service-on-defrag" => "StopGRPCServiceOnDefrag",
+        "txn-mode-write-with-shared-buffer" => "TxnModeWriteWithSharedBuffer",
+        _ => return None,
+    })
 }
 
 #[cfg(test)]

@@ -12,14 +12,35 @@ flags:
       storage-driver-password, storage-driver-secure, storage-driver-table, storage-driver-user]
 
 gates:
-  35: [ComponentSLIs, SizeMemoryBackedVolumes, StrictCostEnforcementForVAP, StrictCostEnforcementForWebhooks,
-    UserNamespacesPodSecurityStandards]
-  36: [CSIMigrationPortworx, HonorPVReclaimPolicy, InTreePluginPortworxUnregister,
-    WatchFromStorageWithoutResourceVersion]
-  37: [AnyVolumeDataSource, APIServerTracing, BtreeWatchCache, ConsistentListFromCache, GangScheduling,
-    OrderedNamespaceDeletion, PreventStaticPodAPIReferences, RelaxedDNSSearchValidation,
-    ResilientWatchCacheInitialization, RetryGenerateName, SidecarContainers, StreamingCollectionEncodingToJSON,
-    StreamingCollectionEncodingToProtobuf, WorkloadAwarePreemption]
+  35: [AllowServiceLBStatusOnNonLB, ComponentSLIs, CronJobsScheduledAnnotation, LoadBalancerIPMode, PodIndexLabel,
+    ProbeHostPodSecurityStandards, SizeMemoryBackedVolumes, StatefulSetAutoDeletePVC, StrictCostEnforcementForVAP,
+    StrictCostEnforcementForWebhooks, UserNamespacesPodSecurityStandards]
+  36: [CSIMigrationPortworx, HonorPVReclaimPolicy, InPlacePodVerticalScalingAllocatedStatus,
+    InTreePluginPortworxUnregister, MemoryManager, ServiceTrafficDistribution, StructuredAuthorizationConfiguration,
+    TopologyAwareHints, WatchFromStorageWithoutResourceVersion]
+  37: [AnonymousAuthConfigurableEndpoints, AnyVolumeDataSource, APIServerTracing, AuthorizeWithSelectors,
+    BtreeWatchCache, ConsistentListFromCache, GangScheduling, OrderedNamespaceDeletion, PreventStaticPodAPIReferences,
+    RelaxedDNSSearchValidation, ResilientWatchCacheInitialization, RetryGenerateName, SidecarContainers,
+    StreamingCollectionEncodingToJSON, StreamingCollectionEncodingToProtobuf, StructuredAuthenticationConfiguration,
+    WorkloadAwarePreemption]
+
+lockedGates:
+  35: {AggregatedDiscoveryRemoveBetaType: true, AllowOverwriteTerminationGracePeriodSeconds: false,
+    DisableAllocatorDualWrite: true, DynamicResourceAllocation: true, ExecProbeTimeout: true, ImageMaximumGCAge: true,
+    InPlacePodVerticalScaling: true, JobManagedBy: true, PodObservedGenerationTracking: true,
+    PreferSameTrafficDistribution: true, SupplementalGroupsPolicy: true, SystemdWatchdog: true}
+  36: {CSIServiceAccountTokenSecrets: true, DeclarativeValidation: true, DisableNodeKubeProxyVersion: true,
+    DRAAdminAccess: true, ExternalServiceAccountTokenSigner: true, GitRepoVolumeDriver: false, ImageVolume: true,
+    KubeletFineGrainedAuthz: true, KubeletPodResourcesDynamicResources: true, KubeletPodResourcesGet: true,
+    KubeletPSI: true, MutableCSINodeAllocatableCount: true, NodeLogQuery: true, ProcMountType: true,
+    SELinuxChangePolicy: true, SELinuxMountReadWriteOncePod: true, SeparateCacheWatchRPC: false,
+    TopologyManagerPolicyOptions: true, UserNamespacesSupport: true, VolumeAttributesClass: true}
+
+# The group versions that --runtime-config may no longer name.
+unregisteredApis:
+  35: [storagemigration.k8s.io/v1alpha1]
+  36: [scheduling.k8s.io/v1alpha1]
+  37: [scheduling.k8s.io/v1alpha2]
 
 # `kinds` maps each kind to its resource. Objects are listed through `successor`.
 apis:

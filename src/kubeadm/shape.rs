@@ -1,5 +1,7 @@
 //! Splits a value into named parts that can be compared and merged one by one.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use crate::model::Image;
@@ -74,15 +76,16 @@ impl Shape {
             }
             Self::Flags => {
                 let mut parts: Vec<(String, Vec<Value>)> = Vec::new();
-                let mut name = PROGRAM.to_owned();
+                let (mut name, mut positions) = (PROGRAM.to_owned(), HashMap::new());
                 for word in value.items("") {
                     if let Some(flag) = flag_name(word.text("")) {
                         name = format!("--{flag}");
                     }
-                    match parts.iter_mut().find(|(known, _)| *known == name) {
-                        Some((_, words)) => words.push(word.clone()),
-                        None => parts.push((name.clone(), vec![word.clone()])),
-                    }
+                    let position = *positions.entry(name.clone()).or_insert_with(|| {
+                        parts.push((name.clone(), Vec::new()));
+                        parts.len() - 1
+                    });
+                    parts[position].1.push(word.clone());
                 }
                 parts.into_iter().map(|(name, words)| (name, words.into())).collect()
             }

@@ -24,6 +24,15 @@ impl<'a> Image<'a> {
     pub fn version(&self) -> Option<Version> {
         Version::from_tag(self.tag())
     }
+
+    /// Whether the tag has a suffix that no official image has, as in `v1.12.0-100` or `v1.33.4_fips.1`.
+    pub fn is_custom_build(&self) -> bool {
+        let Some((_, suffix)) = self.tag().split_once(['-', '_']) else { return false };
+        let is_pre_release = ["alpha.", "beta.", "rc."].iter().any(|stage| suffix.starts_with(stage));
+        // Kubernetes numbers its builds of etcd, as in `3.5.21-0`.
+        let is_etcd_build = self.repository.ends_with("etcd") && suffix.parse::<u8>().is_ok();
+        self.version().is_some() && !is_pre_release && !is_etcd_build
+    }
 }
 
 #[cfg(test)]

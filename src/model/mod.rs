@@ -9,6 +9,7 @@ mod observed;
 pub mod paths;
 pub mod selector;
 mod step;
+mod verdict;
 mod version;
 
 pub use binary::{BINARIES, Binary, Package, PackageManager};
@@ -17,6 +18,7 @@ pub use image::Image;
 pub use object::ObjectRef;
 pub use observed::{Container, ContainerState, EtcdMember, EtcdStatus, Sandbox, TlsFiles};
 pub use step::{EtcdAccess, Leaf, LeafFormat, NodeAccess, PodSwap, Step};
+pub use verdict::Verdict;
 pub use version::Version;
 
 /// An annotation that makes the kubelet see a new pod and means nothing else; see `engine::swap`.

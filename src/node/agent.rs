@@ -22,7 +22,7 @@ const ABANDONED_PREVIEW: Duration = Duration::from_secs(24 * 3600);
 /// Reads one call from stdin, and prints its reply.
 pub async fn serve() -> Result<()> {
     preflight::require_root()?;
-    report::result(format!("{REPLY_PREFIX}{}", json!(answer().await)));
+    report::document(json!(answer().await), |reply| format!("{REPLY_PREFIX}{reply}"));
     Ok(())
 }
 
@@ -54,7 +54,7 @@ async fn stage(StageRequest { node, inputs, target, images, releases }: StageReq
     let cri_socket = preflight::read_node().await?.cri_socket;
     let stage_binaries = async {
         for (version, uploads) in &releases {
-            binaries::stage(&binaries_with(uploads).await, version).await?;
+            binaries::stage(&binaries_with(uploads).await?, version).await?;
         }
         Ok::<_, Error>(())
     };
@@ -65,9 +65,9 @@ async fn stage(StageRequest { node, inputs, target, images, releases }: StageReq
 }
 
 /// The node's binaries, each with the checksum of its uploaded replacement.
-async fn binaries_with(uploads: &Uploads) -> Vec<Binary> {
-    let (installed, _) = binaries::find().await;
-    installed.into_iter().map(|binary| Binary { sha256: uploads.get(&binary.name).cloned(), ..binary }).collect()
+async fn binaries_with(uploads: &Uploads) -> Result<Vec<Binary>> {
+    let (installed, _) = binaries::find().await?;
+    Ok(installed.into_iter().map(|binary| Binary { sha256: uploads.get(&binary.name).cloned(), ..binary }).collect())
 }
 
 /// Runs the submitted job. This is the main process of the systemd unit.
@@ -84,7 +84,7 @@ pub async fn work() -> Result<()> {
 async fn run_job(job: &Job) -> Result<()> {
     let mut request = job.inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
     if job.action == Action::Kubelet {
-        request.kubelet_binaries = Some(binaries_with(&job.uploads).await);
+        request.kubelet_binaries = Some(binaries_with(&job.uploads).await?);
     }
     upgrade::run(&request, Caller::Roll { run: &job.run, previewed: job.previewed.as_deref() }).await
 }

@@ -24,6 +24,19 @@ pub async fn renew(names: &[String]) -> Result<()> {
     let (node, now) = (preflight::read_node().await?, Timestamp::now());
     let chosen = choose(&node, names, now)?;
     let valid_for = configured_validity().await.unwrap_or(DEFAULT_VALIDITY);
+    let (longer, chosen): (Vec<_>, Vec<_>) =
+        chosen.into_iter().partition(|state| state.summary.outlasts(now, valid_for));
+    for state in longer {
+        let end = state.summary.not_after.strftime("%F");
+        report::warn(format!(
+            "{} is left alone: it is valid until {end}, and a renewal would shorten that",
+            state.leaf.name
+        ));
+    }
+    if chosen.is_empty() {
+        report::result("Nothing to renew.");
+        return Ok(());
+    }
     let mut steps: Vec<_> = chosen.iter().map(|state| state.renewal_step(valid_for)).collect();
 
     // An API server with expired certificates is restarted, since it is crashing or holds failing connections.

@@ -6,7 +6,7 @@ use super::inputs::Action;
 use super::proposal::Proposal;
 use super::protocol::{ControlPlaneState, InspectRequest, KubeletState, NodeReport};
 use super::{changes, recovery};
-use crate::checks::{Finding, Severity};
+use crate::checks::{self, Finding, Severity};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, Progress, State};
 use crate::error::{Error, Result};
@@ -34,7 +34,7 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
     let facts = Discovery::run(&phases::ORDER, &request).await?.facts;
     let checked = Proposal::new(&request, &facts, Some(target))?;
     let running = &checked.upgrade.running.version;
-    let (installed, problems) = binaries::find().await;
+    let (installed, problems) = binaries::find().await?;
     let last = Journal::load(&Disk::system())?;
     let open = last.as_ref().filter(|last| last.state == State::Open);
 
@@ -55,7 +55,13 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
     for (action, version) in actions {
         let mut request = inputs.request_for(action, &node, is_control_plane, version)?;
         request.kubelet_binaries = (action == Action::Kubelet).then(|| installed.clone());
-        let Proposal { plan, .. } = Proposal::new(&request, &facts, Some(version))?;
+        if action == Action::Kubelet && checked.upgrade.request.selection.runs("preflight") {
+            request.selection.skipped.retain(|phase| phase != "preflight");
+        }
+        let Proposal { plan, findings, .. } = Proposal::new(&request, &facts, Some(version))?;
+        // Only this plan has the binaries, whose space must be there before the node is drained.
+        let is_new = |found: &Finding| found.check == checks::DISK_SPACE && !checked.findings.contains(found);
+        report.findings.extend(findings.into_iter().filter(|found| open.is_none() && is_new(found)));
         let interrupted = open.filter(|open| action_of(open) == action).into_iter().flat_map(Journal::unfinished);
         let steps: Vec<_> = interrupted.map(|entry| &entry.step).chain(&plan.steps).collect();
         let is_absent = |image: &&String| facts.node.iter().all(|node| !node.system.images.contains(*image));
@@ -111,8 +117,7 @@ fn findings(checked: &Proposal, binaries: Vec<(&str, String)>, last: Option<&Jou
     // The coordinator checks kubelet skew itself, because it upgrades kubelets before they get too old. A node in
     // the middle of an interrupted run is not checked until that run is finished.
     let is_open = last.is_some_and(|last| last.state == State::Open);
-    let matters =
-        |found: &&Finding| !is_open && found.check != "KubeletVersionSkew" && found.severity != Severity::Unchecked;
+    let matters = |found: &&Finding| !is_open && found.check != "KubeletVersionSkew";
     let last_run = last.and_then(recovery::describe_if_unfinished);
     let last_run = last_run.map(|state| Finding::warning("LastRun", state, "see `kubewinch upgrade status` there"));
     binaries

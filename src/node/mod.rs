@@ -9,5 +9,6 @@ pub mod preview;
 pub mod proposal;
 pub mod protocol;
 pub mod recovery;
+pub mod rollback;
 mod unit;
 pub mod upgrade;

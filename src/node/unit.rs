@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
@@ -24,14 +23,10 @@ fn read<T: DeserializeOwned>(path: &str) -> Option<T> {
     serde_json::from_str(&Disk::system().read(path).ok()??).ok()
 }
 
-fn write(path: &str, value: &impl Serialize) -> Result<()> {
-    Disk::system().write(path, &serde_json::to_string(value).context(path)?, 0o600)
-}
-
 /// Waits until no job is running, and prints each new status for the coordinator meanwhile.
 pub async fn await_idle() -> Result<()> {
     let (began, mut printed) = (Instant::now(), String::new());
-    while system::is_busy(UNIT).await {
+    while system::is_busy(UNIT).await? {
         if let Ok(status) = std::fs::read_to_string(STATUS)
             && !status.is_empty()
             && status != printed
@@ -52,7 +47,9 @@ pub async fn submit(job: &Job) -> Result<JobResult> {
     let result = || read::<JobResult>(RESULT).filter(|result| result.id == job.id);
     await_idle().await?;
     if result().is_none() {
-        write(JOB, job)?;
+        Disk::system().write(JOB, &serde_json::to_string(job).context(JOB)?, 0o600)?;
+        // The job must be able to report that it failed because the disk filled.
+        Disk::system().reserve(RESULT, 64 << 10, 1)?;
         Disk::system().remove(STATUS)?;
         // The unit is polled, because `systemd-run --wait` needs D-Bus, which a node may lack.
         let (description, agent) = ("--description=kubewinch upgrade cluster", format!("{}/agent", paths::ROLL));
@@ -72,5 +69,8 @@ pub fn take_job() -> Result<Job> {
 }
 
 pub fn store_result(result: &JobResult) -> Result<()> {
-    write(RESULT, result)
+    // Only this process knows the secrets that the job has read.
+    let mut masked = serde_json::json!(result);
+    crate::redact::strings(&mut masked);
+    Disk::system().write(RESULT, &masked.to_string(), 0o600)
 }

@@ -8,6 +8,8 @@ use crate::error::{Error, Kind, Result};
 use crate::host::Disk;
 use crate::kubeadm::patches::Patches;
 
+const MAX_ENTRIES: usize = 10_000;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct InputFile {
     /// The path as the operator gave it, for messages.
@@ -33,7 +35,7 @@ impl PatchFiles {
     /// Also returns the parsed patches, with warnings about the files that were skipped.
     pub fn read(folder: &Path) -> Result<(Self, Patches)> {
         let (mut files, mut patches) = (Vec::new(), Patches::default());
-        for path in walk(folder)? {
+        for path in walk(folder, &mut 0)? {
             patches.add(&path.to_string_lossy(), || {
                 let file = InputFile::read(&path)?;
                 files.push(file.clone());
@@ -51,17 +53,22 @@ impl PatchFiles {
 }
 
 /// Lists files in lexical order, with subfolders, as kubeadm does. Links to folders and hidden folders are skipped.
-fn walk(folder: &Path) -> Result<Vec<PathBuf>> {
+fn walk(folder: &Path, seen: &mut usize) -> Result<Vec<PathBuf>> {
     if !folder.is_dir() {
         return Err(Error::invalid(format!("the patches folder {} does not exist", folder.display()))
             .hint("--patches takes a folder"));
     }
     let mut files = Vec::new();
     for entry in Disk::system().list(folder)? {
+        *seen += 1;
+        if *seen > MAX_ENTRIES {
+            return Err(Error::invalid(format!("the patches folder holds more than {MAX_ENTRIES} files and folders"))
+                .hint("check that --patches names the folder you meant"));
+        }
         if !entry.is_dir() {
             files.push(entry);
         } else if !entry.is_symlink() && !entry.file_name().unwrap_or_default().as_encoded_bytes().starts_with(b".") {
-            files.extend(walk(&entry)?);
+            files.extend(walk(&entry, seen)?);
         }
     }
     Ok(files)

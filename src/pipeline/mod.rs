@@ -78,6 +78,7 @@ impl<'a> Discovery<'a> {
         let mut discovery = Self { request, facts: Facts::default(), kubeconfig: KubeconfigRef::default(), api: None };
         if let Some(folder) = &request.capture {
             discovery.facts = crate::facts::capture::load(folder)?;
+            discovery.facts.remember_secrets();
             return Ok(discovery);
         }
         for phase in phases {
@@ -86,6 +87,7 @@ impl<'a> Discovery<'a> {
                 gather(&mut discovery).await?;
             }
         }
+        discovery.facts.remember_secrets();
         Ok(discovery)
     }
 

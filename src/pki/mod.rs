@@ -5,6 +5,8 @@
 //! time and never needs a rollback.
 
 mod sign;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -82,6 +84,11 @@ impl Summary {
     /// every run would renew a short-lived certificate.
     pub fn expires_soon(&self, now: Timestamp) -> bool {
         self.not_after.duration_since(now) < NEAR_EXPIRY.min(self.not_after.duration_since(self.not_before) / 2)
+    }
+
+    /// Whether a renewal would make it expire sooner. A few minutes do not count, since clocks differ.
+    pub fn outlasts(&self, now: Timestamp, valid_for: SignedDuration) -> bool {
+        self.not_after.duration_since(now) > valid_for.saturating_add(SignedDuration::from_mins(5))
     }
 }
 

@@ -1,5 +1,6 @@
 //! All output to the operator. Results go to stdout; progress, warnings and errors to stderr.
 //!
+//! Everything is masked here, on its way out; see [`crate::redact`].
 //! A failed write is ignored, so that a closed pipe or terminal never stops a run half way.
 
 pub mod diff;
@@ -13,10 +14,12 @@ use std::io::{self, BufRead, Write};
 use std::sync::atomic::{AtomicU8, Ordering};
 
 use console::{StyledObject, Term, style};
+use serde_json::Value;
 
 pub use self::progress::{ProgressCount, Task, copy_status_to};
 use crate::error::Error;
 use crate::model::Version;
+use crate::redact;
 
 static VERBOSITY: AtomicU8 = AtomicU8::new(0);
 
@@ -26,12 +29,23 @@ pub fn set_verbosity(level: u8) {
 
 /// Prints a line of the command's result to stdout.
 pub fn result(text: impl Display) {
+    print(&redact::text(&text.to_string()));
+}
+
+/// Prints a document to stdout. Its strings are masked before `render` serialises it, so that it stays valid.
+pub fn document(mut document: Value, render: impl FnOnce(&Value) -> String) {
+    redact::strings(&mut document);
+    print(&render(&document));
+}
+
+/// Prints text that is part of the program, such as a completion script, without masking.
+pub fn print(text: &str) {
     progress::suspend(|| drop(writeln!(io::stdout(), "{text}")));
 }
 
 pub fn note(text: impl Display) {
     if !cfg!(test) {
-        progress::suspend(|| drop(writeln!(io::stderr(), "{text}")));
+        progress::suspend(|| drop(writeln!(io::stderr(), "{}", redact::text(&text.to_string()))));
     }
 }
 
@@ -61,7 +75,7 @@ pub fn tell(label: StyledObject<&str>, text: impl Display) {
 ///
 /// The answer is read on another thread, so that a Lease is still renewed while the question is open.
 pub async fn confirm(question: &str) -> bool {
-    let _ = write!(io::stderr(), "{question} [y/N] ");
+    let _ = write!(io::stderr(), "{} [y/N] ", redact::text(question));
     let read = || {
         let mut answer = String::new();
         let _ = io::stdin().lock().read_line(&mut answer);
@@ -76,7 +90,7 @@ pub async fn confirm(question: &str) -> bool {
 
 /// Masks secrets and removes control characters, because logs and object names come from outside.
 pub fn printable(text: impl Display) -> String {
-    crate::redact::text(&text.to_string()).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
+    redact::text(&text.to_string()).replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), " ")
 }
 
 /// Formats a number with its noun: "1 node", "2 nodes".
@@ -139,7 +153,8 @@ fn width_of(terminal: &Term) -> usize {
 
 fn fold_to(width: usize, text: &str, first: usize, rest: usize) -> String {
     let (mut folded, mut column) = (" ".repeat(first), first);
-    for (index, word) in text.split(' ').enumerate() {
+    // A secret is masked before a line break can split it.
+    for (index, word) in redact::text(text).split(' ').enumerate() {
         let length = console::measure_text_width(word);
         if index > 0 && column + 1 + length > width {
             folded += &format!("\n{:rest$}", "");

@@ -40,7 +40,7 @@ pub struct Task {
 
 impl Task {
     pub fn start(label: impl Into<String>) -> Self {
-        let (label, started) = (label.into(), Instant::now());
+        let (label, started) = (super::printable(label.into()), Instant::now());
         super::detail(format!("start: {label}"));
         let bar = live(ProgressBar::new_spinner(), "{spinner:.cyan} {elapsed:>6} {prefix}{msg:.dim}", &label);
         let task = Self { label, bar, started, last_printed: RefCell::new(started) };

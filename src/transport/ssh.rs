@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use super::agent_binary::architecture_of;
-use super::ssh_command::{Fault, Input, SshCommand};
+use super::ssh_command::{Fault, Input, SshCommand, last_lines};
 use super::{Host, Probe, Status, Transport};
 use crate::assets::Asset;
 use crate::checks::Finding;
@@ -117,6 +117,10 @@ impl Transport for Ssh {
                 [sum, path] if path.ends_with(sum) => _ = probe.uploads.insert(sum.to_owned()),
                 _ => {}
             }
+        }
+        if probe.architecture.is_empty() {
+            return Err(Error::failed(format!("its login does not run commands, and says: {}", last_lines(&output)))
+                .hint("choose another user with --ssh-user"));
         }
         if !missing.is_empty() {
             let cause = format!("it lacks {}", missing.join(", "));

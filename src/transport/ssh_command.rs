@@ -8,19 +8,23 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
 use crate::error::{Context, Error, Result};
+use crate::model::paths;
 
 /// The exit status that ssh uses for its own failures.
 const CONNECTION_FAILED: i32 = 255;
+/// A shell's exit status for a file that it may not execute.
+const CANNOT_EXECUTE: i32 = 126;
 /// ssh options that disable prompts, which nobody could answer, and detect a dead connection.
 const OPTIONS: [&str; 6] = [
     "BatchMode=yes",
-    "ConnectTimeout=10",
+    "ConnectTimeout=20",
     "ServerAliveInterval=5",
     "ServerAliveCountMax=4",
     "RequestTTY=no",
     "ClearAllForwardings=yes",
 ];
-const AS_ROOT: &str = r#"[ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1""#;
+/// The `echo` ends any line that a login script has left open.
+const AS_ROOT: &str = r#"echo; [ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1""#;
 
 #[derive(Default)]
 pub struct SshCommand {
@@ -92,10 +96,7 @@ impl SshCommand {
                 .await;
         let timed_out = |_| Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs())));
         let output = finished.map_err(timed_out)?.context("ssh").map_err(Fault::Script)?;
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let lines: Vec<_> =
-            stderr.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added")).collect();
-        let stderr = lines[lines.len().saturating_sub(4)..].join(" ");
+        let stderr = last_lines(&String::from_utf8_lossy(&output.stderr));
         match output.status.code() {
             Some(0) => Ok(printed),
             Some(CONNECTION_FAILED) | None => {
@@ -103,7 +104,31 @@ impl SshCommand {
                     "check that `ssh` reaches it with no prompt; see --ssh-config, --ssh-user and --node-addresses",
                 )))
             }
-            Some(status) => Err(Fault::Script(Error::failed(format!("{stderr} (status {status})")))),
+            Some(status) => Err(Fault::Script(script_error(status, &stderr, &printed))),
         }
+    }
+}
+
+pub fn last_lines(output: &str) -> String {
+    let lines = output.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added"));
+    let lines: Vec<_> = lines.collect();
+    lines[lines.len().saturating_sub(4)..].join(" ")
+}
+
+/// Names the cause of a failed script. A login that is refused by a shell or a forced command says why on stdout.
+fn script_error(status: i32, stderr: &str, stdout: &str) -> Error {
+    let said = if stderr.is_empty() { last_lines(stdout) } else { stderr.to_owned() };
+    let error = Error::failed(format!("{} (status {status})", if said.is_empty() { "the login ended" } else { &said }));
+    match status {
+        _ if said.contains("must have a tty") => {
+            error.hint("turn off sudo's `requiretty` for the SSH user, or log in as root")
+        }
+        _ if said.contains("sudo") => error.hint("let the SSH user run sudo with no password, or log in as root"),
+        CANNOT_EXECUTE => {
+            let hint =
+                format!("mount {} without `noexec`, or link it to a file system that has no such option", paths::STATE);
+            error.within("the agent cannot be executed there").hint(hint)
+        }
+        _ => error,
     }
 }

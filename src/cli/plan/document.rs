@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::kubeadm::addons::Addon;
+use crate::kubeadm::addons::{self, Addon};
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::skew;
@@ -62,9 +62,17 @@ pub fn rows(upgrade: &Upgrade, target: &Release) -> Vec<Row> {
         add(component.name(), pods(component), &|_| version.clone());
     }
     let proxy = addon(Addon::KubeProxy).map(|tag| (tag.trim_start_matches('v').to_owned(), String::new()));
-    add("kube-proxy", proxy.into_iter().collect(), &|_| version.clone());
+    let is_left_alone = |addon: Addon| {
+        let Some(live) = facts.object(&addon.workload()) else { return false };
+        let is_custom = Image::parse(addon.container(live).text("/image")).is_custom_build();
+        addons::manager(live).is_some() || (addon == Addon::CoreDns && is_custom && config.dns.image_tag.is_empty())
+    };
+    let or_current = |addon, current: &str, new: String| if is_left_alone(addon) { current.to_owned() } else { new };
+    add("kube-proxy", proxy.into_iter().collect(), &|current| or_current(Addon::KubeProxy, current, version.clone()));
     let dns = addon(Addon::CoreDns).map(|tag| (tag, String::new()));
-    add("CoreDNS", dns.into_iter().collect(), &|current| newer(current, tag(&config.coredns_image(target))));
+    add("CoreDNS", dns.into_iter().collect(), &|current| {
+        or_current(Addon::CoreDns, current, newer(current, tag(&config.coredns_image(target))))
+    });
     let etcd = |current: &str| match upgrade.request.etcd_upgrade && config.etcd.external.is_none() {
         true => newer(current, tag(&config.image(Component::Etcd, target))),
         false => current.to_owned(),

@@ -72,9 +72,9 @@ fn next_commands(upgrade: &Upgrade, offers: &[Release], is_blocked: bool) -> Str
         "No newer release is known.".to_owned()
     } else if is_blocked {
         "Next: apply the fixes under Blockers, and plan again.".to_owned()
-    } else if due.is_empty() && running == last {
+    } else if due.is_empty() && running == last && !upgrade.facts.nodes().is_empty() {
         "Every component already runs that version.".to_owned()
-    } else if running == last && due.iter().all(|row| row.name == "kubelet") {
+    } else if running == last && !due.is_empty() && due.iter().all(|row| row.name == "kubelet") {
         format!("Only kubelets are left:  kubewinch upgrade cluster {last}")
     } else {
         format!(

@@ -10,13 +10,13 @@ use console::style;
 use serde_json::{Value, json};
 
 use super::preview;
+use crate::checks;
 use crate::cluster::events::{Activity, Event, Observer, Stage, Summary};
 use crate::cluster::preview::Preview;
 use crate::error::Error;
 use crate::model::Version;
 use crate::node::inputs::Inputs;
 use crate::report::{self, Task, count, some_of};
-use crate::{checks, redact};
 
 /// Stands for the node's name in a stage that belongs to no node.
 const WHOLE_CLUSTER: &str = "the cluster";
@@ -39,7 +39,7 @@ impl Printer {
         }
         let mut line = json!({"event": event, "time": jiff::Timestamp::now()});
         json_patch::merge(&mut line, &fields);
-        report::result(line);
+        report::document(line, Value::to_string);
     }
 
     pub fn preview(&self, preview: &Preview, inputs: &Inputs) {
@@ -66,7 +66,7 @@ impl Printer {
             "result": if error.is_none() { "done" } else { "failed" },
             "version": target, "seconds": took.as_secs(),
             "controlPlanes": control_planes, "kubelets": kubelets, "skipped": skipped,
-            "error": error.map(|error| redact::text(&error.cause)),
+            "error": error.map(|error| &error.cause),
         });
         let parts = [(control_planes.len(), "control plane"), (kubelets.len(), "kubelet")];
         let parts: Vec<_> = parts.iter().filter(|(done, _)| *done > 0).map(|(done, noun)| count(*done, noun)).collect();
@@ -129,7 +129,7 @@ impl Observer for Printer {
             Event::Ended { activity, took, error } => {
                 let mut fields = fields_of(activity);
                 fields["seconds"] = ((took.as_secs_f64() * 10.0).round() / 10.0).into();
-                fields["error"] = error.map(|error| redact::text(&error.cause)).into();
+                fields["error"] = error.map(|error| error.cause.as_str()).into();
                 self.print(if error.is_none() { "finished" } else { "failed" }, fields, || {
                     self.lines
                         .borrow_mut()
@@ -141,9 +141,7 @@ impl Observer for Printer {
             Event::Skipped { node, reason } => self.print("skipped", json!({"node": node, "reason": reason}), || {
                 report::warn(format!("skipping {node}: {reason}"));
             }),
-            Event::Warning(message) => {
-                self.print("warning", json!({"message": redact::text(message)}), || report::warn(message))
-            }
+            Event::Warning(message) => self.print("warning", json!({"message": message}), || report::warn(message)),
             Event::Finding(finding) => checks::mention(finding),
         }
     }

@@ -16,7 +16,7 @@ const OLD: &str = "v1.33.4";
 const NEW: &str = "v1.34.3";
 
 /// A node with kubelet 1.33.4, and the journal of its kubelet's upgrade before the first step.
-fn before_upgrade() -> (FakeMachine, Journal) {
+pub fn before_upgrade() -> (FakeMachine, Journal) {
     let (stored, (mut machine, _)) = (serde_json::from_str::<Journal>(STORED).unwrap(), start());
     let steps: Vec<_> = steps_of(&stored).collect();
     machine.server = FakeServer::default();
@@ -34,7 +34,7 @@ fn before_upgrade() -> (FakeMachine, Journal) {
 }
 
 #[track_caller]
-fn assert_put_back(machine: &FakeMachine, journal: &Journal) {
+pub fn assert_put_back(machine: &FakeMachine, journal: &Journal) {
     let kubelet = machine.kubelet.borrow().clone();
     assert_eq!((kubelet.installed.as_str(), kubelet.running.as_str(), journal.state), (OLD, OLD, State::Failed));
     let files = steps_of(journal).filter(|step| matches!(step, Step::WriteFile { .. }));

@@ -1,5 +1,6 @@
 //! The engine against a simulated node, starting from a journal that a real run wrote.
 
+mod faults;
 mod kubelet;
 
 use std::cell::Cell;

@@ -15,9 +15,11 @@ use super::grpc::{Client, Nothing};
 use crate::error::{Context, Result};
 use crate::model::{Component, Container, ContainerState, INTERIM_MARKER, Sandbox};
 
-const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-const PULL_TIMEOUT: Duration = Duration::from_secs(600);
-const LOG_TAIL_BYTES: u64 = 64 << 10;
+const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The CRI reports no progress of a pull. The runtime itself ends one that has stalled.
+const PULL_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+/// Enough to hold the stack trace of a panic, and so the line above it.
+const LOG_TAIL_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct Runtime {
@@ -70,23 +72,13 @@ impl Runtime {
             pod.iter().chain(more).map(|(key, value)| (key.to_string(), value.to_string())).collect()
         };
         let filter = Some(Filter { sandbox_labels: labels(&[]), ..Filter::default() });
-        let Sandboxes { items: mut sandboxes } =
+        let sandboxes =
             self.call("/runtime.v1.RuntimeService/ListPodSandbox", Filtered { filter }, CALL_TIMEOUT).await?;
         let container_labels = labels(&[("io.kubernetes.container.name", component.name())]);
         let filter = Some(Filter { container_labels, ..Filter::default() });
-        let Containers { items: mut containers } =
+        let containers =
             self.call("/runtime.v1.RuntimeService/ListContainers", Filtered { filter }, CALL_TIMEOUT).await?;
-        sandboxes.sort_by_key(|sandbox| sandbox.created_nanos);
-        containers.sort_by_key(|container| container.created_nanos);
-        let convert = |mut sandbox: messages::Sandbox| Sandbox {
-            uid: sandbox.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
-            ready: !sandbox.not_ready,
-            created: Timestamp::from_nanosecond(sandbox.created_nanos.into()).unwrap_or_default(),
-            marker: sandbox.annotations.remove(INTERIM_MARKER),
-            containers: containers.iter().filter(|c| c.sandbox_id == sandbox.id).map(container).collect(),
-            id: sandbox.id,
-        };
-        Ok(sandboxes.into_iter().map(convert).collect())
+        Ok(with_containers(sandboxes, containers))
     }
 
     async fn status(&self, id: &str) -> Result<messages::ContainerStatus> {
@@ -148,6 +140,20 @@ impl Runtime {
     }
 }
 
+fn with_containers(Sandboxes { items: mut sandboxes }: Sandboxes, mut containers: Containers) -> Vec<Sandbox> {
+    sandboxes.sort_by_key(|sandbox| sandbox.created_nanos);
+    containers.items.sort_by_key(|container| container.created_nanos);
+    let convert = |mut sandbox: messages::Sandbox| Sandbox {
+        uid: sandbox.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
+        ready: !sandbox.not_ready,
+        created: Timestamp::from_nanosecond(sandbox.created_nanos.into()).unwrap_or_default(),
+        marker: sandbox.annotations.remove(INTERIM_MARKER),
+        containers: containers.items.iter().filter(|c| c.sandbox_id == sandbox.id).map(container).collect(),
+        id: sandbox.id,
+    };
+    sandboxes.into_iter().map(convert).collect()
+}
+
 fn image_request(image: &str) -> ImageRequest {
     ImageRequest { image: Some(ImageSpec { name: image.into() }) }
 }
@@ -173,4 +179,23 @@ fn log_tail(path: &str) -> std::io::Result<Vec<String>> {
         .filter_map(|line| line.splitn(4, ' ').nth(3))
         .map(str::to_owned)
         .collect())
+}
+
+#[cfg(test)]
+#[test]
+fn fuzz_the_runtimes_messages() {
+    use prost::Message;
+    let labels = HashMap::from([("io.kubernetes.pod.uid".into(), "u".into())]);
+    let sandbox = messages::Sandbox { id: "s".into(), created_nanos: i64::MAX, labels, ..Default::default() };
+    let container = messages::Container { id: "c".into(), sandbox_id: "s".into(), state: 1, created_nanos: -1 };
+    let samples = [
+        Sandboxes { items: vec![sandbox; 2] }.encode_to_vec(),
+        Containers { items: vec![container; 2] }.encode_to_vec(),
+    ];
+    crate::fuzz::bytes(&samples, |bytes| {
+        let _ = (StatusReply::decode(bytes), Images::decode(bytes));
+        let sandboxes = Sandboxes::decode(bytes).or(Sandboxes::decode(&*samples[0])).unwrap();
+        let containers = Containers::decode(bytes).or(Containers::decode(&*samples[1])).unwrap();
+        assert!(with_containers(sandboxes, containers).is_sorted_by_key(|sandbox| sandbox.created));
+    });
 }

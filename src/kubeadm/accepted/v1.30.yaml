@@ -218,3 +218,6 @@ kubeletFields: [
   systemReserved, systemReservedCgroup, tlsCertFile, tlsCipherSuites, tlsMinVersion, tlsPrivateKeyFile,
   topologyManagerPolicy, topologyManagerPolicyOptions, topologyManagerScope, tracing, volumePluginDir,
   volumeStatsAggPeriod]
+unregisteredApis: [
+  coordination.k8s.io/v1alpha1, coordination.k8s.io/v1alpha2, resource.k8s.io/v1, resource.k8s.io/v1alpha3,
+  resource.k8s.io/v1beta1, resource.k8s.io/v1beta2]

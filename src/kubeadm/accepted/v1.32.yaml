@@ -221,3 +221,5 @@ kubeletFields: [
   staticPodURLHeader, streamingConnectionIdleTimeout, syncFrequency, systemCgroups, systemReserved,
   systemReservedCgroup, tlsCertFile, tlsCipherSuites, tlsMinVersion, tlsPrivateKeyFile, topologyManagerPolicy,
   topologyManagerPolicyOptions, topologyManagerScope, tracing, volumePluginDir, volumeStatsAggPeriod]
+unregisteredApis: [
+  coordination.k8s.io/v1alpha1, resource.k8s.io/v1, resource.k8s.io/v1alpha2, resource.k8s.io/v1beta2]

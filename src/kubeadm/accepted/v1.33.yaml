@@ -228,3 +228,5 @@ kubeletFields: [
   systemCgroups, systemReserved, systemReservedCgroup, tlsCertFile, tlsCipherSuites, tlsMinVersion, tlsPrivateKeyFile,
   topologyManagerPolicy, topologyManagerPolicyOptions, topologyManagerScope, tracing, userNamespaces, volumePluginDir,
   volumeStatsAggPeriod]
+unregisteredApis: [
+  coordination.k8s.io/v1alpha1, resource.k8s.io/v1, resource.k8s.io/v1alpha2]

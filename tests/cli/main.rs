@@ -1,5 +1,10 @@
 //! The binary, driven as a user drives it, on a captured cluster.
 
+mod checks;
+mod credentials;
+mod decisions;
+mod limits;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
@@ -50,6 +55,46 @@ fn replace(text: &mut Value, old: &str, new: &str) {
 
 fn stored_config(facts: &mut Value) -> &mut Value {
     &mut facts["objects"]["/api/v1/namespaces/kube-system/configmaps/kubeadm-config"]["data"]["ClusterConfiguration"]
+}
+
+fn manifest<'a>(facts: &'a mut Value, component: &str) -> &'a mut Value {
+    &mut facts["node"]["files"][format!("/etc/kubernetes/manifests/{component}.yaml")]
+}
+
+fn edit_yaml(text: &mut Value, edit: impl FnOnce(&mut Value)) {
+    let mut document: Value = serde_yaml::from_str(text.as_str().unwrap()).unwrap();
+    edit(&mut document);
+    *text = serde_yaml::to_string(&document).unwrap().into();
+}
+
+fn edit_container(facts: &mut Value, component: &str, edit: impl FnOnce(&mut Value)) {
+    edit_yaml(manifest(facts, component), |pod| edit(&mut pod["spec"]["containers"][0]));
+}
+
+fn push(list: &mut Value, item: impl Into<Value>) {
+    *list = list.as_array().cloned().unwrap_or_default().into_iter().chain([item.into()]).collect();
+}
+
+/// Adds a flag to a manifest, as an operator's edit does.
+fn add_flag(facts: &mut Value, component: &str, flag: &str) {
+    edit_container(facts, component, |container| push(&mut container["command"], flag));
+}
+
+/// Adds an entry to the `extraArgs` of the ClusterConfiguration's section at this JSON pointer.
+fn store_arg(facts: &mut Value, section: &str, name: &str, value: &str) {
+    let arg = serde_json::json!({"name": name, "value": value});
+    edit_yaml(stored_config(facts), |config| push(&mut config.pointer_mut(section).unwrap()["extraArgs"], arg));
+}
+
+fn dry_run(edit: impl FnOnce(&mut Value)) -> String {
+    transcript("upgrade apply v1.34.3 --dry-run", edited(edit).path())
+}
+
+/// A folder with one patch in it.
+fn patches(name: &str, patch: &Value) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(name), patch.to_string()).unwrap();
+    folder
 }
 
 #[test]
@@ -104,7 +149,7 @@ fn an_api_server_that_reaches_etcd_over_the_other_loopback_keeps_doing_so() {
 
 #[test]
 fn a_stored_record_is_the_base_of_the_next_merge() {
-    let record = include_str!("../testdata/formats/record-1.json");
+    let record = include_str!("../../testdata/formats/record-1.json");
     let dry_run = |record: &str| {
         let capture = edited(|facts| {
             let files = &mut facts["node"]["files"];
