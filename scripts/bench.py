@@ -13,6 +13,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from statistics import median
 
+import bench_inputs
 import bench_scale
 from floor import Floor, measure_floor
 from kubelab import kubeadm, workstation
@@ -30,7 +31,7 @@ SCENARIOS = {
     "ha": Base("bench-ha", Shape(OLD, control_planes=3, workers=0), (NEW,)),
     "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
 }
-AT_SCALE = ("plan", "simulated")
+AT_SCALE = ("plan", "inputs", "simulated")
 TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch"}
 LOGS = HOME / "bench"
 
@@ -167,6 +168,10 @@ def main() -> None:
                 SCENARIOS["single"].start(cluster)
                 if scenario == "plan":
                     bench_scale.plan(cluster, binary, OLD, NEW, args.runs, LOGS)
+                elif scenario == "inputs":
+                    bench_inputs.helm(cluster, binary, NEW, LOGS)
+                    cluster.down()
+                    bench_inputs.patches(binary, NEW, args.runs, LOGS)
                 else:
                     bench_scale.simulated_roll(cluster, binary, OLD, NEW, LOGS)
                 continue

@@ -62,11 +62,14 @@ def timed(argv: list[str], log: Path, env: dict[str, str] | None = None) -> Usag
     return Usage(time.monotonic() - start, peak / 1024, log.read_text())
 
 
+def on_control_plane(cluster: Cluster) -> list[str]:
+    """A prefix that runs a command in cp1 as a direct child, so that its memory can be read."""
+    return ["nsenter", "--target", str(cluster.pid("cp1")), "--mount", "--net", "--uts"]
+
+
 def plan(cluster: Cluster, binary: Path, old: str, new: str, runs: int, logs: Path) -> None:
-    """Both tools run in cp1's namespaces, as direct children, so that their memory can be read."""
     cluster.install(binary, "kubewinch")
     cluster.install(kubernetes(new) / "kubeadm", "kubeadm-new")
-    enter = ["nsenter", "--target", str(cluster.pid("cp1")), "--mount", "--net", "--uts"]
     tools = {"kubeadm": "/lab/bin/kubeadm-new", "kubewinch": "/lab/bin/kubewinch"}
     print("| Nodes | kubeadm | kubewinch | Time ratio | Memory ratio |\n|---|---|---|---|---|")
     present = 0
@@ -81,7 +84,7 @@ def plan(cluster: Cluster, binary: Path, old: str, new: str, runs: int, logs: Pa
         usages: dict[str, list[Usage]] = {tool: [] for tool in tools}
         for _ in range(runs):
             for tool, program in tools.items():
-                argv = [*enter, program, "upgrade", "plan", f"v{new}"]
+                argv = [*on_control_plane(cluster), program, "upgrade", "plan", f"v{new}"]
                 usages[tool].append(timed(argv, logs / f"plan-{tool}-{size}.log"))
         if size and f"than v{new}, on {crowd.name_of(0)}\n" not in usages["kubewinch"][0].output:
             raise LabError("the plan does not name the one kubelet that is too old")

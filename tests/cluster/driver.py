@@ -96,9 +96,9 @@ class Run:
             assert time.monotonic() < self.started + RUN_LIMIT_S, self.wait().output
             time.sleep(0.005)
 
-    def wait(self) -> Result:
+    def wait(self, limit_s: float = RUN_LIMIT_S) -> Result:
         try:
-            self.process.wait(max(0, self.started + RUN_LIMIT_S - time.monotonic()))
+            self.process.wait(max(0, self.started + limit_s - time.monotonic()))
         except subprocess.TimeoutExpired:
             self.send(signal.SIGKILL)
         status, seconds = self.process.wait(), time.monotonic() - self.started
