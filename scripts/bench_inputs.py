@@ -22,7 +22,9 @@ PATCH_ENTRIES = (10, 100, 1000, 10_000)
 def helm_release(index: int) -> dict[str, object]:
     """A release as Helm stores it. Its chart is random, so that gzip cannot shrink it."""
     version = "v1beta1" if index == CULPRIT else "v1"
-    manifest = f"apiVersion: admissionregistration.k8s.io/{version}\nkind: ValidatingAdmissionPolicy\n"
+    manifest = (
+        f"apiVersion: admissionregistration.k8s.io/{version}\nkind: ValidatingAdmissionPolicy\n"
+    )
     chart = base64.b64encode(random.Random(index).randbytes(RELEASE_BYTES * 3 // 4)).decode()
     packed = gzip.compress(json.dumps({"chart": chart, "manifest": manifest}).encode())
     labels = {"owner": "helm", "status": "deployed", "name": f"app{index}"}

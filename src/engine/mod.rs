@@ -108,7 +108,7 @@ impl Engine<'_> {
                     let was_refused = error.kind == Kind::Refused && progress == Progress::Pending;
                     let undo = match journal.kubelet_upgrade() {
                         Some(entries) => undo::of_kubelet_upgrade(entries, was_refused),
-                        None => undo::of_failed(self.machine, &step, &broken).await.into_iter().collect(),
+                        None => undo::of_failed(self.machine, &step, &broken).await,
                     };
                     if undo.is_empty() {
                         let error = error.or_hint("fix the cause and run the same command; it continues from here");

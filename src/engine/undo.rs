@@ -8,10 +8,10 @@ use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, PodSwap, Step};
 use crate::report;
 
-/// Returns the step that restores what a failed swap broke. The API server and etcd are restored together, since
+/// Returns the steps that restore what a failed swap broke. The API server and etcd are restored together, since
 /// the new API server never became ready. Of the other components, only one that failed is restored.
-pub(super) async fn of_failed(machine: &dyn Machine, failed: &Step, broken: &[Component]) -> Option<Step> {
-    let mut inverse = failed.inverse().filter(|_| !broken.is_empty())?;
+pub(super) async fn of_failed(machine: &dyn Machine, failed: &Step, broken: &[Component]) -> Vec<Step> {
+    let Some(mut inverse) = failed.inverse().filter(|_| !broken.is_empty()) else { return Vec::new() };
     if let Step::SwapPods { pods, .. } = &mut inverse {
         pods.retain(|pod| pod.component <= Component::ApiServer || broken.contains(&pod.component));
     }
@@ -66,15 +66,40 @@ pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step
 }
 
 /// Removes etcd from an undo step if rolling it back is unsafe. Once all members run the new minor, it is.
-async fn without_unsafe_etcd_rollback(machine: &dyn Machine, mut step: Step) -> Option<Step> {
+async fn without_unsafe_etcd_rollback(machine: &dyn Machine, mut step: Step) -> Vec<Step> {
+    let mut steps = Vec::new();
     if let Step::SwapPods { pods, etcd: Some(etcd), .. } = &mut step
         && let Some(pod) = pods.iter().find(|pod| pod.component == Component::Etcd)
         && let Some(reason) = reason_to_keep_new_etcd(machine, etcd, pod).await
     {
-        report::warn(format!("the new etcd stays, because {reason}"));
+        match unapplied_etcd_manifest(machine, pod).await {
+            // Left on disk, it would restart etcd at the kubelet's next start.
+            Some(text) => steps.push(Step::WriteFile {
+                path: Component::Etcd.manifest(),
+                before: Some(text),
+                after: Some(pod.after.clone()),
+            }),
+            None => report::warn(format!("the new etcd stays, because {reason}")),
+        }
         pods.retain(|pod| pod.component != Component::Etcd && pod.before != pod.after);
     }
-    (!matches!(&step, Step::SwapPods { pods, .. } if pods.is_empty())).then_some(step)
+    steps.extend((!matches!(&step, Step::SwapPods { pods, .. } if pods.is_empty())).then_some(step));
+    steps
+}
+
+/// Returns the new manifest's text if the kubelet has not acted on it, so that the old etcd still runs.
+async fn unapplied_etcd_manifest(machine: &dyn Machine, back: &PodSwap) -> Option<String> {
+    let text = machine.disk().require(Component::Etcd.manifest()).ok()?;
+    let image = |text| Some(Manifest::parse(Component::Etcd, text).ok()?.image().to_owned());
+    let (old, new) = (image(&back.after)?, image(&back.before)?);
+    let sandboxes = machine.sandboxes(Component::Etcd).await.ok()?;
+    let sandbox = sandboxes.iter().find(|sandbox| sandbox.running().is_some())?;
+    let is_old = if old == new {
+        sandbox.created < machine.disk().modified(Component::Etcd.manifest()).ok()?
+    } else {
+        machine.runs_image(&sandbox.running()?.id, &old).await.ok()?
+    };
+    (is_old && files::same_manifest(Component::Etcd, &text, &back.before)).then_some(text)
 }
 
 async fn reason_to_keep_new_etcd(machine: &dyn Machine, etcd: &EtcdAccess, back: &PodSwap) -> Option<&'static str> {

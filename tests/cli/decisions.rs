@@ -20,7 +20,7 @@ fn a_stored_address_of_another_node_does_not_replace_this_nodes() {
         ("/etcd/local", "listen-peer-urls", "https://10.77.0.9:2380"),
     ] {
         let said = dry_run(|facts| store_arg(facts, section, flag, value));
-        assert!(!has_line(&said, "+", "10.77.0.9") && said.contains(flag), "{said}");
+        assert!(!has_line(&said, "+", &format!("--{flag}=")) && said.contains(flag), "{said}");
     }
 }
 
@@ -42,7 +42,7 @@ fn a_custom_coredns_image_is_kept() {
     let image = "registry.k8s.io/coredns/coredns:v1.12.0-100";
     let said =
         dry_run(|facts| facts["objects"][COREDNS]["spec"]["template"]["spec"]["containers"][0]["image"] = image.into());
-    assert!(!has_line(&said, "+", "coredns:v1.12.1") && said.contains(image), "{said}");
+    assert!(!has_line(&said, "+", "coredns:v1.12.1") && said.contains("v1.12.0-100 is a custom build"), "{said}");
 }
 
 #[test]

@@ -29,7 +29,15 @@ def mount_small_disk(lab: Lab, node: str, size: str) -> None:
 
 def move_to_small_disk(lab: Lab, node: str, folder: str) -> None:
     copy = f"{SMALL_DISK}/{Path(folder).name}"
-    lab.on(node, "sh", "-ec", 'mkdir -p "$1"; cp -a "$1" "$2"; mount --bind "$2" "$1"', "sh", folder, copy)
+    lab.on(
+        node,
+        "sh",
+        "-ec",
+        'mkdir -p "$1"; cp -a "$1" "$2"; mount --bind "$2" "$1"',
+        "sh",
+        folder,
+        copy,
+    )
 
 
 @contextmanager
@@ -70,7 +78,9 @@ def far_workstation(lab: Lab, delay_ms: int) -> Iterator[tuple[str, ...]]:
     parts = (*lab.net_argv(*plug), "=", "wirefilter", "-d", str(delay_ms), "=", *far, *plug)
     link = subprocess.Popen(["dpipe", *parts], stdin=subprocess.DEVNULL, start_new_session=True)
     try:
-        wait_for("the near end", partial(lab.net, "ip", "link", "set", "slow", "master", "br0", "up"), 10)
+        wait_for(
+            "the near end", partial(lab.net, "ip", "link", "set", "slow", "master", "br0", "up"), 10
+        )
         wait_for("the far end", partial(run, *far, "ip", "link", "set", "slow", "up"), 10)
         run(*far, "ip", "addr", "add", FAR_WORKSTATION, "dev", "slow")
         yield far

@@ -102,13 +102,17 @@ def kubeconfigs(folder: Path, token: str, proxy: str) -> dict[str, tuple[object,
     (folder / "users").write_text(json.dumps({"users": kubeconfig()["users"]}))
     wrapped = base64.encodebytes((folder / "ca.crt").read_bytes()).decode()
     pairs = {
-        f"{name} key": (kubeconfig({"client-certificate": f"{name}.crt", "client-key": f"{name}.key"}),)
+        f"{name} key": (
+            kubeconfig({"client-certificate": f"{name}.crt", "client-key": f"{name}.key"}),
+        )
         for name in ("admin", "pkcs8", "ec", "ed25519")
     }
     return pairs | {
         "one file for both": (kubeconfig(dict.fromkeys(FILES, "both.pem")),),
         "text around the CA": (kubeconfig(certificate_authority="ca-text.crt"),),
-        "wrapped base64": (kubeconfig(certificate_authority="", certificate_authority_data=wrapped),),
+        "wrapped base64": (
+            kubeconfig(certificate_authority="", certificate_authority_data=wrapped),
+        ),
         "no CA": (kubeconfig(certificate_authority=""),),
         "insecure": (kubeconfig(certificate_authority="", insecure_skip_tls_verify=True),),
         "server name": (kubeconfig(tls_server_name="kubernetes"),),
@@ -124,7 +128,10 @@ def kubeconfigs(folder: Path, token: str, proxy: str) -> dict[str, tuple[object,
         "unknown field": (usual + "colour: blue\n",),
         "repeated key": ("current-context: other\n" + usual,),
         "unknown context": (kubeconfig() | {"current-context": "other"},),
-        "merged": (kubeconfig() | {"users": None}, f"KUBECONFIG={folder}/config:/absent::{folder}/users"),
+        "merged": (
+            kubeconfig() | {"users": None},
+            f"KUBECONFIG={folder}/config:/absent::{folder}/users",
+        ),
         "proxy with no scheme": (named, f"HTTPS_PROXY={proxy}"),
         "proxy in lower case": (named, f"https_proxy=http://me:secret@{proxy}"),
         "proxy-url": (kubeconfig(server="https://kubernetes", proxy_url=f"http://{proxy}"),),
@@ -133,15 +140,32 @@ def kubeconfigs(folder: Path, token: str, proxy: str) -> dict[str, tuple[object,
     }
 
 
-def test_a_kubeconfig_works_exactly_if_it_does_for_kubectl(shared: Lab, proxy: str, tmp_path: Path) -> None:
+def test_a_kubeconfig_works_exactly_if_it_does_for_kubectl(
+    shared: Lab, proxy: str, tmp_path: Path
+) -> None:
     forms = kubeconfigs(tmp_path, write_credentials(shared, tmp_path), proxy)
-    kubectl = (shared.state / "kubectl", "get", "--raw", "/api/v1/namespaces/kube-system/configmaps")
+    kubectl = (
+        shared.state / "kubectl",
+        "get",
+        "--raw",
+        "/api/v1/namespaces/kube-system/configmaps",
+    )
     theirs, ours = {}, {}
     for name, (content, *variables) in forms.items():
-        (tmp_path / "config").write_text(content if isinstance(content, str) else json.dumps(content))
-        env = ("env", "-i", "PATH=/usr/bin:/bin", f"KUBECONFIG={tmp_path}/config", *map(str, variables))
+        (tmp_path / "config").write_text(
+            content if isinstance(content, str) else json.dumps(content)
+        )
+        env = (
+            "env",
+            "-i",
+            "PATH=/usr/bin:/bin",
+            f"KUBECONFIG={tmp_path}/config",
+            *map(str, variables),
+        )
         theirs[name] = attempt(*shared.net_argv(*env, *kubectl)).returncode == 0
-        ours[name] = shared.spawn("", *env, str(shared.binary), "cluster", "status").wait().status == 0
+        ours[name] = (
+            shared.spawn("", *env, str(shared.binary), "cluster", "status").wait().status == 0
+        )
     assert ours == theirs
     assert set(theirs.values()) == {True, False}
 
@@ -190,7 +214,9 @@ def test_a_gate_blocks_exactly_if_the_running_kubelet_has_it(fresh: Lab) -> None
         wait_for("the kubelet's configuration", reported, 60)
         is_off = reported()["kubeletconfig"].get("featureGates", {}).get("NodeSwap") is False
         plan = fresh.kubewinch("upgrade", "plan", NEW, "-o", "json", node="w1").succeeded()
-        blockers = [one for one in json.loads(plan.stdout)["findings"] if one["severity"] == "blocker"]
+        blockers = [
+            one for one in json.loads(plan.stdout)["findings"] if one["severity"] == "blocker"
+        ]
         assert any("NodeSwap" in one["message"] for one in blockers) == is_off
         seen.add(is_off)
     assert seen == {True, False}

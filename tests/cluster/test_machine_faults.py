@@ -115,7 +115,9 @@ def test_unusual_logins_work_or_are_named_and_a_rollback_says_what_runs(fresh: L
     for node in fresh.nodes():
         add_user = "useradd -m -p '*' ops; cp -r /root/.ssh /home/ops; chown -R ops /home/ops"
         fresh.on(node, "sh", "-ec", add_user)
-        fresh.write("/etc/sudoers.d/ops", "Defaults requiretty\nops ALL=(ALL) NOPASSWD: ALL\n", node)
+        fresh.write(
+            "/etc/sudoers.d/ops", "Defaults requiretty\nops ALL=(ALL) NOPASSWD: ALL\n", node
+        )
     assert "requiretty" in refusal("--ssh-user=ops")
 
     fresh.on("w1", "mount", "--mkdir", "-t", "tmpfs", "-o", "noexec", "tmpfs", STATE_DIR)

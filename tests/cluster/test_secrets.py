@@ -57,7 +57,14 @@ def test_no_output_record_or_capture_holds_a_planted_secret(fresh: Lab) -> None:
         plan.read_text(),
         *(fresh.roll_record(command, "-o", "json").output for command in ("status", "history")),
         fresh.kubectl("get", "events,nodes,leases", "-A", "-o", "json"),
-        fresh.kubectl("get", "-n", "kube-system", f"cm/kubewinch-roll-{fresh.roll_status()['run']}", "-o", "json"),
+        fresh.kubectl(
+            "get",
+            "-n",
+            "kube-system",
+            f"cm/kubewinch-roll-{fresh.roll_status()['run']}",
+            "-o",
+            "json",
+        ),
     ]
     for node in fresh.nodes():
         outputs.append(fresh.kubewinch("upgrade", "status", "-o", "json", node=node).output)
