@@ -1,5 +1,6 @@
 //! Builds kube's client on our own TLS settings, proxy choice and exec plugin, since kube's are stricter than kubectl's.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,7 @@ use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 
 use super::exec_plugin::ExecPlugin;
 use crate::error::{Context, Error, Result};
+use crate::host::Disk;
 
 /// For TCP alone. The TLS handshake counts toward the time that a call waits for its answer.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -34,12 +36,22 @@ pub struct Connection {
     pub proxy: Option<Uri>,
     /// Tokens, passwords and impersonation, which kube adds to each request.
     pub user: AuthInfo,
+    /// A file with a token that may be rotated. While it cannot be read, the token in `user` is sent.
+    pub token_file: Option<PathBuf>,
     pub exec_plugin: Option<Arc<ExecPlugin>>,
 }
 
 impl Connection {
     pub fn new(server: Uri, tls: ClientConfig) -> Self {
-        Self { server, tls, tls_server_name: None, proxy: None, user: AuthInfo::default(), exec_plugin: None }
+        Self {
+            server,
+            tls,
+            tls_server_name: None,
+            proxy: None,
+            user: AuthInfo::default(),
+            token_file: None,
+            exec_plugin: None,
+        }
     }
 
     pub fn client(&self) -> Result<kube::Client> {
@@ -52,10 +64,14 @@ impl Connection {
         let dialer = service_fn(move |server| dial(server, proxy.clone(), tls.clone()));
         let http = Client::builder(TokioExecutor::new()).build(https.enable_http1().wrap_connector(dialer));
 
-        let plugin = self.exec_plugin.clone();
+        let (plugin, token_file) = (self.exec_plugin.clone(), self.token_file.clone());
         let send = service_fn(move |mut request: Request<Body>| {
             let (http, plugin) = (http.clone(), plugin.clone());
+            let token = token_file.as_deref().and_then(|path| read_token(path).ok());
             async move {
+                if let Some(token) = token {
+                    request.headers_mut().insert(AUTHORIZATION, HeaderValue::try_from(format!("Bearer {token}"))?);
+                }
                 if let Some(plugin) = &plugin {
                     request.headers_mut().extend(plugin.authorization().await?.map(|value| (AUTHORIZATION, value)));
                 }
@@ -77,6 +93,13 @@ impl Connection {
             .service(send);
         Ok(kube::Client::new(service, "default"))
     }
+}
+
+/// Reads a token file. kube's own reader would keep a final newline, which kubectl drops.
+pub fn read_token(path: &Path) -> Result<String> {
+    let token = Disk::system().require(path)?.trim().to_owned();
+    crate::redact::remember_secret(&token);
+    if token.is_empty() { Err(Error::failed(format!("{} is empty", path.display()))) } else { Ok(token) }
 }
 
 /// Opens a stream to the server, directly or through a proxy.

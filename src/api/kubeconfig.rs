@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde_json::{Value, json};
 
-use super::connection::Connection;
+use super::connection::{Connection, read_token};
 use super::exec_plugin::ExecPlugin;
 use super::proxy;
 use crate::error::{Context, Error, Result};
@@ -176,11 +176,9 @@ impl Document {
         let ca = pem("cluster", "certificate-authority")?;
         let mut pair = pem("user", "client-certificate")?.zip(pem("user", "client-key")?);
         let skips_verification = cluster["insecure-skip-tls-verify"] == true;
-        // A server with no scheme is an HTTPS one if the kubeconfig has any TLS setting.
         let server = match cluster.text("/server") {
             "" => return Err(unusable(&"its context leads to no server")),
             url if url.contains("://") => url.to_owned(),
-            host if ca.is_some() || pair.is_some() || skips_verification => format!("https://{host}"),
             host => format!("http://{host}"),
         };
         let server: http::Uri = server.parse().map_err(|_| unusable(&"its server is not a URL"))?;
@@ -207,11 +205,15 @@ impl Document {
             "" => proxy::from_environment(&server)?,
             url => Some(proxy::parse(url).map_err(|error| unusable(&error))?),
         };
-        let is_file_token = !user.text("/tokenFile").is_empty();
-        user.mapping(&[]).retain(|field, value| *value != "" && !(field == "token" && is_file_token));
+        let token_file = user.drop_key("", "tokenFile").map(|path| PathBuf::from(path.text("")));
+        let token_file = token_file.filter(|path| !path.as_os_str().is_empty());
+        user.mapping(&[]).retain(|_, value| *value != "");
+        if let Some(path) = &token_file {
+            user["token"] = read_token(path).map_err(|error| unusable(&error))?.into();
+        }
         let user = serde_path_to_error::deserialize(user)
             .map_err(|error| unusable(&format!("its user's {} has the wrong form", error.path())))?;
         let tls_server_name = cluster["tls-server-name"].as_str().filter(|name| !name.is_empty()).map(str::to_owned);
-        Ok(Connection { server, tls, tls_server_name, proxy, user, exec_plugin })
+        Ok(Connection { server, tls, tls_server_name, proxy, user, token_file, exec_plugin })
     }
 }

@@ -175,9 +175,9 @@ def test_kubectl_exempts_the_servers_that_the_no_proxy_table_says(shared: Lab) -
     """The unit tests of src/api/proxy.rs use the same table."""
     for server, no_proxy, is_direct in yaml.safe_load(Path("testdata/no-proxy.yaml").read_text()):
         env = ("env", "-i", f"HTTPS_PROXY={CLOSED_PORT}", f"NO_PROXY={no_proxy}")
-        flags = (f"--server=https://{server}", "--token=none", "--request-timeout=2s")
+        flags = (f"--server=https://{server}", "--token=none", "--request-timeout=2s", "--v=6")
         argv = shared.net_argv(*env, shared.state / "kubectl", *flags, "get", "--raw", "/version")
-        assert ("127.0.0.1:1" not in attempt(*argv).stderr) == is_direct, (server, no_proxy)
+        assert ("proxyconnect" not in attempt(*argv).stderr) == is_direct, (server, no_proxy)
 
 
 @pytest.mark.quick
@@ -193,9 +193,9 @@ def test_a_gate_blocks_exactly_if_the_running_kubelet_has_it(fresh: Lab) -> None
         return header | {"featureGates": {} if value is None else {"NodeSwap": value}}
 
     def reported() -> Any:
-        return json.loads(fresh.kubectl("get", "--raw", f"/api/v1/nodes/w1{SUFFIX}/proxy/configz"))
+        return json.loads(fresh.kubectl("get", "--raw", f"/api/v1/nodes/cp1{SUFFIX}/proxy/configz"))
 
-    stock, seen = fresh.read_yaml(KUBELET_CONFIG, "w1"), set()
+    stock, seen = fresh.read_yaml(KUBELET_CONFIG), set()
     for unread, file, first, second, flag in [
         (False, None, None, None, ""),
         (None, False, None, None, ""),
@@ -204,16 +204,16 @@ def test_a_gate_blocks_exactly_if_the_running_kubelet_has_it(fresh: Lab) -> None
         (None, None, None, False, "--feature-gates=NodeSwap=1"),
         (None, True, True, True, "--feature_gates NodeSwap=false"),
     ]:
-        fresh.write(KUBELET_CONFIG, stock | gate(unread), "w1")
-        fresh.write("/etc/kubernetes/kubelet-config.yaml", stock | gate(file), "w1")
-        fresh.write("/etc/kubelet.d/10.conf", gate(first), "w1")
-        fresh.write("/etc/kubelet.d/9.conf", gate(second), "w1")
+        fresh.write(KUBELET_CONFIG, stock | gate(unread))
+        fresh.write("/etc/kubernetes/kubelet-config.yaml", stock | gate(file))
+        fresh.write("/etc/kubelet.d/10.conf", gate(first))
+        fresh.write("/etc/kubelet.d/9.conf", gate(second))
         flags = f"--config=/etc/kubernetes/kubelet-config.yaml --config-dir=/etc/kubelet.d {flag}"
-        fresh.write("/etc/default/kubelet", f'KUBELET_EXTRA_ARGS="{flags}"\n', "w1")
-        fresh.on("w1", "sh", "-c", "systemctl reset-failed kubelet; systemctl restart kubelet")
+        fresh.write("/etc/default/kubelet", f'KUBELET_EXTRA_ARGS="{flags}"\n')
+        fresh.on("cp1", "sh", "-c", "systemctl reset-failed kubelet; systemctl restart kubelet")
         wait_for("the kubelet's configuration", reported, 60)
         is_off = reported()["kubeletconfig"].get("featureGates", {}).get("NodeSwap") is False
-        plan = fresh.kubewinch("upgrade", "plan", NEW, "-o", "json", node="w1").succeeded()
+        plan = fresh.kubewinch("upgrade", "plan", NEW, "-o", "json").succeeded()
         blockers = [
             one for one in json.loads(plan.stdout)["findings"] if one["severity"] == "blocker"
         ]

@@ -45,10 +45,10 @@ def test_no_output_record_or_capture_holds_a_planted_secret(fresh: Lab) -> None:
         fresh.kubewinch("capture", "/root/capture").succeeded().output,
         fresh.on("cp1", "sh", "-c", "cat /root/capture/*"),
     ]
-    for more in (["--dry-run"], ["--dry-run", "-o", "json"], [f"--save-plan={plan}"]):
+    for more in (["--dry-run"], ["--dry-run", "-o", "json"], ["--dry-run", f"--save-plan={plan}"]):
         outputs.append(fresh.start_roll(*flags, *more, before=env).wait().succeeded().output)
     # The failed check prints a secret, which would otherwise reach the record and an Event.
-    check = f"--health-check=echo password={MARK}-check; false"
+    check = f"--health-check=echo password={MARK}-check; test -z $KUBEWINCH_NODE"
     failed = fresh.start_roll(*flags, check, "-o", "json", before=env).wait()
     failed.failed(FAILED, within=ROLL_LIMIT_S)
     outputs += [
