@@ -53,10 +53,12 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
             ))
             .hint("pass --force to accept that, or restore the snapshot as docs/recovery.md describes"));
         }
-    } else if from.minor() < to.minor() && !Disk::system().exists(Component::ApiServer.manifest()) && !options.force {
-        if let Verdict::Failed(reason) | Verdict::Unknown(reason) = installed_kubelet_allows(&from).await {
-            return Err(Error::refused(reason).hint(format!("install kubelet {from} first, or pass --force")));
-        }
+    } else if from.minor() < to.minor()
+        && !Disk::system().exists(Component::ApiServer.manifest())
+        && !options.force
+        && let Verdict::Failed(reason) | Verdict::Unknown(reason) = installed_kubelet_allows(&from).await
+    {
+        return Err(Error::refused(reason).hint(format!("install kubelet {from} first, or pass --force")));
     }
     let steps = undo::of_run(&ThisMachine::new(&journal.node)?, &journal).await?;
     let way = if from == to { format!("within {to}") } else { format!("from {to} to {from}") };

@@ -76,7 +76,7 @@ def far_workstation(lab: Lab, delay_ms: int) -> Iterator[tuple[str, ...]]:
     run("ip", "netns", "add", name)
     plug = ("vde_plug", "tap://slow")
     parts = (*lab.net_argv(*plug), "=", "wirefilter", "-d", str(delay_ms), "=", *far, *plug)
-    link = subprocess.Popen(["dpipe", *parts], stdin=subprocess.DEVNULL, start_new_session=True)
+    link = subprocess.Popen(["dpipe", *parts], stdin=subprocess.DEVNULL, process_group=0)
     try:
         wait_for(
             "the near end", partial(lab.net, "ip", "link", "set", "slow", "master", "br0", "up"), 10
