@@ -78,10 +78,10 @@ def far_workstation(lab: Lab, delay_ms: int) -> Iterator[tuple[str, ...]]:
     parts = (*lab.net_argv(*plug), "=", "wirefilter", "-d", str(delay_ms), "=", *far, *plug)
     link = subprocess.Popen(["dpipe", *parts], stdin=subprocess.DEVNULL, process_group=0)
     try:
-        wait_for(
-            "the near end", partial(lab.net, "ip", "link", "set", "slow", "master", "br0", "up"), 10
-        )
-        wait_for("the far end", partial(run, *far, "ip", "link", "set", "slow", "up"), 10)
+        for side in (lab.net_argv(), far):
+            wait_for("the link", partial(run, *side, "ip", "link", "show", "slow"), 10)
+        lab.net("ip", "link", "set", "slow", "master", "br0", "up")
+        run(*far, "ip", "link", "set", "slow", "up")
         run(*far, "ip", "addr", "add", FAR_WORKSTATION, "dev", "slow")
         yield far
     finally:

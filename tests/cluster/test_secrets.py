@@ -27,7 +27,7 @@ def plant_in_the_cluster(lab: Lab) -> None:
 
 def test_no_output_record_or_capture_holds_a_planted_secret(fresh: Lab) -> None:
     plant_in_the_cluster(fresh)
-    container = {"name": "kube-apiserver", "env": [{"name": "KMS", "value": f"{MARK}-patch"}]}
+    container = {"name": "kube-apiserver", "env": [{"name": "KMS_TOKEN", "value": f"{MARK}-patch"}]}
     kubeconfig = yaml.safe_load(fresh.kubeconfig.read_text())
     kubeconfig["users"][0]["user"]["token"] = f"{MARK}-kubeconfig"
     (fresh.state / "planted.conf").write_text(yaml.safe_dump(kubeconfig))
