@@ -156,8 +156,9 @@ def main() -> None:
     binary = binary.resolve()
     runs = {"kubeadm": args.kubeadm_runs or args.runs, "kubewinch": args.runs}
     tools = {tool: count for tool, count in runs.items() if args.tool in (None, tool)}
+    binaries = {"kubewinch": binary}
     if args.baseline:
-        kubewinch_at(args.baseline)
+        binaries[args.baseline] = kubewinch_at(args.baseline)
         tools[args.baseline] = args.runs
     LOGS.mkdir(parents=True, exist_ok=True)
     cluster = Cluster("bench")
@@ -167,7 +168,7 @@ def main() -> None:
             if scenario in AT_SCALE:
                 SCENARIOS["single"].start(cluster)
                 if scenario == "plan":
-                    bench_scale.plan(cluster, binary, OLD, NEW, args.runs, LOGS)
+                    bench_scale.plan(cluster, binaries, OLD, NEW, args.runs, LOGS)
                 elif scenario == "inputs":
                     bench_inputs.helm(cluster, binary, NEW, LOGS)
                     cluster.down()

@@ -67,11 +67,15 @@ def on_control_plane(cluster: Cluster) -> list[str]:
     return ["nsenter", "--target", str(cluster.pid("cp1")), "--mount", "--net", "--uts"]
 
 
-def plan(cluster: Cluster, binary: Path, old: str, new: str, runs: int, logs: Path) -> None:
-    cluster.install(binary, "kubewinch")
-    cluster.install(kubernetes(new) / "kubeadm", "kubeadm-new")
-    tools = {"kubeadm": "/lab/bin/kubeadm-new", "kubewinch": "/lab/bin/kubewinch"}
-    print("| Nodes | kubeadm | kubewinch | Time ratio | Memory ratio |\n|---|---|---|---|---|")
+def plan(
+    cluster: Cluster, binaries: dict[str, Path], old: str, new: str, runs: int, logs: Path
+) -> None:
+    """`binaries` has kubewinch, and any earlier commit of it."""
+    programs = {"kubeadm": kubernetes(new) / "kubeadm", **binaries}
+    tools = {tool: f"/lab/bin/timed-{tool}" for tool in programs}
+    for tool, program in programs.items():
+        cluster.install(program, f"timed-{tool}")
+    print("| Nodes | Tool | Time, memory | Time ratio | Memory ratio |\n|---|---|---|---|---|")
     present = 0
     for size in (0, *SIZES):
         if size == SIZES[0]:
@@ -90,9 +94,9 @@ def plan(cluster: Cluster, binary: Path, old: str, new: str, runs: int, logs: Pa
             raise LabError("the plan does not name the one kubelet that is too old")
         seconds = [median(one.seconds for one in usages[tool]) for tool in tools]
         memory = [median(one.mebibytes for one in usages[tool]) for tool in tools]
-        cells = (f"{s:.2f} s, {m:.0f} MiB" for s, m in zip(seconds, memory, strict=True))
-        ratios = f"{seconds[0] / seconds[1]:.1f} | {memory[0] / memory[1]:.1f}"
-        print(f"| {size + len(cluster.nodes())} | {' | '.join(cells)} | {ratios} |", flush=True)
+        for tool, s, m in zip(tools, seconds, memory, strict=True):
+            cells = f"{s:.2f} s, {m:.0f} MiB | {seconds[0] / s:.1f} | {memory[0] / m:.1f}"
+            print(f"| {size + len(cluster.nodes())} | {tool} | {cells} |", flush=True)
 
 
 def act_as_kubelets(cluster: Cluster, pipe: Path, version: str) -> None:
