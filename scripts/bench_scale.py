@@ -73,8 +73,8 @@ def plan(
     """`binaries` has kubewinch, and any earlier commit of it."""
     programs = {"kubeadm": kubernetes(new) / "kubeadm", **binaries}
     tools = {tool: f"/lab/bin/timed-{tool}" for tool in programs}
-    for tool, program in programs.items():
-        cluster.install(program, f"timed-{tool}")
+    for tool, file in programs.items():
+        cluster.install(file, f"timed-{tool}")
     print("| Nodes | Tool | Time, memory | Time ratio | Memory ratio |\n|---|---|---|---|---|")
     present = 0
     for size in (0, *SIZES):
