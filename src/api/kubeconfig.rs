@@ -179,7 +179,11 @@ impl Document {
         let server = match cluster.text("/server") {
             "" => return Err(unusable(&"its context leads to no server")),
             url if url.contains("://") => url.to_owned(),
-            host => format!("http://{host}"),
+            // As with kubectl, this means plain HTTP. The user is dropped, so that no token is sent unencrypted.
+            host => {
+                user = json!({});
+                format!("http://{host}")
+            }
         };
         let server: http::Uri = server.parse().map_err(|_| unusable(&"its server is not a URL"))?;
 
@@ -215,5 +219,20 @@ impl Document {
             .map_err(|error| unusable(&format!("its user's {} has the wrong form", error.path())))?;
         let tls_server_name = cluster["tls-server-name"].as_str().filter(|name| !name.is_empty()).map(str::to_owned);
         Ok(Connection { server, tls, tls_server_name, proxy, user, token_file, exec_plugin })
+    }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_server_with_no_scheme_is_sent_no_token() {
+    for (server, has_token) in [("127.0.0.1:1", false), ("https://127.0.0.1:1", true)] {
+        let value = json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+            "clusters": [{"name": "c", "cluster": {"server": server, "insecure-skip-tls-verify": true}}],
+            "users": [{"name": "u", "user": {"token": "abc"}}],
+        });
+        let connection = Document { path: "config".into(), value }.connection().await.unwrap();
+        assert_eq!(connection.user.token.is_some(), has_token, "{server}");
     }
 }
