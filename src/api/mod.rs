@@ -194,11 +194,15 @@ impl Api {
     }
 
     /// Lists a page at a time, and keeps only what `convert` returns for each item.
-    pub async fn list_map<T>(&self, list: &List<'_>, mut convert: impl FnMut(Value) -> Option<T>) -> Result<Vec<T>> {
+    pub async fn list_map<I: DeserializeOwned, T>(
+        &self,
+        list: &List<'_>,
+        mut convert: impl FnMut(I) -> Option<T>,
+    ) -> Result<Vec<T>> {
         #[derive(Deserialize)]
-        struct Page {
+        struct Page<I> {
             metadata: Value,
-            items: Option<Vec<Value>>,
+            items: Option<Vec<I>>,
         }
         let List { collection, selector, page_size, metadata_only } = *list;
         let form = if metadata_only { ";as=PartialObjectMetadataList;g=meta.k8s.io;v=v1" } else { "" };
@@ -216,7 +220,8 @@ impl Api {
                     *response.status_mut() = StatusCode::OK;
                 }
             }
-            let page: Page = decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
+            let page: Page<I> =
+                decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
             drop(response);
             kept.extend(page.items.into_iter().flatten().filter_map(&mut convert));
             match page.metadata.text("/continue") {
@@ -233,7 +238,8 @@ impl Api {
         if !response.status().is_success() {
             return Err(response_error(&response, &format!("read {path}")));
         }
-        Ok(String::from_utf8_lossy(response.body()).into_owned())
+        // /metrics is several megabytes, which this does not copy.
+        String::from_utf8(response.into_body().into()).context(path)
     }
 
     pub async fn version(&self) -> Result<Version> {

@@ -5,17 +5,18 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
 use kube::ResourceExt;
 use kube::api::ListParams;
 use kube::core::Selector;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, NodeSummary, known, usage};
 use crate::api::connection::CONNECT_TIMEOUT;
-use crate::api::{Api, typed};
+use crate::api::{Api, List, typed};
 use crate::error::{Context, Result};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
@@ -88,7 +89,32 @@ pub fn summarise(node: &Node) -> NodeSummary {
 }
 
 pub async fn nodes(api: &Api) -> Result<Vec<NodeSummary>> {
-    typed::list(&api.all(), ListParams::default(), |node| Some(summarise(&node))).await
+    // Pages are twice the usual size, which the API server answers sooner. Few fields are parsed, to save memory.
+    #[derive(Deserialize)]
+    struct Listed {
+        metadata: Metadata,
+        #[serde(default)]
+        status: Status,
+    }
+    #[derive(Deserialize)]
+    struct Metadata {
+        name: Option<String>,
+        labels: Option<BTreeMap<String, String>>,
+        annotations: Option<BTreeMap<String, String>>,
+    }
+    #[derive(Default, Deserialize)]
+    #[serde(rename_all = "camelCase")]
+    struct Status {
+        conditions: Option<Vec<NodeCondition>>,
+        node_info: Option<NodeSystemInfo>,
+    }
+    let convert =
+        |Listed { metadata: Metadata { name, labels, annotations }, status: Status { conditions, node_info } }| {
+            let metadata = ObjectMeta { name, labels, annotations, ..ObjectMeta::default() };
+            let status = Some(NodeStatus { conditions, node_info, ..NodeStatus::default() });
+            Some(summarise(&Node { metadata, status, spec: None }))
+        };
+    api.list_map(&List { page_size: 2 * typed::PAGE_SIZE, ..List::of("/api/v1/nodes") }, convert).await
 }
 
 pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {

@@ -108,32 +108,58 @@ pub fn same(a: &Value, b: &Value) -> bool {
 
 /// Whether two values at this position are semantically equal. Null stands for an absent value.
 pub fn same_at(place: Place, a: &Value, b: &Value) -> bool {
+    is_among(place, a, [b])
+}
+
+/// Whether a value is semantically equal to any of the others.
+pub fn is_among<'a>(place: Place, value: &Value, others: impl IntoIterator<Item = &'a Value>) -> bool {
+    let mut distinct = Vec::new();
+    for other in others {
+        if other == value {
+            return true;
+        }
+        if !distinct.contains(&other) {
+            distinct.push(other);
+        }
+    }
     let meaning = |value| match tidy_at(place, value) {
         unset if place.is_unset(&unset) => Value::Null,
-        value => canonical_form(place, &value),
+        value => canonical_form(place, value),
     };
-    a == b || meaning(a) == meaning(b)
+    let wanted = meaning(value);
+    distinct.into_iter().any(|other| meaning(other) == wanted)
 }
 
 /// Converts a value to a canonical form for comparison. Flags and keyed lists become mappings, so that their order is
 /// ignored, and quantities and durations are normalised.
-fn canonical_form(place: Place, value: &Value) -> Value {
+fn canonical_form(place: Place, value: Value) -> Value {
     if place.is_free_form() {
-        return value.clone();
+        return value;
     }
-    if let Some(shape) = Shape::of(place.field, value) {
-        let spell = |(name, part): &(String, Value)| (name.clone(), canonical_form(place.child(shape, name), part));
-        return shape.split(value).iter().map(spell).collect();
+    if let Some(shape) = Shape::of(place.field, &value) {
+        let parts = match value {
+            Value::Object(members) => members.into_iter().collect(),
+            other => shape.split(&other),
+        };
+        let convert = |(name, part): (String, Value)| {
+            let part = canonical_form(place.child(shape, &name), part);
+            (name, part)
+        };
+        return parts.into_iter().map(convert).collect();
     }
-    let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     match value {
         Value::Array(words) if place.field.starts_with("--") => {
             flag_values(words.iter().map(|word| word.text(""))).into_iter().map(|(_, value)| value).collect()
         }
-        Value::Array(items) => items.iter().map(|item| canonical_form(place, item)).collect(),
-        _ if is_quantity(place) => quantity::parse(&text).map_or(text, |(amount, _)| amount.to_string()).into(),
-        Value::String(_) if place.field != "value" => go_duration(&text).map_or(text, |span| span.to_string()).into(),
-        _ => value.clone(),
+        Value::Array(items) => items.into_iter().map(|item| canonical_form(place, item)).collect(),
+        _ if is_quantity(place) => {
+            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+            quantity::parse(&text).map_or(text, |(amount, _)| amount.to_string()).into()
+        }
+        Value::String(text) if place.field != "value" => {
+            go_duration(&text).map_or(text, |span| span.to_string()).into()
+        }
+        _ => value,
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use super::meaning::{Place, same_at};
+use super::meaning::{Place, is_among, same_at};
 use super::probe_ports;
 use super::shape::{Parts, Shape};
 
@@ -93,12 +93,7 @@ impl Merger {
     fn merge(&mut self, path: &str, place: Place, sides: Sides) -> Value {
         let same = |a, b| same_at(place, a, b);
         let Sides { base, stock, local, target, unpatched } = &sides;
-        if local == target
-            || local == base
-            || same(local, target)
-            || same(local, base)
-            || stock.iter().any(|form| same(local, form))
-        {
+        if is_among(place, local, [target, base].into_iter().chain(stock)) {
             return sides.target;
         }
         if let Some(shape) = common_shape(place, &sides) {
