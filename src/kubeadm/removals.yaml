@@ -1,5 +1,6 @@
 # What Kubernetes stops accepting, by minor. Flags and gates are listed only for the minors that
-# have no recorded list in accepted/. They come from release notes, and may be incomplete.
+# have no recorded list in accepted/. They come from release notes and source, and may be incomplete.
+# Those of 1.38 come from the notes of its alpha releases.
 
 flags:
   35:
@@ -18,11 +19,16 @@ gates:
   36: [CSIMigrationPortworx, HonorPVReclaimPolicy, InPlacePodVerticalScalingAllocatedStatus,
     InTreePluginPortworxUnregister, MemoryManager, ServiceTrafficDistribution, StructuredAuthorizationConfiguration,
     TopologyAwareHints, WatchFromStorageWithoutResourceVersion]
-  37: [AnonymousAuthConfigurableEndpoints, AnyVolumeDataSource, APIServerTracing, AuthorizeWithSelectors,
-    BtreeWatchCache, ConsistentListFromCache, GangScheduling, OrderedNamespaceDeletion, PreventStaticPodAPIReferences,
-    RelaxedDNSSearchValidation, ResilientWatchCacheInitialization, RetryGenerateName, SidecarContainers,
+  37: [AnonymousAuthConfigurableEndpoints, AnyVolumeDataSource, APIServerTracing, AuthorizeNodeWithSelectors,
+    AuthorizeWithSelectors, BtreeWatchCache, ConsistentListFromCache, GangScheduling, JobBackoffLimitPerIndex,
+    JobPodReplacementPolicy, JobSuccessPolicy, LogarithmicScaleDown, OrderedNamespaceDeletion, PodLifecycleSleepAction,
+    PodLifecycleSleepActionAllowZero, PreventStaticPodAPIReferences, RelaxedDNSSearchValidation,
+    ResilientWatchCacheInitialization, RetryGenerateName, SchedulerQueueingHints, SidecarContainers,
     StreamingCollectionEncodingToJSON, StreamingCollectionEncodingToProtobuf, StructuredAuthenticationConfiguration,
     WorkloadAwarePreemption]
+  38: [AggregatedDiscoveryRemoveBetaType, CRDValidationRatcheting, CustomResourceFieldSelectors,
+    DynamicResourceAllocation, KubeletTracing, MatchLabelKeysInPodAffinity, PodSchedulingReadiness,
+    SeparateTaintEvictionController, ServiceAccountTokenPodNodeInfo, WindowsHostNetwork]
 
 lockedGates:
   35: {AggregatedDiscoveryRemoveBetaType: true, AllowOverwriteTerminationGracePeriodSeconds: false,
@@ -31,10 +37,17 @@ lockedGates:
     PreferSameTrafficDistribution: true, SupplementalGroupsPolicy: true, SystemdWatchdog: true}
   36: {CSIServiceAccountTokenSecrets: true, DeclarativeValidation: true, DisableNodeKubeProxyVersion: true,
     DRAAdminAccess: true, ExternalServiceAccountTokenSigner: true, GitRepoVolumeDriver: false, ImageVolume: true,
-    KubeletFineGrainedAuthz: true, KubeletPodResourcesDynamicResources: true, KubeletPodResourcesGet: true,
-    KubeletPSI: true, MutableCSINodeAllocatableCount: true, NodeLogQuery: true, ProcMountType: true,
-    SELinuxChangePolicy: true, SELinuxMountReadWriteOncePod: true, SeparateCacheWatchRPC: false,
+    InOrderInformers: true, KubeletFineGrainedAuthz: true, KubeletPodResourcesDynamicResources: true,
+    KubeletPodResourcesGet: true, KubeletPSI: true, MutableCSINodeAllocatableCount: true, NodeLogQuery: true,
+    ProcMountType: true, SELinuxChangePolicy: true, SELinuxMountReadWriteOncePod: true, SeparateCacheWatchRPC: false,
     TopologyManagerPolicyOptions: true, UserNamespacesSupport: true, VolumeAttributesClass: true}
+  37: {DeclarativeValidationTakeover: false, DisableCPUQuotaWithExclusiveCPUs: true, DRAExtendedResource: true,
+    DRAPrioritizedList: true, DRAResourceClaimDeviceStatus: true, HostnameOverride: true,
+    HPAConfigurableTolerance: true, InPlacePodVerticalScalingInitContainers: true, NodeDeclaredFeatures: true,
+    PLEGOnDemandRelist: true, PodReadyToStartContainersCondition: true, RelaxedServiceNameValidation: true,
+    WatchCacheInitializationPostStartHook: true}
+  38: {DRADeviceTaintRules: true, DRADeviceTaints: true, EnvFiles: true, HPAGeneration: true,
+    StrictIPCIDRValidation: true}
 
 # The group versions that --runtime-config may no longer name.
 unregisteredApis:
