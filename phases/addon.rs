@@ -19,9 +19,7 @@ use crate::yaml;
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let servers =
         if upgrade.request.api_servers_are_upgraded { Verdict::Passed } else { servers_are_upgraded(upgrade) };
-    for addon in
-        Addon::ALL.into_iter().filter(|addon| upgrade.request.selection.plans(&format!("addon/{}", addon.name())))
-    {
+    for addon in Addon::ALL.into_iter().filter(|addon| upgrade.request.selection.plans(&addon.phase())) {
         let installed = upgrade.facts.object(&addon.workload()).zip(upgrade.facts.object(&addon.config_map()));
         let Some((live, config_map)) = installed.filter(|_| !addon.disabled(upgrade.config())) else {
             let is_forbidden = [addon.workload(), addon.config_map()]
@@ -51,7 +49,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
                     None => plan.put(Some(config_map), updated),
                 }
             }
-            plan.grant(upgrade, addon.rbac());
+            plan.grant(upgrade, upgrade.target.grants(&addon.phase(), addon.rbac()));
             plan.put(Some(live), wanted);
         }
     }

@@ -24,14 +24,20 @@ const RECORD: &str = "kubelet";
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let Some(node) = upgrade.node() else { return Ok(()) };
-    let socket_is_local = upgrade.target.gate(NODE_LOCAL_CRI_SOCKET, &upgrade.config().feature_gates) == Some(true);
+    let generated = upgrade.target.generated().and_then(|generated| generated.node.as_ref());
+    let socket_is_local = match generated {
+        Some(files) => files.instance_config.is_some(),
+        None => upgrade.target.gate(NODE_LOCAL_CRI_SOCKET, &upgrade.config().feature_gates) == Some(true),
+    };
     let mut instance = json!({});
     if socket_is_local {
         let text = node
             .file(KUBELET_INSTANCE_CONFIG)
             .map_or_else(|| kubelet_config::instance_config(&node.cri_socket), str::to_owned);
-        instance = yaml::parse(&text, KUBELET_INSTANCE_CONFIG)?;
-        plan.write(node, KUBELET_INSTANCE_CONFIG, text);
+        let present = yaml::parse(&text, KUBELET_INSTANCE_CONFIG)?;
+        instance = present.clone();
+        instance.fill_from(generated.and_then(|files| files.instance_config.as_ref()).unwrap_or(&present));
+        plan.write(node, KUBELET_INSTANCE_CONFIG, if instance == present { text } else { yaml::to_string(&instance) });
     }
     let kubelet = node.kubelet_settings();
     if kubelet.uses_kubeadms_config() {
@@ -69,6 +75,9 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
     })?;
     let local = kubelet_config::parse(text, KUBELET_CONFIG)?;
     let mut shared = kubelet_config::defaulted(&settings.kubelet, &settings.cluster, target);
+    if let Some(files) = target.generated().and_then(|generated| generated.node.as_ref()) {
+        json_patch::merge(&mut shared, &files.config);
+    }
     if node.system.resolved_is_active && shared["resolvConf"].is_null() {
         shared["resolvConf"] = "/run/systemd/resolve/resolv.conf".into();
     }

@@ -12,16 +12,18 @@ pub mod node_identity;
 pub mod post_upgrade;
 pub mod preflight;
 pub mod readiness;
+pub mod target_kubeadm;
 pub mod upload_config;
 
 use crate::error::{Error, Result};
 use crate::pipeline::{Command, Phase, Role::*};
 
-pub const ORDER: [Phase; 12] = [
+pub const ORDER: [Phase; 13] = [
     Phase::gathers("preflight", |discovery| Box::pin(preflight::gather(discovery))),
     Phase::gathers("config-fetch", |discovery| Box::pin(config_fetch::gather(discovery))),
     Phase::gathers("node-identity", |discovery| Box::pin(node_identity::gather(discovery))),
     Phase::gathers("readiness", |discovery| Box::pin(readiness::gather(discovery))),
+    Phase::completes("target-kubeadm", |discovery| Box::pin(target_kubeadm::gather(discovery))),
     Phase::plans("control-plane", &[], ControlPlane, control_plane::plan),
     Phase::plans("upload-config", &["kubeadm", "kubelet"], FirstControlPlane, upload_config::plan),
     Phase::plans("kubeconfig", &[], ControlPlane, kubeconfig::plan),

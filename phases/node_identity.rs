@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use crate::error::Result;
-use crate::facts::cluster;
 use crate::facts::identity::{self, NameSource};
+use crate::facts::nodes;
 use crate::kubeadm::kubelet_config::CRI_SOCKET_ANNOTATION;
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
@@ -23,7 +23,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let found = identity::resolve(&api, node, stated).await?;
     node.name = found.text("/metadata/name").to_owned();
     let has_key = |key: &str| ["labels", "annotations"].iter().any(|kind| !found["metadata"][kind][key].is_null());
-    node.managed_by = cluster::machine_manager(has_key);
+    node.managed_by = nodes::machine_manager(has_key);
     node.kubelet.reported = found.text("/status/nodeInfo/kubeletVersion").parse().ok();
 
     // Keep only the CRI socket annotation, which is the only part of a Node that an upgrade changes.

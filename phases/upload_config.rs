@@ -29,7 +29,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
                 .insert(KUBEADM.1.into(), yaml::to_string(&settings.cluster.stored_form(target)).into());
             plan.put(live, wanted);
         }
-        plan.grant(upgrade, rbac::kubeadm_config());
+        plan.grant(upgrade, target.grants("upload-config/kubeadm", rbac::kubeadm_config()));
     }
 
     if upgrade.request.selection.plans("upload-config/kubelet") {
@@ -41,7 +41,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         {
             plan.put(Some(live), with_component_config(live, KUBELET.1, yaml::to_string(&defaulted)));
         }
-        plan.grant(upgrade, rbac::kubelet_config());
+        plan.grant(upgrade, target.grants("upload-config/kubelet", rbac::kubelet_config()));
     }
     Ok(())
 }

@@ -32,7 +32,8 @@ SCENARIOS = {
     "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
 }
 AT_SCALE = ("plan", "inputs", "simulated")
-TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch"}
+ASKING = "kubewinch --kubeadm"
+TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch", ASKING: "kubewinch"}
 LOGS = HOME / "bench"
 
 Results = dict[str, list[Report]]
@@ -43,6 +44,8 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     first, *others = cluster.control_planes()
     commands = [(first, ["apply", f"v{NEW}", "--yes"]), *((node, ["node"]) for node in others)]
     flags = [LAB_ETCD] if others else []
+    if tool == ASKING:
+        flags.append(f"--kubeadm={TOOLS['kubeadm']}")
 
     def action() -> int:
         with log.open("w") as out:
@@ -147,7 +150,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="runs of each tool (default: 3)")
     parser.add_argument("--scenario", choices=[*SCENARIOS, *AT_SCALE], help="only this scenario")
     parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
-    parser.add_argument("--tool", choices=TOOLS, help="only this tool")
+    parser.add_argument("--tool", choices=("kubeadm", "kubewinch"), help="only this tool")
+    parser.add_argument("--ask-kubeadm", action="store_true", help=f"also time `{ASKING}`")
     parser.add_argument("--baseline", metavar="COMMIT", help="also run kubewinch as of this commit")
     args = parser.parse_args()
     if args.runs < 1:
@@ -156,6 +160,10 @@ def main() -> None:
     binary = binary.resolve()
     runs = {"kubeadm": args.kubeadm_runs or args.runs, "kubewinch": args.runs}
     tools = {tool: count for tool, count in runs.items() if args.tool in (None, tool)}
+    if args.ask_kubeadm:
+        if args.scenario not in ("single", "ha"):
+            parser.error("--ask-kubeadm needs --scenario single or ha")
+        tools[ASKING] = args.runs
     binaries = {"kubewinch": binary}
     if args.baseline:
         binaries[args.baseline] = kubewinch_at(args.baseline)

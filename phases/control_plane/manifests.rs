@@ -26,12 +26,8 @@ pub struct Change {
 pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut Plan) -> Result<Option<Change>> {
     let (live, patches) = (node.manifest(component)?, &upgrade.request.patches);
     let site = site(upgrade.request, upgrade.config(), node, &live)?;
-    let mut config = upgrade.config().clone();
-    let kept_addresses = addresses::keep_own(&mut config, node).into_iter();
-    plan.notes.extend(kept_addresses.filter(|(owner, _)| *owner == component).map(|(_, note)| note));
-    if component == Component::Etcd {
-        never_downgrade(&mut config, &upgrade.target, &live, plan);
-    }
+    let (config, notes) = own_config(upgrade.config(), &upgrade.target, node);
+    plan.notes.extend(notes.into_iter().filter(|(owner, _)| *owner == component).map(|(_, note)| note));
     let unpatched = render(&config, &upgrade.target, &site, &live);
     let target = patches.apply(component.name(), &unpatched)?;
     let (base, stock) = match record::base(node, component.name(), live.image(), patches.touch(component.name())) {
@@ -56,14 +52,23 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     Ok(Some(Change { image: merged.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
 }
 
+/// Returns the ClusterConfiguration as it applies to this node's static pods, and a note on each difference.
+pub fn own_config(config: &ClusterConfig, target: &Release, node: &Node) -> (ClusterConfig, Vec<(Component, String)>) {
+    let mut config = config.clone();
+    let mut notes = addresses::keep_own(&mut config, node);
+    if let Ok(etcd) = node.manifest(Component::Etcd) {
+        notes.extend(never_downgrade(&mut config, target, &etcd).map(|note| (Component::Etcd, note)));
+    }
+    (config, notes)
+}
+
 /// Lists the host's files that a new manifest may need, whether it takes a flag or a volume from the present manifest or
 /// from the configuration and the patches. They are looked for before planning.
-pub fn host_files(request: &Request, config: &ClusterConfig, node: &Node) -> Vec<PathBuf> {
+pub fn host_files(request: &Request, config: &ClusterConfig, release: &Release, node: &Node) -> Vec<PathBuf> {
     let mut files = Vec::new();
     for live in Component::ALL.into_iter().filter_map(|component| node.manifest(component).ok()) {
         let Ok(site) = site(request, config, node, &live) else { continue };
-        let release = request.version.as_ref().map_or_else(Release::newest, Release::nearest);
-        let rendered = render(config, &release, &site, &live);
+        let rendered = render(config, release, &site, &live);
         let patched = request.patches.apply(live.component.name(), &rendered).unwrap_or(rendered);
         let pods = [Manifest::of(live.component, patched), live];
         for (_, inside) in pods.iter().flat_map(Manifest::file_flags) {
@@ -84,7 +89,7 @@ fn render(config: &ClusterConfig, release: &Release, site: &Site, live: &Manifes
 
 /// Collects the node-specific inputs to rendering. The advertise address and the proxy variables come from the current
 /// manifests, not from the routing table or the shell's environment.
-fn site(request: &Request, config: &ClusterConfig, node: &Node, live: &Manifest) -> Result<Site> {
+pub fn site(request: &Request, config: &ClusterConfig, node: &Node, live: &Manifest) -> Result<Site> {
     let endpoint = node.manifest(Component::ApiServer)?.advertised().ok_or_else(|| {
         Error::invalid(format!("{} has no advertise address", Component::ApiServer.manifest().display()))
             .hint("add --advertise-address to it")
@@ -106,18 +111,14 @@ fn site(request: &Request, config: &ClusterConfig, node: &Node, live: &Manifest)
 
 /// Pins etcd's image tag to the current one if that is at least as new as the target's. The tag is set in the
 /// configuration, and not kept as a local edit, so that the rendered flags match the etcd version that will run.
-fn never_downgrade(config: &mut ClusterConfig, target: &Release, live: &Manifest, plan: &mut Plan) {
-    let wanted = config.image(Component::Etcd, target);
-    if let Some((running, next)) = live.version().zip(Image::parse(&wanted).version())
-        && running.numbers() >= next.numbers()
-    {
+fn never_downgrade(config: &mut ClusterConfig, target: &Release, live: &Manifest) -> Option<String> {
+    let (running, next) = live.version().zip(Image::parse(&config.image(Component::Etcd, target)).version())?;
+    if running.numbers() >= next.numbers() {
         config.etcd.local.image_tag = Image::parse(live.image()).suffix[1..].to_owned();
-        if running.numbers() > next.numbers() {
-            plan.notes.push(format!(
-                "etcd's version: {running} is newer than the {next} of this release or of etcd.local.imageTag"
-            ));
-        }
     }
+    (running.numbers() > next.numbers()).then(|| {
+        format!("etcd's version: {running} is newer than the {next} of this release or of etcd.local.imageTag")
+    })
 }
 
 /// Returns the merge base, and the other forms that an unedited manifest can have, for a manifest without a record.

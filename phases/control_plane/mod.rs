@@ -8,7 +8,7 @@ mod tests;
 use std::time::Duration;
 
 pub use self::addresses::configured_addresses;
-pub use self::manifests::host_files;
+pub use self::manifests::{host_files, own_config, site};
 use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::model::{Component, PodSwap, Step};

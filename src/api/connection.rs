@@ -42,18 +42,6 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(server: Uri, tls: ClientConfig) -> Self {
-        Self {
-            server,
-            tls,
-            tls_server_name: None,
-            proxy: None,
-            user: AuthInfo::default(),
-            token_file: None,
-            exec_plugin: None,
-        }
-    }
-
     pub fn client(&self) -> Result<kube::Client> {
         let mut https = HttpsConnectorBuilder::new().with_tls_config(self.tls.clone()).https_or_http();
         if let Some(name) = self.tls_server_name.clone() {

@@ -212,20 +212,14 @@ impl Api {
             query.extend_pairs([("labelSelector", selector), ("limit", &page_size.to_string()), ("continue", &token)]);
             let request = Request::get(format!("{collection}?{}", query.finish()));
             let request = request.header("accept", format!("application/json{form}")).body(Bytes::new());
-            let mut response = self.call(request.context(collection)?).await?;
-            // If a long list outlives etcd's compaction, the 410 carries a token that continues from the same key.
-            if response.status() == StatusCode::GONE && !token.is_empty() {
-                let status: Value = serde_json::from_slice(response.body()).unwrap_or_default();
-                if !["", &token].contains(&status.text("/metadata/continue")) {
-                    *response.status_mut() = StatusCode::OK;
-                }
-            }
+            let response = continued(self.call(request.context(collection)?).await?);
             let page: Page<I> =
                 decode(&response, &format!("list {}", collection.rsplit('/').next().unwrap_or_default()))?;
             drop(response);
             kept.extend(page.items.into_iter().flatten().filter_map(&mut convert));
             match page.metadata.text("/continue") {
-                next if next.is_empty() || next == token => return Ok(kept),
+                "" => return Ok(kept),
+                next if next == token => return Err(typed::endless_list(collection)),
                 next => token = next.to_owned(),
             }
         }
@@ -289,6 +283,18 @@ impl Api {
             StatusCode::CONFLICT => Ok(Written::Stale),
             _ => decode(&response, action).map(Written::Stored),
         }
+    }
+}
+
+/// If a long list outlives etcd's compaction, the server answers 410 with a token that continues from the same key.
+/// This turns that answer into an empty page.
+fn continued(response: Response<Bytes>) -> Response<Bytes> {
+    let status = Some(&response).filter(|response| response.status() == StatusCode::GONE);
+    match status.and_then(|response| serde_json::from_slice::<Value>(response.body()).ok()) {
+        Some(status) if !status.text("/metadata/continue").is_empty() => {
+            transport::answer(StatusCode::OK, &json!({"metadata": status["metadata"], "items": []}))
+        }
+        _ => response,
     }
 }
 

@@ -18,7 +18,7 @@ use crate::error::{Error, Result, root_cause, within};
 pub type Transport = BoxCloneService<Request<Bytes>, Response<Bytes>, Error>;
 
 /// How long a server may take to begin its answer, and then to send each further [`MIN_PROGRESS_BYTES`].
-const SILENCE: Duration = Duration::from_secs(25);
+pub const SILENCE: Duration = Duration::from_secs(25);
 /// Less than this counts as silence, so that a server cannot hold a call open with a byte now and then.
 const MIN_PROGRESS_BYTES: usize = 4 << 10;
 /// The size limit for one answer. Lists are paged, so only /metrics comes near a tenth of it.
@@ -34,13 +34,16 @@ pub async fn send(client: &kube::Client, request: Request<Body>) -> Result<Respo
 }
 
 /// Passes a response's body to `sink`, chunk by chunk.
-pub async fn read_body(mut body: Body, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+pub async fn read_body<B>(mut body: B, mut sink: impl FnMut(&[u8]) -> Result<()>) -> Result<()>
+where
+    B: hyper::body::Body<Data = Bytes, Error: std::error::Error> + Unpin,
+{
     let (mut deadline, mut received) = (Instant::now() + SILENCE, 0);
     loop {
         let Ok(frame) = timeout_at(deadline, body.frame()).await else {
             return Err(Error::failed(format!("its answer has stalled: {received} bytes in {} s", SILENCE.as_secs())));
         };
-        let Some(frame) = frame.transpose().map_err(failure)? else { return Ok(()) };
+        let Some(frame) = frame.transpose().map_err(|error| Error::failed(root_cause(&error)))? else { return Ok(()) };
         let bytes = frame.into_data().unwrap_or_default();
         sink(&bytes)?;
         received += bytes.len();

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use tower::{ServiceExt, service_fn};
 
 use super::transport::{failure, retry_after, send};
-use super::{Api, status_error};
+use super::{Api, continued, status_error};
 use crate::error::{Error, Result};
 
 /// Objects in one page of a list. A parsed Node or Pod takes tens of kilobytes, so this bounds the memory used.
@@ -43,7 +43,7 @@ impl Api {
                 }
                 let (head, body) = request.into_parts();
                 let request = Request::from_parts(head, body.collect_bytes().await.map_err(failure)?);
-                Ok::<_, Error>(with_retry_delay(layered.oneshot(request).await?).map(Body::from))
+                Ok::<_, Error>(with_retry_delay(continued(layered.oneshot(request).await?)).map(Body::from))
             }
         });
         kube::Client::new(service, "default")
@@ -103,7 +103,12 @@ where
         kept.extend(page.items.into_iter().filter_map(&mut convert));
         match page.metadata.continue_.filter(|token| !token.is_empty()) {
             Some(token) if params.continue_token.as_ref() != Some(&token) => params.continue_token = Some(token),
-            _ => return Ok(kept),
+            Some(_) => return Err(endless_list(&K::plural(&()))),
+            None => return Ok(kept),
         }
     }
+}
+
+pub fn endless_list(collection: &str) -> Error {
+    Error::failed(format!("cannot list {collection}: the server sends the same page again and again"))
 }

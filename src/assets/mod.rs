@@ -1,6 +1,7 @@
 //! Fetches Kubernetes release files from a release source, verifies their checksums, and caches or bundles them.
 
 pub mod bundle;
+mod download;
 mod s3;
 
 use std::fs::File;
@@ -8,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use aws_lc_rs::digest;
 
-use crate::api::web::{self, Trust};
+use self::download::{Downloader, Sink};
 use crate::error::{Error, Result};
 use crate::host::{Disk, each_chunk, sha256};
 use crate::kubeadm::hex;
@@ -71,10 +72,13 @@ impl Source {
         Ok(Self { name: name.trim_end_matches('/').to_owned(), location })
     }
 
-    async fn read(&self, path: &str, sink: &mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    async fn read(&self, path: &str, sink: Sink<'_>) -> Result<()> {
+        let download = async |url: &dyn Fn() -> String, sink: Sink<'_>| {
+            Downloader::new(url().starts_with("https:"))?.get(url, sink).await
+        };
         let outcome = match &self.location {
-            Location::Web(base) => web::download(&format!("{base}/{path}"), Trust::Internet, sink).await,
-            Location::S3(store) => web::download(&store.signed_url(path), Trust::Internet, sink).await,
+            Location::Web(base) => download(&|| format!("{base}/{path}"), sink).await,
+            Location::S3(store) => download(&|| store.signed_url(path), sink).await,
             Location::Folder(folder, _) => open(&folder.join(path)).and_then(|file| each_chunk(file, sink)),
         };
         outcome.map_err(|error| {

@@ -2,16 +2,18 @@
 
 use super::settings::{self, HIDDEN_METRICS, Source};
 use super::{CheckContext, Findings, etcd_flags};
+use crate::kubeadm::addons::Addon;
+use crate::kubeadm::release::Change;
 use crate::kubeadm::removals::{self, Setting};
 use crate::model::Version;
+use crate::yaml;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let version = &context.destination.version;
     for source in settings::sources(context) {
         let setting = Setting::Flag { component: source.component };
         for (name, _) in source.flags.iter().filter(|(name, _)| setting.is_rejected(name, version)) {
-            let message =
-                format!("{} {version} has no flag --{name}, which is set in {}", source.component, source.place);
+            let message = source.lacks(version, &format!("flag --{name}"));
             findings.add(source.severity, message, source.fix(setting, name, version));
         }
         for (flag, entry, fix) in rejected_values(&source, version) {
@@ -21,6 +23,15 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         }
     }
     etcd_flags::check(context, findings);
+    let proxy = context
+        .facts
+        .object(&Addon::KubeProxy.config_map())
+        .filter(|_| context.destination.has(Change::IpvsDeprecated));
+    let proxy = proxy.and_then(|found| yaml::parse(found["data"]["config.conf"].as_str()?, "").ok());
+    if proxy.is_some_and(|config| config["mode"] == "ipvs") {
+        let message = format!("kube-proxy's ipvs mode is deprecated in {version}");
+        findings.advise(message, "plan a move to mode nftables in ConfigMap kube-proxy");
+    }
     for reason in settings::unread(context) {
         findings.unchecked(
             format!("some flags and gates are unknown: {reason}"),
@@ -28,7 +39,9 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         );
     }
     if removals::is_partial(version) {
-        let message = format!("the list of flags, gates and plugins that {version} rejects is partial");
+        let is_asked = context.destination.generated().is_some();
+        let settings = if is_asked { "admission plugins and flag values" } else { "flags, gates and plugins" };
+        let message = format!("the list of {settings} that {version} rejects is partial");
         findings.unchecked(message, "compare your settings with that release's notes");
     }
 }

@@ -12,13 +12,11 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
             let name = name.trim().trim_start_matches("kube:");
             let is_on = parse_bool(value) == Some(true);
-            let (who, place) = (format!("{} {version}", source.component), &source.place);
             if Setting::Gate.is_rejected(name, version) {
-                let message = format!("{who} has no feature gate {name}, which is set in {place}");
+                let message = source.lacks(version, &format!("feature gate {name}"));
                 findings.add(source.severity, message, source.fix(Setting::Gate, name, version));
             } else if removals::locked_gate(name, version) == Some(!is_on) {
-                let message =
-                    format!("{who} locks the feature gate {name} to {}, but {place} sets it to {is_on}", !is_on);
+                let message = source.locks(version, name, is_on);
                 findings.add(
                     source.severity,
                     message,

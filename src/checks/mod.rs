@@ -25,7 +25,7 @@ mod kubelet_skew;
 mod machine_manager;
 mod mirror_pods;
 mod removed_apis;
-mod settings;
+pub mod settings;
 mod static_pod_manifest;
 mod system_verification;
 mod version_skew;
@@ -40,7 +40,9 @@ use crate::error::{Error, Result};
 use crate::report;
 
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
+pub const COMPONENT_FLAGS: &str = "ComponentFlags";
 pub const DISK_SPACE: &str = "DiskSpace";
+pub const FEATURE_GATES: &str = "FeatureGates";
 pub const IMAGE_PULL: &str = "ImagePull";
 pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
 pub const LOCAL_EDITS: &str = "LocalEdits";
@@ -55,11 +57,11 @@ const CHECKS: [(&str, Check); 26] = [
     ("StaticPodManifest", static_pod_manifest::check),
     ("EtcdHealth", etcd_health::check),
     ("EtcdUpgradePath", etcd_upgrade_path::check),
-    ("ComponentFlags", component_flags::check),
+    (COMPONENT_FLAGS, component_flags::check),
     ("ComponentFiles", component_files::check),
     ("CustomImages", custom_images::check),
     ("MachineManager", machine_manager::check),
-    ("FeatureGates", feature_gates::check),
+    (FEATURE_GATES, feature_gates::check),
     ("AdmissionPlugins", admission_plugins::check),
     ("RemovedAPIs", removed_apis::check),
     (ADMISSION_WEBHOOKS, admission_webhooks::check),

@@ -29,6 +29,15 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
                 .warn(format!("{gone}, through which {places} was written"), "update its manifest and apply it again"),
         }
     }
+    if !context.destination.is_in_tables() && !crossed.is_empty() {
+        findings.unchecked(
+            format!(
+                "the APIs that {} removes are known only from the API servers' metrics",
+                context.destination.version
+            ),
+            "compare your Helm releases and manifests with that release's notes",
+        );
+    }
     for reason in cluster.api_uses_unread.iter().filter(|_| !crossed.is_empty()) {
         findings.unchecked(reason, "run this on a control plane, with admin.conf");
     }

@@ -16,6 +16,7 @@ use crate::model::{Component, Version, paths};
 use crate::yaml;
 
 pub const HIDDEN_METRICS: &str = "show-hidden-metrics-for-version";
+pub const EXTRA_ARGS: &str = "the ClusterConfiguration's extraArgs";
 
 /// The flags that one place, such as a manifest or a ConfigMap, sets for one component.
 pub struct Source {
@@ -31,6 +32,17 @@ impl Source {
     pub fn entries<'a>(&'a self, flag: &'a str) -> impl Iterator<Item = &'a str> {
         let values = self.flags.iter().filter(move |(name, _)| name == flag);
         values.flat_map(|(_, value)| value.split(',')).map(str::trim).filter(|entry| !entry.is_empty())
+    }
+
+    /// Says that this version has no such flag or gate.
+    pub fn lacks(&self, version: &Version, what: &str) -> String {
+        format!("{} {version} has no {what}, which is set in {}", self.component, self.place)
+    }
+
+    /// Says that this version locks a gate to the opposite of the value that is set here.
+    pub fn locks(&self, version: &Version, gate: &str, is_on: bool) -> String {
+        let Self { component, place, .. } = self;
+        format!("{component} {version} locks the feature gate {gate} to {}, but {place} sets it to {is_on}", !is_on)
     }
 
     pub fn fix(&self, setting: Setting, name: &str, version: &Version) -> String {
@@ -57,12 +69,7 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
         // A patch or a local edit may have removed a flag that `extraArgs` sets.
         let in_effect = configured.iter().filter(|flag| local_set.as_ref().is_none_or(|local| local.contains(flag)));
-        add(
-            component.name(),
-            "the ClusterConfiguration's extraArgs".into(),
-            in_effect.cloned().collect(),
-            Severity::Blocker,
-        );
+        add(component.name(), EXTRA_ARGS.into(), in_effect.cloned().collect(), Severity::Blocker);
         let present = context.node().and_then(|node| node.manifest(component).ok());
         let present: BTreeSet<_> = present.into_iter().flat_map(|manifest| manifest.flags()).collect();
         let (in_file, added) = own(local.unwrap_or_default()).into_iter().partition(|flag| present.contains(flag));

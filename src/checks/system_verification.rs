@@ -1,7 +1,7 @@
 //! Checks that the host meets the requirements of the target's kubelet.
 
 use super::{CheckContext, Findings};
-use crate::kubeadm::release::Change;
+use crate::kubeadm::release::{Change, Release};
 use crate::model::Step;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
@@ -23,6 +23,16 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         findings.block(
             format!("this host uses cgroup v1, on which kubelet {} refuses to start", context.destination.version),
             "boot with systemd.unified_cgroup_hierarchy=1, or set failCgroupV1: false in ConfigMap kubelet-config",
+        );
+    }
+    let begins = |change| context.destination.has(change) && !Release::nearest(context.running).has(change);
+    if node.system.has_selinux && begins(Change::SelinuxMount) {
+        findings.warn(
+            format!(
+                "this host has SELinux, and {} mounts a volume with one label, so pods with different labels can no longer share it",
+                context.destination.version
+            ),
+            "give such pods seLinuxChangePolicy: Recursive first; the selinux-warning-controller finds them",
         );
     }
 }

@@ -25,12 +25,17 @@ pub async fn run(args: Bundle) -> Result<()> {
             let asset = Task::run(format!("fetch {path}"), async |_| source.fetch(&path, &cache).await).await?;
             files.push((path, asset));
         }
-        images.extend(Component::ALL.map(|component| defaults.image(component, release)));
-        images.extend([
-            defaults.kubernetes_image("kube-proxy", &release.version),
-            defaults.coredns_image(release),
-            defaults.pause_image(release),
-        ]);
+        images.extend(Component::KUBERNETES.map(|component| defaults.image(component, release)));
+        images.insert(defaults.kubernetes_image("kube-proxy", &release.version));
+        if release.is_in_tables() {
+            images.insert(defaults.image(Component::Etcd, release));
+            images.extend([defaults.coredns_image(release), defaults.pause_image(release)]);
+        } else {
+            let version = &release.version;
+            report::warn(format!(
+                "etcd, CoreDNS and pause are not listed for {version}; see its `kubeadm config images list`"
+            ));
+        }
     }
     let newest = args.versions.iter().max().map(ToString::to_string).unwrap_or_default();
     let file = args.file.unwrap_or_else(|| format!("kubernetes-{newest}.tar.gz").into());

@@ -32,6 +32,7 @@ pub async fn run(args: upgrade::Diff) -> Result<()> {
     let changes: Vec<_> = plan.steps.iter().flat_map(Change::all_in).collect();
     findings.retain(|finding| finding.check == LOCAL_EDITS);
     if args.output.form == Form::Text {
+        report::note(preview::source(&upgrade.target));
         changes.iter().for_each(|change| report::result(change.unified(context)));
         if changes.is_empty() {
             report::note("Nothing to change.");
@@ -42,6 +43,7 @@ pub async fn run(args: upgrade::Diff) -> Result<()> {
         let document = json!({
             "node": upgrade.node().map(|node| &node.name), "from": upgrade.running.version, "version": upgrade.target.version,
             "changes": changes.collect::<Vec<_>>(), "localEdits": local_edits(&plan), "leftAlone": plan.notes, "findings": findings,
+            "source": upgrade.target.source(),
         });
         output::print(args.output.form, &document, String::new);
     }

@@ -2,13 +2,13 @@
 
 use super::args::shared::{Checks, Connection, Generation, Targets};
 use super::args::upgrade::{self, Phase};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::kubeadm::config_file::ConfigFile;
 use crate::kubeadm::decode::nearest;
 use crate::kubeadm::merge::Policy;
 use crate::model::Version;
 use crate::pipeline::inputs::{InputFile, PatchFiles};
-use crate::pipeline::{Command, Request, Selection};
+use crate::pipeline::{Command, KubeadmChoice, Request, Selection};
 use crate::{checks, phases, report};
 
 pub fn base(
@@ -29,12 +29,14 @@ pub fn base(
         patch_folder.as_deref().map(PatchFiles::read).transpose()?.map(|(_, parsed)| parsed).unwrap_or_default();
     request.file.warnings.iter().chain(&patches.warnings).for_each(report::warn);
     let on_conflict = generation.on_conflict.map(Policy::from).unwrap_or_default();
+    let kubeadm = generation.kubeadm.map(|path| std::path::absolute(path).context("--kubeadm"));
     Ok(Request {
         version: if version.is_some() { version } else { version_in_file(&request)? },
         kubeconfig: connection.kubeconfig,
         context: connection.context,
         node_name: connection.node_name,
         reconfigure: generation.reconfigure,
+        kubeadm: kubeadm.transpose()?.map(KubeadmChoice::Given).unwrap_or_default(),
         patch_folder,
         patches,
         policy: if generation.reset_local_edits { Policy::Reset } else { on_conflict },

@@ -17,7 +17,8 @@ use super::pods::{self, DrainAction, full_name};
 use crate::api::typed;
 use crate::checks::{Finding, Severity};
 use crate::error::Result;
-use crate::facts::cluster::{CONTROL_PLANE_LABEL, disruption_budgets};
+use crate::facts::cluster::disruption_budgets;
+use crate::facts::nodes::CONTROL_PLANE_LABEL;
 
 struct Budget {
     name: String,

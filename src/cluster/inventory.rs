@@ -10,13 +10,14 @@ use super::context::{Context, PARALLEL_CONNECTIONS};
 use super::controllers;
 use super::events::Stage;
 use super::node_info::NodeInfo;
+use super::untried::{self, Uploader};
 use crate::api::typed;
 use crate::error::{Error, Kind, Result};
 use crate::facts::{Facts, cluster};
 use crate::kubeadm::release::Release;
 use crate::model::{Component, ObjectRef, Version};
 use crate::node::inputs::Action;
-use crate::node::protocol::{ControlPlaneState, InspectRequest, NodeReport, PlannedChange};
+use crate::node::protocol::{ControlPlaneState, InspectRequest, NodeReport, PlannedChange, UntriedReleases};
 use crate::phases::config_fetch;
 use crate::report::{ProgressCount, Task, count};
 use crate::transport::{Probe, Status};
@@ -35,6 +36,8 @@ pub struct NodeEntry {
     pub probe: Option<Probe>,
     /// The first hop and the kubelet version that the report was made for.
     pub inspected_for: Option<(Version, Version)>,
+    /// The binaries that the node asked for its report.
+    pub untried: UntriedReleases,
 }
 
 impl NodeEntry {
@@ -134,11 +137,30 @@ impl Route {
         }
         versions
     }
+
+    pub fn inspection(&self, context: &Context, node: &NodeEntry) -> InspectRequest {
+        InspectRequest {
+            node: node.name().to_owned(),
+            inputs: context.inputs.clone(),
+            hops: self.hops.clone(),
+            kubelet: self.kubelet_versions(node).remove(0).1,
+            untried: node.untried.clone(),
+            run: None,
+        }
+    }
 }
 
 impl Inventory {
     pub fn control_planes(&self) -> impl Iterator<Item = (&NodeEntry, &ControlPlaneState)> {
         self.nodes.values().filter_map(|node| Some((node, node.control_plane()?)))
+    }
+
+    /// A control plane's host name, unless another one has it too.
+    pub fn unique_host_name<'a>(&'a self, node: &'a NodeEntry) -> Option<&'a str> {
+        let host_name =
+            |node: &'a NodeEntry| node.control_plane().and(node.report()).map(|report| report.host_name.as_str());
+        let own = host_name(node).filter(|name| !name.is_empty())?;
+        (self.nodes.values().filter(|other| host_name(other) == Some(own)).count() == 1).then_some(own)
     }
 
     pub fn route(&self) -> Result<Route> {
@@ -168,7 +190,10 @@ impl Inventory {
         let served = api.version().await?;
         let mut releases = BTreeMap::new();
         for minor in served.minor() + 1..options.target.minor() {
-            let hint = |error: Error| error.hint(format!("name the release of 1.{minor} with --via"));
+            let hint = |error: Error| match Release::find(&Version::kubernetes(minor, 0)) {
+                Some(_) => error.hint(format!("name the release of 1.{minor} with --via")),
+                None => untried::not_in_tables(error, &options.target),
+            };
             let release = match options.via.iter().find(|via| via.minor() == minor) {
                 Some(via) => via.clone(),
                 None => context.source.stable(minor).await.map_err(hint)?,
@@ -195,6 +220,7 @@ impl Inventory {
     /// left half done, some nodes are asked a second time.
     pub async fn inspect(&mut self, context: &Context<'_>, run: Option<&str>) -> Result<()> {
         self.require_distinct_addresses(context)?;
+        let uploader = Uploader::default();
         for _ in 0..3 {
             let route = self.route()?;
             let versions_for = |node: &NodeEntry| (route.hops[0].clone(), route.kubelet_versions(node).remove(0).1);
@@ -211,11 +237,8 @@ impl Inventory {
             let task = Task::start(format!("check {}", count(due.len(), "node")));
             let progress = ProgressCount::start("", due.len());
             let inspect = async |node: &mut NodeEntry| {
-                let (hop, kubelet) = versions_for(node);
-                node.inspected_for = Some((hop, kubelet.clone()));
-                let (inputs, hops, run) = (context.inputs.clone(), route.hops.clone(), run.map(str::to_owned));
-                let request = InspectRequest { node: node.name().to_owned(), inputs, hops, kubelet, run };
-                node.report = Some(inspect_one(context, node, request).await);
+                node.inspected_for = Some(versions_for(node));
+                node.report = Some(inspect_one(context, &uploader, &route, node, run).await);
                 let is_done =
                     node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target));
                 node.is_unchecked = matches!(node.report, Some(Err(Error { kind: Kind::Failed, .. })))
@@ -266,13 +289,22 @@ impl Inventory {
     }
 }
 
-async fn inspect_one(context: &Context<'_>, node: &mut NodeEntry, request: InspectRequest) -> Result<NodeReport> {
-    let (host, known_probe) = (&node.info.host, &mut node.probe);
+async fn inspect_one(
+    context: &Context<'_>,
+    uploader: &Uploader,
+    route: &Route,
+    node: &mut NodeEntry,
+    run: Option<&str>,
+) -> Result<NodeReport> {
+    let kubelets: Vec<_> = route.kubelet_versions(node).into_iter().map(|(_, version)| version).collect();
+    let host = node.info.host.clone();
     let work = async |status: Status| {
-        let mut probe = context.transport.probe(host).await?;
+        let mut probe = context.transport.probe(&host).await?;
         // A second probe finds this run's own agent, which is not a leftover.
-        probe.has_leftovers &= known_probe.as_ref().is_none_or(|first| first.has_leftovers);
-        context.transport.inspect(host, known_probe.insert(probe), request, status).await
+        probe.has_leftovers &= node.probe.as_ref().is_none_or(|first| first.has_leftovers);
+        node.untried = uploader.upload(context, (&host, node.probe.insert(probe)), &route.hops, &kubelets).await?;
+        let request = InspectRequest { run: run.map(str::to_owned), ..route.inspection(context, node) };
+        context.transport.inspect(&host, node.probe.get_or_insert_default(), request, status).await
     };
     context.reporter.stage(Some(&host.name), Stage::Check, &context.options.target, work).await
 }

@@ -14,6 +14,7 @@ mod gates;
 pub mod health_check;
 pub mod history;
 mod inventory;
+mod leaders;
 mod marks;
 mod node_cache;
 mod node_info;
@@ -28,6 +29,7 @@ pub mod saved_plan;
 mod staging;
 #[cfg(test)]
 mod tests;
+mod untried;
 mod workloads;
 
 pub use self::context::Context;

@@ -12,7 +12,7 @@ use kube::runtime::watcher::{self, Event, watcher};
 use crate::api::{Api, typed};
 use crate::error::root_cause;
 use crate::facts::NodeSummary;
-use crate::facts::cluster::summarise;
+use crate::facts::nodes::summarise;
 
 /// The server ends each watch after this long, so a connection that has gone silent is noticed.
 const WATCH_SECONDS: u32 = 30;

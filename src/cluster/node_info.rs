@@ -6,7 +6,7 @@ use kube::ResourceExt;
 use super::marks::Marks;
 use crate::api::{Api, typed};
 use crate::error::Result;
-use crate::facts::cluster::summarise;
+use crate::facts::nodes::summarise;
 use crate::kubeadm::skew::KUBELET_LAG;
 use crate::model::Version;
 use crate::transport::Host;

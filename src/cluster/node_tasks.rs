@@ -1,6 +1,7 @@
 //! Runs a batch's tasks on one node, and decides how a failure leaves that node.
 
 use std::cell::Cell;
+use std::ops::Bound;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -8,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::context::{Context, Poll, stop_if_interrupted};
 use super::events::Stage;
 use super::inventory::{Inventory, NodeEntry};
+use super::leaders::Leaders;
 use super::marks::{self, Gates, Marks};
 use super::node_cache::NodeCache;
 use super::node_info::NodeInfo;
@@ -236,6 +238,9 @@ impl NodeTasks<'_> {
     async fn run_job(&self, progress: &mut NodeProgress<'_>, action: Action) -> Result<()> {
         let (context, node, batch) = (self.context, progress.node, progress.batch);
         self.lease.confirm(&context.api).await?;
+        // A kubelet that skips minors must still lose the flags that their kubeadms remove.
+        let first = if action == Action::Kubelet { Bound::Unbounded } else { Bound::Included(&batch.version) };
+        let untried = node.untried.range((first, Bound::Included(&batch.version)));
         let job = Job {
             id: jiff::Timestamp::now().to_string(),
             run: self.recorder.id(),
@@ -244,12 +249,19 @@ impl NodeTasks<'_> {
             action,
             version: batch.version.clone(),
             uploads: self.staged.uploads(node, &batch.version),
+            untried: untried.map(|(version, uploads)| (version.clone(), uploads.clone())).collect(),
             previewed: preview::enforced_changes(self.plan, batch, node).map(<[_]>::to_vec),
+        };
+        let quick_api = context.api.with_retry_timeout(Duration::ZERO);
+        let leaders = match self.inventory.unique_host_name(node).filter(|_| action != Action::Addons) {
+            Some(host_name) => Leaders::on(&quick_api, host_name).await,
+            None => Leaders::default(),
         };
         let work = async |status: Status| {
             // If the connection is lost, the job may still be running, so the node keeps its marks.
             let could_clear_marks = std::mem::replace(&mut progress.can_clear_marks, false);
             let result = context.transport.submit(&node.info.host, job, status).await?;
+            leaders.release(&quick_api, &result.stopped).await;
             let Some(error) = result.error else { return Ok(()) };
             progress.can_clear_marks = match action {
                 Action::Kubelet => could_clear_marks && result.kubelet_is_intact,

@@ -30,6 +30,8 @@ pub struct Preview {
     /// Each line with the nodes that reported it.
     pub kept_edits: BTreeMap<String, Vec<String>>,
     pub left_alone: BTreeMap<String, Vec<String>>,
+    /// What the nodes planned from: a kubeadm, or the built-in tables.
+    pub sources: BTreeSet<String>,
     pub findings: Vec<Finding>,
 }
 
@@ -95,6 +97,7 @@ impl Preview {
             other_images: images.filter(is_other).cloned().collect(),
             kept_edits: lines(|report| &report.kept_edits),
             left_alone: lines(|report| &report.left_alone),
+            sources: lines(|report| &report.sources).into_keys().collect(),
             findings,
             plan,
         }

@@ -26,7 +26,7 @@ use crate::api::lease::{self, LeaseLock};
 use crate::checks::{Finding, enforce};
 use crate::engine::signals;
 use crate::error::{Error, Result};
-use crate::facts::cluster;
+use crate::facts::nodes;
 use crate::host::system;
 use crate::kubeadm::short_digest;
 use crate::model::ObjectRef;
@@ -94,7 +94,7 @@ impl Roll<'_> {
         let api = &self.context.api;
         let (_lock, holder) = lock_workstation(&self.identify_cluster().await?)?;
         let lease = LeaseLock::new(holder);
-        let is_healthy = cluster::nodes(api).await?.iter().all(|node| node.ready || !node.control_plane);
+        let is_healthy = nodes::list(api).await?.iter().all(|node| node.ready || !node.control_plane);
         let task = Task::start("wait for the Lease");
         lease.wait_until_free(api, is_healthy, &|status| task.status(status)).await?;
         drop(task);

@@ -7,7 +7,7 @@ use futures::{StreamExt, stream};
 use super::checks;
 use super::context::{Context, PARALLEL_CONNECTIONS};
 use super::events::{Event, Stage};
-use super::inventory::{Inventory, NodeEntry};
+use super::inventory::{Inventory, NodeEntry, Route};
 use super::plan::{ClusterPlan, Task};
 use crate::assets::{self, Asset};
 use crate::checks::{Finding, Severity, enforce};
@@ -62,10 +62,10 @@ pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterP
         return Ok(staged);
     }
     let task = report::Task::start(format!("stage files and images on {}", count(versions.len(), "node")));
-    let progress = ProgressCount::start("", versions.len());
+    let (route, progress) = (inventory.route()?, ProgressCount::start("", versions.len()));
     let stage = async |(name, versions): (&String, Vec<&Version>)| {
         let node = &inventory.nodes[name];
-        let work = async |_: Status| stage_node(context, &staged, node, &versions).await;
+        let work = async |_: Status| stage_node(context, &route, &staged, node, &versions).await;
         let outcome = context.reporter.stage(Some(name), Stage::Files, &inventory.target, work).await;
         progress.advance();
         let findings = outcome.unwrap_or_else(|error| vec![checks::node_access(&error)]);
@@ -80,6 +80,7 @@ pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterP
 
 async fn stage_node(
     context: &Context<'_>,
+    route: &Route,
     staged: &Staged,
     node: &NodeEntry,
     versions: &[&Version],
@@ -96,6 +97,7 @@ async fn stage_node(
         target: context.options.target.clone(),
         images: node.control_plane().map(|state| state.images.clone()).unwrap_or_default(),
         releases: versions.iter().map(|version| ((*version).clone(), staged.uploads(node, version))).collect(),
+        recheck: (node.is_control_plane() && !node.untried.is_empty()).then(|| route.inspection(context, node).into()),
     };
     context.transport.stage(&node.info.host, request).await
 }

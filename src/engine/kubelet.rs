@@ -18,7 +18,7 @@ use super::machine::Machine;
 use super::pod_waiter::{POLL, PodWaiter};
 use crate::api::{Api, typed};
 use crate::error::{Error, Result};
-use crate::facts::cluster::summarise;
+use crate::facts::nodes::summarise;
 use crate::host::PollTimer;
 use crate::model::{Component, Sandbox, Version};
 use crate::report;

@@ -5,24 +5,22 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
-use k8s_openapi::api::core::v1::{Node, NodeCondition, NodeStatus, NodeSystemInfo, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, ObjectMeta};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::api::ListParams;
 use kube::core::Selector;
-use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, NodeSummary, known, usage};
+use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, known, nodes, usage};
 use crate::api::connection::CONNECT_TIMEOUT;
-use crate::api::{Api, List, typed};
+use crate::api::{Api, typed};
 use crate::error::{Context, Result};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
 use crate::model::{Component, ObjectRef};
 
-pub const CONTROL_PLANE_LABEL: &str = "node-role.kubernetes.io/control-plane";
 const ADMISSION: &str = "/apis/admissionregistration.k8s.io/v1";
 /// How long a workstation tries to open a TCP connection to one API server. Often it can reach only the load balancer.
 const WORKSTATION_CONNECT_TIMEOUT: Duration = Duration::from_millis(1500);
@@ -51,8 +49,13 @@ pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Clus
         let uses = usage::read(api, &servers, version.minor() + 1..=last_minor).await;
         (pods, servers, uses)
     };
-    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, webhooks, policies, budgets) =
-        tokio::join!(control_plane, nodes(api), admission_webhooks(api), denying_policies(api), blocked_budgets(api));
+    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, webhooks, policies, budgets) = tokio::join!(
+        control_plane,
+        nodes::list(api),
+        admission_webhooks(api),
+        denying_policies(api),
+        blocked_budgets(api)
+    );
     let policies_error = policies.as_ref().err().map(|error| error.cause.clone());
     let admission = known(webhooks.map(|webhooks| [webhooks, policies.unwrap_or_default()].concat()));
     let (nodes, pods, blocked_budgets) = (known(nodes), known(pods), known(budgets));
@@ -67,54 +70,6 @@ pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Clus
         policies_error,
         blocked_budgets,
     })
-}
-
-/// Returns the controller that owns a Node's machine. It upgrades by replacing machines, and undoes any other upgrade.
-pub fn machine_manager(has_label_or_annotation: impl Fn(&str) -> bool) -> Option<String> {
-    let marks = [("cluster.x-k8s.io/machine", "Cluster API"), ("machine-controller/owned-by", "machine-controller")];
-    marks.into_iter().find(|(key, _)| has_label_or_annotation(key)).map(|(_, manager)| manager.to_owned())
-}
-
-pub fn summarise(node: &Node) -> NodeSummary {
-    let status = node.status.as_ref();
-    let conditions = status.into_iter().flat_map(|status| status.conditions.iter().flatten());
-    let info = status.and_then(|status| status.node_info.as_ref());
-    NodeSummary {
-        name: node.name_any(),
-        kubelet: info.map(|info| info.kubelet_version.clone()).unwrap_or_default(),
-        ready: conditions.into_iter().any(|condition| condition.type_ == "Ready" && condition.status == "True"),
-        control_plane: node.labels().contains_key(CONTROL_PLANE_LABEL),
-        managed_by: machine_manager(|key| node.annotations().contains_key(key) || node.labels().contains_key(key)),
-    }
-}
-
-pub async fn nodes(api: &Api) -> Result<Vec<NodeSummary>> {
-    // Pages are twice the usual size, which the API server answers sooner. Few fields are parsed, to save memory.
-    #[derive(Deserialize)]
-    struct Listed {
-        metadata: Metadata,
-        #[serde(default)]
-        status: Status,
-    }
-    #[derive(Deserialize)]
-    struct Metadata {
-        name: Option<String>,
-        labels: Option<BTreeMap<String, String>>,
-        annotations: Option<BTreeMap<String, String>>,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(rename_all = "camelCase")]
-    struct Status {
-        conditions: Option<Vec<NodeCondition>>,
-        node_info: Option<NodeSystemInfo>,
-    }
-    let convert =
-        |Listed { metadata: Metadata { name, labels, annotations }, status: Status { conditions, node_info } }| {
-            let metadata = ObjectMeta { name, labels, annotations, ..ObjectMeta::default() };
-            let status = Some(NodeStatus { conditions, node_info, ..NodeStatus::default() });
-            Some(summarise(&Node { metadata, status, spec: None }))
-        };
-    api.list_map(&List { page_size: 2 * typed::PAGE_SIZE, ..List::of("/api/v1/nodes") }, convert).await
 }
 
 pub async fn mirror_pods(api: &Api) -> Result<Vec<MirrorPod>> {

@@ -6,14 +6,17 @@
 pub mod capture;
 pub mod cluster;
 pub mod identity;
+pub mod kubeadm;
 pub mod kubelet;
 pub mod node;
+pub mod nodes;
 pub mod probe;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -21,6 +24,7 @@ use serde_json::Value;
 
 pub use self::kubelet::Kubelet;
 use crate::error::{Error, Result};
+use crate::kubeadm::generated::Generated;
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version, paths};
 use crate::pki::Inventory;
@@ -45,6 +49,9 @@ pub struct Facts {
     pub cluster: Option<Cluster>,
     /// Absent on a workstation.
     pub node: Option<Node>,
+    /// What each release's own kubeadm has generated, if it was asked. A capture does not hold this.
+    #[serde(skip)]
+    pub generated: BTreeMap<Version, Arc<Generated>>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -144,6 +151,7 @@ pub struct System {
     /// Why `images` is unknown.
     pub images_error: Option<String>,
     pub cgroup_v2: bool,
+    pub has_selinux: bool,
     pub resolved_is_active: bool,
     /// An advertised address that no interface has.
     pub missing_address: Option<std::net::IpAddr>,

@@ -113,6 +113,7 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
         images_error: images.as_ref().err().map(|error| error.cause.clone()),
         images: images.unwrap_or_default().into_iter().collect(),
         cgroup_v2: disk.exists("/sys/fs/cgroup/cgroup.controllers"),
+        has_selinux: disk.exists("/sys/fs/selinux/enforce"),
         resolved_is_active,
         missing_address: advertised.filter(|address| !system::has_address(*address)),
         free_bytes: spaces.iter().map(|((_, free), folder)| (folder.clone(), *free)).collect(),

@@ -10,6 +10,7 @@ use super::{Disk, each_chunk, packages, sha256, system};
 use crate::error::{Context, Error, Result};
 use crate::model::{BINARIES, Binary, Package, Version, paths};
 
+const UPLOAD_AGAIN: &str = "run the same command, which uploads it again";
 const FOLDERS: [&str; 4] = ["/usr/local/bin", "/usr/bin", "/opt/bin", "/usr/local/sbin"];
 
 /// Returns the name and resolved path of each binary that the node has.
@@ -83,14 +84,17 @@ pub async fn stage(binaries: &[Binary], version: &Version) -> Result<()> {
 /// Returns the path of a binary's upload, after checking its SHA-256. The install checks it again, because an
 /// upload is not synced to disk and the node may have lost power since.
 fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
-    let again = "run the same command, which uploads it again";
-    let expected = binary.sha256.as_ref();
-    let expected = expected.ok_or_else(|| Error::failed(format!("{} was not uploaded", binary.name)).hint(again))?;
-    let path = Path::new(paths::UPLOADS).join(expected);
+    let missing = || Error::failed(format!("{} was not uploaded", binary.name)).hint(UPLOAD_AGAIN);
+    verified(Path::new(paths::UPLOADS), binary.sha256.as_ref().ok_or_else(missing)?, &binary.name, version)
+}
+
+/// Returns the path of the upload in `folder` that is named by this SHA-256, after checking that it has it.
+pub fn verified(folder: &Path, expected: &str, name: &str, version: &Version) -> Result<PathBuf> {
+    let path = folder.join(expected);
     let digest = sha256(File::open(&path).context(path.display())?)?;
-    if digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() != *expected {
-        let cause = format!("the copy of {} {version} does not match its checksum", binary.name);
-        return Err(Error::failed(cause).hint(again));
+    if digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() != expected {
+        let cause = format!("the copy of {name} {version} does not match its checksum");
+        return Err(Error::failed(cause).hint(UPLOAD_AGAIN));
     }
     Ok(path)
 }
@@ -102,9 +106,9 @@ struct Backup {
     attempt: Version,
     #[serde(rename = "programs")]
     binaries: Vec<Binary>,
-    /// The repository files that the install edits. The first release did not list them.
-    #[serde(default)]
-    repositories: Option<Vec<PathBuf>>,
+    /// The repository files that the install edits. The first release did not keep them.
+    #[serde(default, rename = "repositoryFiles")]
+    repositories: Option<Vec<packages::Original>>,
 }
 
 impl Backup {
@@ -147,7 +151,8 @@ pub fn back_up(binaries: &[Binary], attempt: &Version) -> Result<()> {
         return Ok(());
     }
     let edits = packages::repository_edits(&packages_of(binaries), attempt)?;
-    let repositories = Some(edits.into_iter().map(|edit| edit.path).collect());
+    let repositories =
+        Some(edits.into_iter().map(|edit| packages::Original { path: edit.path, text: edit.before }).collect());
     let backup = Backup { attempt: attempt.clone(), binaries: binaries.to_vec(), repositories };
     Disk::system().write(Backup::index(), &serde_json::json!(backup).to_string(), 0o600)
 }

@@ -12,6 +12,7 @@ use crate::error::{Context, Error, Result};
 
 /// The size limit for reading a file into memory. It allows for the journal, which is the largest such file.
 const MAX_FILE_BYTES: u64 = 64 << 20;
+const SELINUX_LABEL: &str = "security.selinux";
 
 /// A node's file system. Paths are as the node sees them; tests set `root` to resolve them under another directory.
 #[derive(Clone, Debug)]
@@ -98,7 +99,7 @@ impl Disk {
         ))
     }
 
-    /// Replaces a file atomically, keeping its owner and mode and following symlinks. A new file gets `mode`. If the
+    /// Replaces a file atomically, keeping its owner, mode and SELinux label and following symlinks. A new file gets `mode`. If the
     /// disk is full, it uses up one of the file's [reserves](Self::reserve).
     pub fn write(&self, path: impl AsRef<Path>, text: &str, mode: u32) -> Result<()> {
         self.write_if_room(&path, text, mode).or_else(|error| {
@@ -191,6 +192,17 @@ fn write_failure(path: &Path, error: &io::Error) -> Error {
         .hint("check that the file system has room and is not read-only")
 }
 
+/// Gives a new file an extended attribute of the file that it replaces, if that has it.
+fn copy_attribute(name: &str, old: &Path, new: &File) -> io::Result<()> {
+    let (mut wanted, mut present) = ([0; 1024], [0; 1024]);
+    let Ok(length) = rustix::fs::getxattr(old, name, &mut wanted) else { return Ok(()) };
+    // A file system that is mounted with one label for all files refuses to set even that one.
+    if rustix::fs::fgetxattr(new, name, &mut present).is_ok() && present == wanted {
+        return Ok(());
+    }
+    Ok(rustix::fs::fsetxattr(new, name, &wanted[..length], rustix::fs::XattrFlags::empty())?)
+}
+
 /// A temporary file beside its destination, which `commit` renames into place. Dropping it uncommitted deletes it.
 pub struct Draft {
     file: File,
@@ -219,6 +231,7 @@ impl Draft {
         let old = fs::metadata(&self.destination).ok();
         if let Some(old) = &old {
             fchown(&self.file, Some(old.uid()), Some(old.gid()))?;
+            copy_attribute(SELINUX_LABEL, &self.destination, &self.file)?;
         }
         self.file.set_permissions(Permissions::from_mode(old.map_or(default_mode, |old| old.mode())))?;
         Ok(self)
@@ -302,6 +315,22 @@ mod tests {
         assert_eq!(disk.require("/real/file").unwrap(), "new");
         assert_eq!(fs::metadata(disk.locate("/real/file")).unwrap().mode() & 0o777, 0o640);
         assert_eq!(disk.list("/real").unwrap(), [Path::new("/real/file")]);
+    }
+
+    #[test]
+    fn a_replaced_file_keeps_its_selinux_label() {
+        let root = tempfile::tempdir().unwrap();
+        let (disk, label) = (Disk::under(root.path()), b"system_u:object_r:kubelet_exec_t:s0\0");
+        disk.write("/kubelet", "old", 0o755).unwrap();
+        // Only root can set a label, so for other users there is none before and after.
+        let _ = rustix::fs::setxattr(disk.locate("/kubelet"), SELINUX_LABEL, label, rustix::fs::XattrFlags::empty());
+        let read = || {
+            let mut found = [0; 64];
+            rustix::fs::getxattr(disk.locate("/kubelet"), SELINUX_LABEL, &mut found).map(|_| found)
+        };
+        let before = read();
+        disk.write("/kubelet", "new", 0o755).unwrap();
+        assert_eq!(read(), before);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::process::{Output, Stdio};
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -23,8 +23,8 @@ pub async fn run(program: &str, arguments: &[&str], timeout: Duration) -> Result
     output_of(command, &format!("{program} {}", arguments.join(" ")), timeout).await
 }
 
-/// Runs a command and returns its stdout. If it fails, the error holds its last lines of output.
-pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> Result<String> {
+/// Runs a command to its end, whatever its exit status. After `timeout` it is killed, with its children.
+pub async fn run_to_end(mut command: Command, name: &str, timeout: Duration) -> Result<Output> {
     // It gets its own process group, so that Ctrl-C at the terminal does not reach it.
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
     let child = command.spawn().context(name)?;
@@ -33,7 +33,12 @@ pub async fn output_of(mut command: Command, name: &str, timeout: Duration) -> R
         let _ = group.map(|group| kill_process_group(group, Signal::KILL));
         return Err(Error::failed(format!("{name} did not end in {} s", timeout.as_secs())));
     };
-    let output = output.context(name)?;
+    output.context(name)
+}
+
+/// Runs a command and returns its stdout. If it fails, the error holds its last lines of output.
+pub async fn output_of(command: Command, name: &str, timeout: Duration) -> Result<String> {
+    let output = run_to_end(command, name, timeout).await?;
     let [printed, stderr] =
         [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes).trim().to_owned());
     if output.status.success() {

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::cluster_config::ClusterConfig;
 use super::release::{Change, Release};
 use super::{patches, rbac};
-use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
+use crate::model::{Image, ObjectRef};
 use crate::yaml;
 
 const CONTAINER: &str = "/spec/template/spec/containers/0";
@@ -22,12 +22,16 @@ pub enum Addon {
 impl Addon {
     pub const ALL: [Self; 2] = [Self::CoreDns, Self::KubeProxy];
 
-    /// The name of its workload, container, ConfigMap and phase.
+    /// The name of its workload, container and ConfigMap.
     pub fn name(self) -> &'static str {
         match self {
             Self::CoreDns => "coredns",
             Self::KubeProxy => "kube-proxy",
         }
+    }
+
+    pub fn phase(self) -> String {
+        format!("addon/{}", self.name())
     }
 
     pub fn patch_target(self) -> &'static str {
@@ -69,11 +73,21 @@ impl Addon {
         static TEMPLATES: LazyLock<[Value; 2]> = LazyLock::new(|| {
             [include_str!("templates/coredns.yaml"), include_str!("templates/kube-proxy.yaml")].map(yaml::template)
         });
-        let mut workload = TEMPLATES[self as usize].clone();
-        let container = workload.pointer_mut(CONTAINER).expect("each template has a container");
+        let generated = release.generated().and_then(|generated| generated.object(&self.workload()));
+        let mut workload = generated.unwrap_or(&TEMPLATES[self as usize]).clone();
+        let Some(container) = workload.pointer_mut(CONTAINER).filter(|found| found.is_object()) else {
+            return workload;
+        };
         let mut extend =
             |list: &str, more: &[Value]| container[list] = [container[list].items(""), more].concat().into();
         match self {
+            Self::KubeProxy if generated.is_some() => extend("env", proxy_variables),
+            // The tag may have been pinned to the running one since kubeadm was asked.
+            Self::CoreDns if generated.is_some() => {
+                let repository = Image::parse(container.text("/image")).repository;
+                container["image"] =
+                    format!("{repository}{}", Image::parse(&config.coredns_image(release)).suffix).into();
+            }
             Self::KubeProxy => {
                 extend("env", proxy_variables);
                 container["image"] = config.kubernetes_image("kube-proxy", &release.version).into();
@@ -169,6 +183,10 @@ pub fn set_image(rendered: &mut Value, image: &str) {
 }
 
 pub fn corefile(config: &ClusterConfig, release: &Release) -> String {
+    let generated = release.generated().and_then(|generated| generated.object(&Addon::CoreDns.config_map()));
+    if let Some(config_map) = generated {
+        return config_map.text("/data/Corefile").to_owned();
+    }
     let domain = &config.networking.dns_domain;
     let block = |head: &str, options: &[&str]| {
         let body: String = options.iter().map(|option| format!("       {option}\n")).collect();
@@ -208,6 +226,10 @@ pub fn same_words(a: &str, b: &str) -> bool {
 /// kube-proxy's configuration with the defaults that this release would add to it.
 pub fn kube_proxy_config(stored: &Value, config: &ClusterConfig, release: &Release) -> Value {
     let mut document = stored.clone();
+    if let Some(defaulted) = release.generated().and_then(|generated| generated.document("kube-proxy", "config.conf")) {
+        json_patch::merge(&mut document, &defaulted);
+        return document;
+    }
     if release.has(Change::TextLogOptions) {
         document.fill_from(&json!({"logging": {"options": {"text": {"infoBufferSize": "0"}}}}));
     }

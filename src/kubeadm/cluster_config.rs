@@ -284,16 +284,38 @@ impl ClusterConfig {
 
     /// Returns the document as this release's kubeadm stores it in the kubeadm-config ConfigMap.
     pub fn stored_form(&self, release: &Release) -> Value {
-        let mut document = self.document.clone();
-        document["kubernetesVersion"] = release.version.to_string().into();
-        if release.has(Change::V1beta4) {
-            document.drop_key("/apiServer", "timeoutForControlPlane");
-        } else {
-            to_v1beta3(&mut document);
-        }
-        document.sort_all_objects();
-        document
+        for_release(self.document.clone(), release)
     }
+
+    /// As [`Self::stored_form`], with the changes made since parsing to `extraArgs` and to etcd's image tag.
+    pub fn edited_form(&self, release: &Release) -> Value {
+        let mut document = self.document.clone();
+        let mut sections = vec![
+            (Component::ApiServer, &["apiServer"][..]),
+            (Component::ControllerManager, &["controllerManager"]),
+            (Component::Scheduler, &["scheduler"]),
+        ];
+        if self.etcd.external.is_none() {
+            sections.push((Component::Etcd, &["etcd", "local"]));
+            document.mapping(&["etcd", "local"]).insert("imageTag".into(), self.etcd.local.image_tag.clone().into());
+        }
+        for (component, section) in sections {
+            let args = self.extra_args(component).iter().map(|arg| json!({"name": arg.name, "value": arg.value}));
+            document.mapping(section).insert("extraArgs".into(), args.collect());
+        }
+        for_release(document, release)
+    }
+}
+
+fn for_release(mut document: Value, release: &Release) -> Value {
+    document["kubernetesVersion"] = release.version.to_string().into();
+    if release.has(Change::V1beta4) {
+        document.drop_key("/apiServer", "timeoutForControlPlane");
+    } else {
+        to_v1beta3(&mut document);
+    }
+    document.sort_all_objects();
+    document
 }
 
 fn or<'a>(chosen: &'a str, default: &'a str) -> &'a str {

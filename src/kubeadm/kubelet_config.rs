@@ -43,8 +43,14 @@ pub fn stock(config: &ClusterConfig, release: &Release) -> Value {
 pub fn defaulted(stored: &Value, config: &ClusterConfig, release: &Release) -> Value {
     let mut document = stored.clone();
     document.drop_nulls();
-    document.fill_from(&stock(config, release));
-    document.mapping(&[]).insert("rotateCertificates".into(), true.into());
+    match release.generated().and_then(|generated| generated.document("kubelet-config", "kubelet")) {
+        // It is laid over the stored one, which keeps the fields that kubeadm does not know.
+        Some(defaulted) => json_patch::merge(&mut document, &defaulted),
+        None => {
+            document.fill_from(&stock(config, release));
+            document.mapping(&[]).insert("rotateCertificates".into(), true.into());
+        }
+    }
     document.sort_all_objects();
     document
 }

@@ -1,10 +1,12 @@
 //! Per-release facts, read from `releases.yaml`.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use serde::Deserialize;
+use serde_json::Value;
 
+use super::generated::Generated;
 use crate::error::{Error, Result};
 use crate::model::Version;
 use crate::yaml;
@@ -23,6 +25,7 @@ pub enum Change {
     SortedEnv,
     CorednsCacheExclusions,
     CrashLoopBackOff,
+    UpgradePhases,
     NamedProbePorts,
     NoCreationTimestamp,
     EtcdFeatureGates,
@@ -32,6 +35,8 @@ pub enum Change {
     NoFlexVolume,
     ExtraArgsLast,
     ExplicitProxyMode,
+    SelinuxMount,
+    IpvsDeprecated,
     KubeletClientBinding,
 }
 
@@ -76,37 +81,77 @@ static TABLES: LazyLock<Tables> = LazyLock::new(|| yaml::embedded(include_str!("
 #[derive(Clone, Debug)]
 pub struct Release {
     pub version: Version,
+    /// The tables of its minor, or of the closest one that is known.
     minor: &'static Minor,
+    generated: Option<Arc<Generated>>,
 }
 
 impl Release {
     pub fn find(version: &Version) -> Option<Self> {
-        let minor = TABLES.minors.iter().find(|entry| (1, entry.minor) == version.series())?;
-        Some(Self { version: version.clone(), minor })
+        Some(Self::nearest(version)).filter(Self::is_in_tables)
     }
 
     /// Returns this version with the tables of the closest known minor.
     pub fn nearest(version: &Version) -> Self {
         let closest = TABLES.minors.iter().min_by_key(|entry| entry.minor.abs_diff(version.minor()));
-        Self { version: version.clone(), minor: closest.expect("the table is not empty") }
+        Self { version: version.clone(), minor: closest.expect("the table is not empty"), generated: None }
     }
 
-    /// Returns the release to upgrade to, or an error if its minor is not supported. Any patch version is accepted.
+    /// Returns the release to upgrade to, or an error if it is too old. It may be newer than the tables.
     pub fn target(version: &Version) -> Result<Self> {
-        let (first, last) = (TABLES.minors[1].minor, Self::newest().version.minor());
-        Self::find(version).filter(|_| version.minor() >= first).ok_or_else(|| {
-            let cause = format!("{version} is not a release that this kubewinch can install");
-            Error::refused(format!("{cause}: it knows 1.{first} to 1.{last}")).hint(if version.series() < (1, first) {
-                format!("upgrade to 1.{} with kubeadm, then continue with kubewinch", first - 1)
-            } else {
-                "check the version, or install a newer kubewinch".to_owned()
-            })
-        })
+        if version.major() == 1 && version.minor() >= TABLES.minors[1].minor {
+            return Ok(Self::nearest(version));
+        }
+        Err(unsupported(version).hint(match version.major() {
+            1 => format!("upgrade to 1.{} with kubeadm, then continue with kubewinch", TABLES.minors[0].minor),
+            _ => "check the version, or install a newer kubewinch".to_owned(),
+        }))
+    }
+
+    /// Adds what this release's own kubeadm has generated, which then counts instead of the tables.
+    pub fn with_generated(self, generated: Option<Arc<Generated>>) -> Self {
+        Self { generated, ..self }
+    }
+
+    pub fn generated(&self) -> Option<&Generated> {
+        self.generated.as_deref()
+    }
+
+    /// The RBAC objects of one phase, as this release's kubeadm generates them, or else as the tables have them.
+    pub fn grants(&self, phase: &str, in_tables: Vec<Value>) -> Vec<Value> {
+        self.generated().and_then(|generated| generated.grants(phase)).unwrap_or(in_tables)
+    }
+
+    /// Refuses a release that is not in the tables, unless its kubeadm has been asked.
+    pub fn require_known(self) -> Result<Self> {
+        if self.is_in_tables() || self.generated.is_some() {
+            return Ok(self);
+        }
+        let hint = format!("install kubeadm {} or name it with --kubeadm; or else check the version", self.version);
+        Err(unsupported(&self.version).hint(hint))
+    }
+
+    pub fn is_in_tables(&self) -> bool {
+        self.version.series() == (1, self.minor.minor)
+    }
+
+    /// Says where the manifests, add-ons, images and defaults of this release come from.
+    pub fn source(&self) -> String {
+        let version = &self.version;
+        match self.generated() {
+            Some(Generated { kubeadm: Some(path), .. }) => format!("kubeadm {version} at {}", path.display()),
+            Some(_) => format!("kubeadm {version}"),
+            None if self.tried() => format!("the built-in tables for 1.{}", self.minor.minor),
+            None => format!(
+                "the built-in tables for 1.{}, which are untried; with kubeadm {version} at hand, that is asked instead",
+                self.minor.minor
+            ),
+        }
     }
 
     /// The newest known patch of every minor, oldest first.
     pub fn all() -> impl DoubleEndedIterator<Item = Self> {
-        TABLES.minors.iter().map(|minor| Self { version: Version::kubernetes(minor.minor, minor.newest_patch), minor })
+        TABLES.minors.iter().map(|minor| Self::nearest(&Version::kubernetes(minor.minor, minor.newest_patch)))
     }
 
     pub fn newest() -> Self {
@@ -115,12 +160,12 @@ impl Release {
 
     /// Whether kubewinch's output for this minor has been compared with the real kubeadm's.
     pub fn tried(&self) -> bool {
-        self.minor.tried
+        self.minor.tried && self.is_in_tables()
     }
 
     pub fn has(&self, change: Change) -> bool {
         let since = &TABLES.changes[&change];
-        let backported = since.backports.get(&self.minor.minor).is_some_and(|first| self.version.patch() >= *first);
+        let backported = since.backports.get(&self.minor.minor).is_some_and(|first| self.patch() >= *first);
         self.minor.minor >= since.from || backported
     }
 
@@ -131,21 +176,37 @@ impl Release {
         (minor >= gate.known).then_some(wanted || minor >= gate.locked)
     }
 
-    pub fn etcd_tag(&self) -> &'static str {
-        self.for_patch(&self.minor.etcd)
+    pub fn etcd_tag(&self) -> &str {
+        self.generated_tag("etcd").unwrap_or_else(|| self.for_patch(&self.minor.etcd))
     }
 
-    pub fn coredns_tag(&self) -> &'static str {
-        self.for_patch(&self.minor.coredns)
+    pub fn coredns_tag(&self) -> &str {
+        self.generated_tag("coredns").unwrap_or_else(|| self.for_patch(&self.minor.coredns))
     }
 
-    pub fn pause_tag(&self) -> &'static str {
-        &self.minor.pause
+    pub fn pause_tag(&self) -> &str {
+        self.generated_tag("pause").unwrap_or(&self.minor.pause)
+    }
+
+    fn generated_tag(&self, image: &str) -> Option<&str> {
+        self.generated()?.tag(image)
+    }
+
+    /// The patch number to look up. A later minor has what the last patch of the last known minor has.
+    fn patch(&self) -> u64 {
+        if self.version.minor() > self.minor.minor { u64::MAX } else { self.version.patch() }
     }
 
     fn for_patch(&self, tags: &'static BTreeMap<u64, String>) -> &'static str {
-        tags.range(..=self.version.patch()).next_back().expect("every map starts at patch 0").1
+        tags.range(..=self.patch()).next_back().expect("every map starts at patch 0").1
     }
+}
+
+fn unsupported(version: &Version) -> Error {
+    let (first, last) = (TABLES.minors[1].minor, Release::newest().version.minor());
+    Error::refused(format!(
+        "{version} is not a release that this kubewinch can install: it knows 1.{first} to 1.{last}"
+    ))
 }
 
 impl std::fmt::Display for Release {
@@ -172,12 +233,20 @@ mod tests {
     }
 
     #[test]
-    fn a_later_patch_works_and_an_unknown_minor_is_refused() {
+    fn a_later_patch_works_and_an_unknown_minor_is_refused_without_its_kubeadm() {
         assert_eq!(Release::target(&"1.34.99".parse().unwrap()).unwrap().etcd_tag(), "3.6.5-0");
         for version in ["1.29.4", "1.38.0", "2.34.0"] {
-            let error = Release::target(&version.parse().unwrap()).unwrap_err();
+            let error = Release::target(&version.parse().unwrap()).and_then(Release::require_known).unwrap_err();
             assert!(error.cause.contains("1.30 to 1.37"), "{error}");
         }
+    }
+
+    #[test]
+    fn an_unknown_minor_has_the_images_that_its_kubeadm_lists() {
+        let generated = Generated { images: vec!["r:5000/etcd:3.9.1-0".into()], ..Generated::default() };
+        let release = Release::target(&Version::kubernetes(60, 0)).unwrap().with_generated(Some(generated.into()));
+        assert!(!release.tried());
+        assert_eq!(release.require_known().unwrap().etcd_tag(), "3.9.1-0");
     }
 
     #[test]

@@ -40,13 +40,13 @@ minors:
     coredns: {0: v1.12.1}
     pause: 3.10.1
   - minor: 35
-    newestPatch: 7
+    newestPatch: 9
     tried: false
     etcd: {0: 3.6.6-0}
     coredns: {0: v1.13.1}
     pause: 3.10.1
   - minor: 36
-    newestPatch: 3
+    newestPatch: 5
     tried: false
     etcd: {0: 3.6.8-0}
     coredns: {0: v1.14.2}
@@ -70,15 +70,18 @@ changes:
   sorted-env: {from: 32}
   coredns-cache-exclusions: {from: 32}
   crash-loop-back-off: {from: 32}
+  upgrade-phases: {from: 32}
   named-probe-ports: {from: 34}
   no-creation-timestamp: {from: 34}
   etcd-feature-gates: {from: 34}
   no-pause-flag: {from: 35}
   fail-cgroup-v1: {from: 35}
   runtime-config-call: {from: 35}
+  ipvs-deprecated: {from: 35}
   no-flex-volume: {from: 36}
   extra-args-last: {from: 36}
   explicit-proxy-mode: {from: 37}
+  selinux-mount: {from: 37}
   kubelet-client-binding: {from: 37, backports: {33: 12, 34: 8, 35: 5, 36: 1}}
 
 # kubeadm's own feature gates: the minors in which each appeared, became the default and was locked.

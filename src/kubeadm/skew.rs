@@ -24,8 +24,8 @@ pub fn require_one_step(running: &Version, target: &Version) -> Result<()> {
 
 /// Returns the upgrade path: the newest known patch release of each intermediate minor, and then the target.
 pub fn path(running: &Version, target: &Version) -> Vec<Version> {
-    let between = Release::all()
-        .map(|release| release.version)
-        .filter(|hop| hop.minor() > running.minor() && hop.minor() < target.minor());
+    let newest_patch = |minor| Release::all().map(|release| release.version).find(|known| known.minor() == minor);
+    let between = (running.minor() + 1..target.minor())
+        .map(|minor| newest_patch(minor).unwrap_or_else(|| Version::kubernetes(minor, 0)));
     between.chain([target.clone()]).collect()
 }

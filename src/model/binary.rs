@@ -30,4 +30,5 @@ pub struct Package {
 pub enum PackageManager {
     Apt,
     Dnf,
+    Zypper,
 }

@@ -20,6 +20,8 @@ impl Component {
     pub const ALL: [Self; 4] = [Self::Etcd, Self::ApiServer, Self::ControllerManager, Self::Scheduler];
     /// The components whose image tag is the Kubernetes version: all but etcd.
     pub const KUBERNETES: [Self; 3] = [Self::ApiServer, Self::ControllerManager, Self::Scheduler];
+    /// The components of which only the holder of a Lease works.
+    pub const ELECTED: [Self; 2] = [Self::ControllerManager, Self::Scheduler];
 
     pub fn name(self) -> &'static str {
         match self {

@@ -21,5 +21,7 @@ pub const LOCK: &str = "/run/kubewinch.lock";
 pub const ROLL: &str = "/var/lib/kubewinch/roll";
 /// Uploaded release binaries, named by their checksums.
 pub const UPLOADS: &str = "/var/lib/kubewinch/roll/files";
+/// The name of that directory, which a dry run also has beside its agent.
+pub const UPLOADS_NAME: &str = "files";
 /// Each dry run puts its agent in a directory whose name starts with this, away from a running roll's files.
 pub const PREVIEW_PREFIX: &str = "/var/lib/kubewinch/preview-";

@@ -1,5 +1,6 @@
 //! The hidden `agent` command: the copy of kubewinch that a roll uploads to each node.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -8,11 +9,12 @@ use super::inputs::Action;
 use super::protocol::{Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
 use super::{inspect, unit};
-use crate::checks::Finding;
+use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
 use crate::engine::journal::Journal;
 use crate::error::{Context, Error, Result};
+use crate::host::cri::Runtime;
 use crate::host::{Disk, binaries};
-use crate::model::{Binary, paths};
+use crate::model::{Binary, Component, ContainerState, paths};
 use crate::phases::{preflight, readiness};
 use crate::report;
 
@@ -49,7 +51,7 @@ fn remove_abandoned_previews() {
     }
 }
 
-async fn stage(StageRequest { node, inputs, target, images, releases }: StageRequest) -> Result<Vec<Finding>> {
+async fn stage(StageRequest { node, inputs, target, images, releases, recheck }: StageRequest) -> Result<Vec<Finding>> {
     let request = inputs.request(&node, inspect::is_control_plane(), &target)?;
     let cri_socket = preflight::read_node().await?.cri_socket;
     let stage_binaries = async {
@@ -61,7 +63,12 @@ async fn stage(StageRequest { node, inputs, target, images, releases }: StageReq
     let (pulls, staged) = tokio::join!(readiness::pull_images(&request, &cri_socket, &images), stage_binaries);
     let as_finding =
         |error: Error| Finding::blocker(inspect::BINARIES_CHECK, error.cause, error.hint.unwrap_or_default());
-    Ok(pulls?.into_iter().chain(staged.err().map(as_finding)).collect())
+    let mut findings: Vec<_> = pulls?.into_iter().chain(staged.err().map(as_finding)).collect();
+    if let Some(request) = recheck {
+        let is_of_binaries = |found: &Finding| [COMPONENT_FLAGS, FEATURE_GATES].contains(&found.check.as_str());
+        findings.extend(inspect::inspect(*request).await?.findings.into_iter().filter(is_of_binaries));
+    }
+    Ok(findings)
 }
 
 /// The node's binaries, each with the checksum of its uploaded replacement.
@@ -74,15 +81,41 @@ async fn binaries_with(uploads: &Uploads) -> Result<Vec<Binary>> {
 pub async fn work() -> Result<()> {
     preflight::require_root()?;
     let job = unit::take_job()?;
+    let before = controller_containers(&job).await;
     let error = run_job(&job).await.inspect_err(report::error).err();
+    let after = controller_containers(&job).await;
+    let has_stopped = |component: &Component| {
+        before
+            .get(component)
+            .zip(after.get(component))
+            .is_some_and(|(old, now)| !old.is_empty() && old.is_disjoint(now))
+    };
+    let stopped = Component::ELECTED.into_iter().filter(has_stopped).collect();
     let journal = Journal::load(&Disk::system());
     let kubelet_is_intact =
         journal.is_ok_and(|journal| journal.is_none_or(|journal| !journal.is_kubelet_half_upgraded()));
-    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact })
+    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact, stopped })
+}
+
+/// The containers of the controller manager and the scheduler that have not exited. One that is unknown has no entry.
+async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String>> {
+    let mut found = BTreeMap::new();
+    if job.action == Action::Addons || !inspect::is_control_plane() {
+        return found;
+    }
+    let Ok(runtime) = preflight::read_node().await.and_then(|node| Runtime::at(&node.cri_socket)) else { return found };
+    for component in Component::ELECTED {
+        let Ok(sandboxes) = runtime.sandboxes(component, &job.node).await else { continue };
+        let containers = sandboxes.into_iter().flat_map(|sandbox| sandbox.containers);
+        let live = containers.filter(|container| container.state != ContainerState::Exited);
+        found.insert(component, live.map(|container| container.id).collect());
+    }
+    found
 }
 
 async fn run_job(job: &Job) -> Result<()> {
     let mut request = job.inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
+    request.kubeadm = inspect::uploaded(&job.untried)?;
     if job.action == Action::Kubelet {
         request.kubelet_binaries = Some(binaries_with(&job.uploads).await?);
     }

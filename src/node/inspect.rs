@@ -4,20 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::inputs::Action;
 use super::proposal::Proposal;
-use super::protocol::{ControlPlaneState, InspectRequest, KubeletState, NodeReport};
+use super::protocol::{ControlPlaneState, InspectRequest, KubeletState, NodeReport, UntriedReleases};
 use super::{changes, recovery};
 use crate::checks::{self, Finding, Severity};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, Progress, State};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result};
 use crate::facts::Facts;
-use crate::host::{Disk, binaries};
+use crate::host::{Disk, binaries, system};
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::short_digest;
 use crate::model::{Component, Image, ObjectRef, Step, Version, paths};
 use crate::phases::{self, config_fetch};
-use crate::pipeline::{Command, Discovery, Request};
+use crate::pipeline::{Command, Discovery, KubeadmChoice, Request};
 use crate::report::edits;
 
 pub const BINARIES_CHECK: &str = "NodePrograms";
@@ -26,13 +26,16 @@ pub fn is_control_plane() -> bool {
     Disk::system().exists(Component::ApiServer.manifest())
 }
 
-pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: InspectRequest) -> Result<NodeReport> {
+pub async fn inspect(
+    InspectRequest { node, inputs, hops, kubelet, untried, run }: InspectRequest,
+) -> Result<NodeReport> {
     let (first_hop, target) = hops.first().zip(hops.last()).ok_or_else(|| Error::failed("the roll has no target"))?;
     let is_control_plane = is_control_plane();
     let request = inputs.request(&node, is_control_plane, target)?;
-    let request = Request { command: Command::Check, via: Some(first_hop.clone()), ..request };
+    let request =
+        Request { command: Command::Check, via: Some(first_hop.clone()), kubeadm: uploaded(&untried)?, ..request };
     let facts = Discovery::run(&phases::ORDER, &request).await?.facts;
-    let checked = Proposal::new(&request, &facts, Some(target))?;
+    let checked = Proposal::new(&request, &facts, Some(target))?.checked_by_binaries().await;
     let running = &checked.upgrade.running.version;
     let (installed, problems) = binaries::find().await?;
     let last = Journal::load(&Disk::system())?;
@@ -40,6 +43,7 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
 
     let mut report = NodeReport {
         hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
+        host_name: system::host_name(),
         findings: findings(&checked, problems, last.as_ref()),
         has_open_journal: open.is_some(),
         digests: digests(&facts),
@@ -58,7 +62,8 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
         if action == Action::Kubelet && checked.upgrade.request.selection.runs("preflight") {
             request.selection.skipped.retain(|phase| phase != "preflight");
         }
-        let Proposal { plan, findings, .. } = Proposal::new(&request, &facts, Some(version))?;
+        let Proposal { upgrade, plan, findings } = Proposal::new(&request, &facts, Some(version))?;
+        report.sources.extend(Some(upgrade.target.source()).filter(|source| !report.sources.contains(source)));
         // Only this plan has the binaries, whose space must be there before the node is drained.
         let is_new = |found: &Finding| found.check == checks::DISK_SPACE && !checked.findings.contains(found);
         report.findings.extend(findings.into_iter().filter(|found| open.is_none() && is_new(found)));
@@ -91,6 +96,19 @@ pub async fn inspect(InspectRequest { node, inputs, hops, kubelet, run }: Inspec
     let unfinished = unfinished.map(|last| last.to.clone());
     report.control_plane = is_control_plane.then(|| ControlPlaneState { version: running.clone(), unfinished, images });
     Ok(report)
+}
+
+/// Finds and verifies the binaries of untried releases. They are beside the agent, where a dry run has its own folder.
+pub fn uploaded(untried: &UntriedReleases) -> Result<KubeadmChoice> {
+    let mut releases = BTreeMap::<_, BTreeMap<_, _>>::new();
+    for (version, uploads) in untried {
+        let folder = std::env::current_exe().context("the agent's path")?.with_file_name(paths::UPLOADS_NAME);
+        for (name, sha256) in uploads {
+            let path = binaries::verified(&folder, sha256, name, version)?;
+            releases.entry(version.clone()).or_default().insert(name.clone(), path);
+        }
+    }
+    Ok(KubeadmChoice::Uploaded(releases))
 }
 
 /// The action whose job finishes this journal.
@@ -184,7 +202,9 @@ fn later_images(Proposal { upgrade, plan, .. }: &Proposal, hops: &[Version]) -> 
     let etcd = upgrade.node().and_then(|node| node.manifest(Component::Etcd).ok());
     for hop in hops.iter().filter(|hop| **hop > upgrade.target.version) {
         images.extend(versioned.iter().map(|image| format!("{}:{}", image.repository, hop.tag())));
-        let wanted = upgrade.config().image(Component::Etcd, &Release::target(hop)?);
+        let wanted = upgrade
+            .config()
+            .image(Component::Etcd, &Release::target(hop)?.with_generated(upgrade.facts.generated.get(hop).cloned()));
         let is_older = |running: Image| {
             running.repository == Image::parse(&wanted).repository
                 && running.version() < Image::parse(&wanted).version()

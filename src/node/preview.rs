@@ -8,6 +8,7 @@ use super::proposal::Proposal;
 use crate::api::Api;
 use crate::checks;
 use crate::kubeadm::merge::Outcome;
+use crate::kubeadm::release::Release;
 use crate::model::Step;
 use crate::pipeline::{Command, Plan, Upgrade};
 use crate::report::diff::{Change, coloured};
@@ -21,12 +22,17 @@ pub fn introduce(Proposal { upgrade, plan, findings }: &Proposal) {
         let change = report::version_change(&upgrade.running.version, &upgrade.target.version, &upgrade.target);
         report::result(format!("{} ({role}): {change}", style(&node.name).bold()));
     }
+    report::result(fold(&source(&upgrade.target), 0, 2));
     if let Some(folder) = upgrade.request.patch_folder.as_ref().filter(|_| !upgrade.request.patches.is_empty()) {
         report::result(format!("With the patches in {}", folder.display()));
     }
     configuration(upgrade).into_iter().chain(untouched(plan)).for_each(report::result);
     upgrade.settings.warnings.iter().for_each(report::warn);
     findings.iter().for_each(checks::mention);
+}
+
+pub fn source(release: &Release) -> String {
+    format!("Planned from {}.", release.source())
 }
 
 pub fn configuration(upgrade: &Upgrade) -> Option<String> {

@@ -21,4 +21,14 @@ impl<'a> Proposal<'a> {
         let findings = readiness::findings(&upgrade, &plan);
         Ok(Self { upgrade, plan, findings })
     }
+
+    /// Adds what the target's own binaries say of the flags and feature gates, where the tables have not said it.
+    pub async fn checked_by_binaries(mut self) -> Self {
+        for finding in readiness::findings_of_binaries(&self.upgrade, &self.plan).await {
+            if self.findings.iter().all(|known| known.message != finding.message) {
+                self.findings.push(finding);
+            }
+        }
+        self
+    }
 }

@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::inputs::{Action, Inputs};
 use crate::checks::Finding;
 use crate::error::Error;
-use crate::model::Version;
+use crate::model::{Component, Version};
 
 /// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
 /// protocol, so the number before the colon goes up whenever these types change.
-pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-2:");
+pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-3:");
 /// Starts an output line that says what a running job is waiting for.
 pub const STATUS_PREFIX: &str = "kubewinch-status:";
 
@@ -39,6 +39,7 @@ pub struct InspectRequest {
     pub hops: Vec<Version>,
     /// The first version that this node's kubelet goes to.
     pub kubelet: Version,
+    pub untried: UntriedReleases,
     /// The run that is being resumed, for [`NodeReport::written_by_run`].
     pub run: Option<String>,
 }
@@ -49,6 +50,8 @@ pub struct NodeReport {
     /// Set if the node has an API server manifest. This, and not the Node's label, makes it a control plane.
     pub control_plane: Option<ControlPlaneState>,
     pub hosts_etcd: bool,
+    /// The kernel's host name, in lower case. A controller's identity in its Lease starts with it.
+    pub host_name: String,
     pub kubelet: KubeletState,
     pub findings: Vec<Finding>,
     /// What each action would change, at the first hop or at the first kubelet version.
@@ -56,6 +59,8 @@ pub struct NodeReport {
     /// Local edits that are kept, and other things that are left alone.
     pub kept_edits: Vec<String>,
     pub left_alone: Vec<String>,
+    /// What the changes were planned from: a kubeadm, or the built-in tables.
+    pub sources: Vec<String>,
     /// A run was interrupted here, and the next job finishes it first.
     pub has_open_journal: bool,
     /// A digest of each file and stored configuration that the node planned from, by path or object name.
@@ -109,6 +114,9 @@ pub struct PlannedChange {
 /// The checksums of uploaded binaries, by their names.
 pub type Uploads = BTreeMap<String, String>;
 
+/// The uploaded binaries that a node asks about each untried version: its kubeadm, and its kubelet if the node will run it.
+pub type UntriedReleases = BTreeMap<Version, Uploads>;
+
 /// Asks a node to pull images, verify its uploads and download packages, before any node is changed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct StageRequest {
@@ -117,6 +125,8 @@ pub struct StageRequest {
     pub target: Version,
     pub images: BTreeSet<String>,
     pub releases: BTreeMap<Version, Uploads>,
+    /// An inspection to repeat once the images are there, so that their binaries judge the flags and gates.
+    pub recheck: Option<Box<InspectRequest>>,
 }
 
 /// Asks a node to run one action. Sending the same `id` again waits for that job and does not start another.
@@ -129,6 +139,7 @@ pub struct Job {
     pub action: Action,
     pub version: Version,
     pub uploads: Uploads,
+    pub untried: UntriedReleases,
     /// What the preview showed for this job, if it could be known. The job refuses to make any other edit.
     pub previewed: Option<Vec<PlannedChange>>,
 }
@@ -139,4 +150,7 @@ pub struct JobResult {
     pub error: Option<Error>,
     /// After a failure: the kubelet was not changed, or has been put back.
     pub kubelet_is_intact: bool,
+    /// The leader-electing components whose process from before the job has ended.
+    #[serde(default)]
+    pub stopped: Vec<Component>,
 }

@@ -6,7 +6,7 @@ use crate::engine::journal::{Entry, Journal, Progress, State};
 use crate::engine::machine::ThisMachine;
 use crate::engine::undo;
 use crate::error::{Error, Result};
-use crate::facts::{NodeSummary, cluster, probe};
+use crate::facts::{NodeSummary, nodes, probe};
 use crate::host::Disk;
 use crate::host::system::{self, KubeletUnit};
 use crate::model::{Component, Step, Verdict, Version};
@@ -87,7 +87,7 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
 /// Passes if no kubelet would be newer than the old API server.
 async fn kubelets_allow(journal: &Journal) -> Verdict {
     let Some(api) = reachable_api(journal).await else { return Verdict::Unknown("the API does not answer".into()) };
-    let nodes = match cluster::nodes(&api).await {
+    let nodes = match nodes::list(&api).await {
         Ok(nodes) => nodes,
         Err(error) => return Verdict::Unknown(error.cause),
     };

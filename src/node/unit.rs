@@ -53,7 +53,8 @@ pub async fn submit(job: &Job) -> Result<JobResult> {
         Disk::system().remove(STATUS)?;
         // The unit is polled, because `systemd-run --wait` needs D-Bus, which a node may lack.
         let (description, agent) = ("--description=kubewinch upgrade cluster", format!("{}/agent", paths::ROLL));
-        let arguments = ["--quiet", "--collect", description, "--unit", UNIT, &agent, "agent", "work"];
+        // The unit starts `env`, because SELinux does not let systemd itself execute a file in /var/lib.
+        let arguments = ["--quiet", "--collect", description, "--unit", UNIT, "env", &agent, "agent", "work"];
         system::run("systemd-run", &arguments, Duration::from_secs(30)).await?;
         await_idle().await?;
     }

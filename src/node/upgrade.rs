@@ -137,7 +137,7 @@ async fn execute(
 async fn dry_run(request: &Request) -> Result<()> {
     recovery::warn_if_unfinished(request);
     let discovery = Discovery::run(&phases::ORDER, request).await?;
-    let proposal = Proposal::new(request, &discovery.facts, request.version.as_ref())?;
+    let proposal = Proposal::new(request, &discovery.facts, request.version.as_ref())?.checked_by_binaries().await;
     preview::introduce(&proposal);
     checks::enforce(&proposal.findings)?;
     // The client is wrapped in the dry-run layer, so these writes run the real code but reach no server.

@@ -9,7 +9,7 @@ mod upgrade;
 use futures::future::LocalBoxFuture;
 
 pub use self::plan::{Merge, Plan};
-pub use self::request::{Command, Request, Selection};
+pub use self::request::{Command, KubeadmChoice, Request, Selection};
 pub use self::upgrade::{Settings, Upgrade, running_version};
 use crate::api::Api;
 use crate::api::kubeconfig::KubeconfigRef;
@@ -41,6 +41,8 @@ type Decide = fn(&Upgrade, &mut Plan) -> Result<()>;
 
 enum Work {
     Gather(Gather),
+    /// Adds to the facts, whether they were gathered or loaded from a capture.
+    Complete(Gather),
     Decide(Role, Decide),
 }
 
@@ -55,6 +57,10 @@ impl Phase {
         Self { name, parts: &[], work: Work::Gather(gather) }
     }
 
+    pub const fn completes(name: &'static str, gather: Gather) -> Self {
+        Self { name, parts: &[], work: Work::Complete(gather) }
+    }
+
     pub const fn plans(name: &'static str, parts: &'static [&'static str], role: Role, decide: Decide) -> Self {
         Self { name, parts, work: Work::Decide(role, decide) }
     }
@@ -62,7 +68,7 @@ impl Phase {
     /// Returns the names that select or skip this phase and its sub-phases on the command line.
     pub fn names(&self, command: Command) -> Vec<String> {
         match self.work {
-            Work::Gather(_) if self.name != "preflight" => Vec::new(),
+            Work::Gather(_) | Work::Complete(_) if self.name != "preflight" => Vec::new(),
             Work::Decide(Role::DrainedNode, _) => Vec::new(),
             Work::Decide(Role::FirstControlPlane, _) if command == Command::Node => Vec::new(),
             _ => std::iter::once(self.name.to_owned())
@@ -78,16 +84,19 @@ impl<'a> Discovery<'a> {
         let mut discovery = Self { request, facts: Facts::default(), kubeconfig: KubeconfigRef::default(), api: None };
         if let Some(folder) = &request.capture {
             discovery.facts = crate::facts::capture::load(folder)?;
-            discovery.facts.remember_secrets();
-            return Ok(discovery);
         }
-        for phase in phases {
+        for phase in phases.iter().filter(|_| request.capture.is_none()) {
             if let Work::Gather(gather) = phase.work {
                 crate::report::detail(format!("phase {}", phase.name));
                 gather(&mut discovery).await?;
             }
         }
         discovery.facts.remember_secrets();
+        for phase in phases {
+            if let Work::Complete(gather) = phase.work {
+                gather(&mut discovery).await?;
+            }
+        }
         Ok(discovery)
     }
 

@@ -1,5 +1,6 @@
 //! What the operator asked for: the flags laid over the `--config` file.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -33,12 +34,25 @@ impl Command {
     }
 }
 
+/// Which kubeadm is asked for the target's manifests, add-ons, images and defaults, in place of the built-in tables.
+#[derive(Clone, Debug, Default)]
+pub enum KubeadmChoice {
+    /// The node's own, if it is of the target's version and the target is untried.
+    #[default]
+    Installed,
+    /// The one in `--kubeadm`.
+    Given(PathBuf),
+    /// Those that a roll has uploaded: for each untried version, the paths of its kubeadm and perhaps its kubelet.
+    Uploaded(BTreeMap<Version, BTreeMap<String, PathBuf>>),
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub command: Command,
     pub version: Option<Version>,
     /// The first release on the way to `version`, if it is not the newest known patch of its minor.
     pub via: Option<Version>,
+    pub kubeadm: KubeadmChoice,
     pub dry_run: bool,
     pub print_config: bool,
     /// A capture to read in place of the cluster.

@@ -32,20 +32,20 @@ pub struct Upgrade<'a> {
 
 impl<'a> Upgrade<'a> {
     pub fn new(request: &'a Request, facts: &'a Facts, settings: Settings, wanted: Option<&Version>) -> Result<Self> {
-        let stored = || settings.stored.as_ref().unwrap_or(&settings.cluster).kubernetes_version.parse::<Version>();
-        let stored = || stored().map_err(|error| error.within("kubernetesVersion in ConfigMap kubeadm-config"));
-        let running = running_version(facts).map_or_else(stored, Ok)?;
-        let destination = match (wanted, request.command) {
-            (Some(version), _) => Release::target(version)?,
-            // Takes the newer version, because after a run that failed half way kubeadm-config still has the old one.
-            (None, Command::Diff) => Release::target(&stored()?.max(running.clone()))?,
-            (None, Command::Node) => Release::target(&stored()?)?,
-            (None, _) => Release::nearest(&running),
+        let (running, destination) = Self::versions(request, facts, &settings, wanted)?;
+        let with_generated = |release: Release| {
+            let generated = facts.generated.get(&release.version).cloned();
+            release.with_generated(generated)
+        };
+        let destination = match destination {
+            Some(version) => with_generated(Release::target(&version)?).require_known()?,
+            None => Release::nearest(&running),
         };
         let target = match request.command {
             Command::Plan | Command::Check if facts.cluster.is_some() => {
                 let next = skew::path(&running, &destination.version).remove(0);
-                Release::nearest(request.via.as_ref().filter(|via| via.minor() == next.minor()).unwrap_or(&next))
+                let via = request.via.as_ref().filter(|via| via.minor() == next.minor());
+                with_generated(Release::nearest(via.unwrap_or(&next)))
             }
             _ => destination.clone(),
         };
@@ -58,6 +58,32 @@ impl<'a> Upgrade<'a> {
                 .hint("run `kubewinch upgrade node` here"));
         }
         Ok(Self { request, facts, settings, running: Release::nearest(&running), target, destination })
+    }
+
+    /// Returns the running version, and the one that was asked for or that the command implies.
+    pub fn versions(
+        request: &Request,
+        facts: &Facts,
+        settings: &Settings,
+        wanted: Option<&Version>,
+    ) -> Result<(Version, Option<Version>)> {
+        let stored = || settings.stored.as_ref().unwrap_or(&settings.cluster).kubernetes_version.parse::<Version>();
+        let stored = || stored().map_err(|error| error.within("kubernetesVersion in ConfigMap kubeadm-config"));
+        let running = running_version(facts).map_or_else(stored, Ok)?;
+        let destination = match (wanted, request.command) {
+            (Some(version), _) => Some(version.clone()),
+            // Takes the newer version, because after a run that failed half way kubeadm-config still has the old one.
+            (None, Command::Diff) => Some(stored()?.max(running.clone())),
+            (None, Command::Node) => Some(stored()?),
+            (None, _) => None,
+        };
+        Ok((running, destination))
+    }
+
+    /// The kubelet flags that the kubeadm of this version, or of an earlier one on the way, takes out of its file.
+    pub fn removed_kubelet_flags(&self, version: &Version) -> impl Iterator<Item = &'a str> {
+        let nodes = self.facts.generated.range(..=version).filter_map(|(_, generated)| generated.node.as_ref());
+        nodes.flat_map(|node| &node.removed_flags).map(String::as_str)
     }
 
     pub fn config(&self) -> &ClusterConfig {

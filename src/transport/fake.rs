@@ -214,7 +214,7 @@ impl Transport for FakeTransport {
         self.on(host, |node| self.begin(node, &job))?;
         tokio::time::sleep(Duration::from_millis(300)).await;
         let error = self.on(host, |node| self.finish(node, &job))?;
-        Ok(JobResult { id: job.id, error, kubelet_is_intact: true })
+        Ok(JobResult { id: job.id, error, kubelet_is_intact: true, stopped: Vec::new() })
     }
 
     async fn clean(&self, host: &Host) -> Result<()> {

@@ -21,7 +21,7 @@ use crate::node::protocol::{
 };
 use crate::report;
 
-const TOOLS: &str = "cat chmod mkdir mv rm rmdir sha256sum uname systemctl systemd-run";
+const TOOLS: &str = "cat chmod env mkdir mv rm rmdir sha256sum uname systemctl systemd-run";
 const SHORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than all the timeouts within any one job together.
 const LONG_TIMEOUT: Duration = Duration::from_secs(90 * 60);
@@ -153,7 +153,7 @@ impl Transport for Ssh {
 
     /// The agent verifies the file before any use, which is several times faster than sha256sum.
     async fn upload(&self, host: &Host, file: &Asset) -> Result<()> {
-        self.copy(host, file, paths::UPLOADS, &file.sha256, "true").await
+        self.copy(host, file, &format!("{}/{}", self.folder, paths::UPLOADS_NAME), &file.sha256, "true").await
     }
 
     async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>> {

@@ -251,6 +251,16 @@ fn cgroup_v1_blocks_1_35_unless_a_field_or_a_flag_allows_it() {
 }
 
 #[test]
+fn selinux_and_ipvs_are_pointed_out_on_the_way_to_the_releases_that_change_them() {
+    Check("SystemVerification", "v1.37.0").finds("warning", "SELinux", set("/node/system/hasSelinux", true));
+    Check::named("SystemVerification").accepts(set("/node/system/hasSelinux", true));
+    Check("ComponentFlags", "v1.35.0").finds("advice", "ipvs", |facts| {
+        let config_map = &mut facts["objects"]["/api/v1/namespaces/kube-system/configmaps/kube-proxy"];
+        edit_yaml(&mut config_map["data"]["config.conf"], |config| config["mode"] = "ipvs".into());
+    });
+}
+
+#[test]
 fn the_kubelets_files_must_exist_and_its_unknown_fields_warn() {
     let check = Check::named("KubeletConfiguration");
     check.finds("warning", "maxPodz", |facts| edit_kubelet_config(facts, "maxPodz", json!(1)));

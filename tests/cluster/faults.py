@@ -1,4 +1,4 @@
-"""Puts a lab node in trouble: a full disk, a slow link."""
+"""Puts a lab node in trouble: a full disk, a slow link, a kubeadm that differs from the tables."""
 
 import os
 import shutil
@@ -10,8 +10,9 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from bases import NEW
 from driver import Lab
-from kubelab.packages import install_on_host
+from kubelab.packages import install_on_host, kubernetes
 from kubelab.process import attempt, run, wait_for
 
 SMALL_DISK = "/mnt/small"
@@ -88,3 +89,17 @@ def far_workstation(lab: Lab, delay_ms: int) -> Iterator[tuple[str, ...]]:
         os.killpg(link.pid, signal.SIGTERM)
         link.wait()
         run("ip", "netns", "del", name)
+
+
+def altered_kubeadm(path: Path) -> Path:
+    """Copies the new kubeadm, with one API server flag and CoreDNS's memory limit changed."""
+    binary = (kubernetes(NEW) / "kubeadm").read_bytes()
+    for old, new in (
+        (b"InternalIP,ExternalIP,Hostname", b"InternalIP,Hostname,ExternalIP"),
+        (b"memory: 170Mi", b"memory: 171Mi"),
+    ):
+        assert old in binary
+        binary = binary.replace(old, new)
+    path.write_bytes(binary)
+    path.chmod(0o755)
+    return path

@@ -3,11 +3,13 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 
 from bases import NEW, SUFFIX
 from driver import FAILED, INVALID, REFUSED, Lab
+from kubelab.https_source import NAME, PROXY_PORT
 from kubelab.layout import GATEWAY, RELEASES, address, released
 from kubelab.packages import conda
 from kubelab.process import run, wait_for
@@ -74,6 +76,27 @@ def test_s3_source_upgrades_all_nodes_without_sending_them_credentials(fresh: La
         seen = fresh.on(node, "sh", "-c", search) + result.output
         assert KEY not in seen
         assert SECRET not in seen
+
+
+def test_https_source_with_a_private_ca_through_a_proxy_that_cuts_a_download(fresh: Lab) -> None:
+    ca, server = fresh.state / "ca", fresh.state / "server"
+    request = ("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes")
+    run(*request, "-subj", "/CN=ca", "-keyout", f"{ca}.key", "-out", f"{ca}.crt")
+    run(
+        *(*request, "-subj", "/CN=server", "-keyout", f"{server}.key", "-out", f"{server}.crt"),
+        *("-CA", f"{ca}.crt", "-CAkey", f"{ca}.key", "-addext", "basicConstraints=CA:false"),
+        *("-addext", f"subjectAltName=DNS:{NAME}"),
+    )
+    pair = (f"{server}.crt", f"{server}.key")
+    fresh.daemon("https", sys.executable, "-m", "kubelab.https_source", *pair)
+    source = f"--release-source=https://{NAME}/moved"
+    proxied = ("env", f"HTTPS_PROXY=http://{GATEWAY}:{PROXY_PORT}", f"NO_PROXY={GATEWAY}")
+    error = fresh.start_roll(source, before=proxied).wait().failed(FAILED, within=90)
+    assert "SSL_CERT_FILE" in error
+
+    fresh.start_roll(source, before=(*proxied, f"SSL_CERT_FILE={ca}.crt")).wait().succeeded()
+    assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
+    assert (fresh.state / "https.log").read_text().count('" 206 ') == 1
 
 
 def test_bundle_through_a_jump_host_and_sudo_to_nodes_without_tar(fresh: Lab) -> None:

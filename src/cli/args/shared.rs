@@ -71,6 +71,10 @@ pub struct Generation {
     /// A folder of kubeadm patches, each named TARGET[SUFFIX][+strategic|merge|json].yaml
     #[arg(long, value_name = "DIR")]
     pub patches: Option<PathBuf>,
+    /// The target's kubeadm, which is asked for manifests, add-ons and defaults in a scratch root [default: the
+    /// installed one if the target is untried, else the built-in tables]
+    #[arg(long, value_name = "PATH")]
+    pub kubeadm: Option<PathBuf>,
     /// Who wins where a local edit and the configuration disagree [default: stop and show both]
     #[arg(long, value_enum, value_name = "SIDE")]
     pub on_conflict: Option<Side>,

@@ -91,6 +91,7 @@ pub fn build(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release]
             "version": target.version,
             "path": skew::path(running, &target.version),
             "tried": target.tried(),
+            "source": target.source(),
         })
     };
     let proxy = upgrade

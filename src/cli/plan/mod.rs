@@ -16,12 +16,13 @@ use crate::pipeline::{Command, Discovery, running_version};
 use crate::{phases, report};
 
 pub async fn run(args: upgrade::Plan) -> Result<()> {
+    let has_kubeadm = args.generation.kubeadm.is_some();
     let mut request = request::base(Command::Plan, args.version, args.connection, args.generation)?;
     request::add_checks(&mut request, &args.checks);
     request::add_targets(&mut request, args.targets);
     request.capture = args.rehearsal.capture;
     recovery::warn_if_unfinished(&request);
-    let asks = request.version.is_none() && !args.offline && request.capture.is_none();
+    let asks = request.version.is_none() && !args.offline && request.capture.is_none() && !has_kubeadm;
     let source = asks.then(|| args.source.open()).transpose()?;
 
     let discovery = Discovery::run(&phases::ORDER, &request).await?;
@@ -29,11 +30,13 @@ pub async fn run(args: upgrade::Plan) -> Result<()> {
         Error::failed("a worker's capture holds nothing about the cluster")
             .hint("rehearse it with `kubewinch upgrade node --dry-run --from DIR`")
     })?;
-    let offers = match &request.version {
-        Some(version) => vec![Release::target(version)?],
+    let generated = &discovery.facts.generated;
+    let offers = match request.version.as_ref().or(generated.keys().next()) {
+        Some(version) => vec![Release::target(version)?.with_generated(generated.get(version).cloned())],
         None => newer_releases(&running, source.as_ref()).await,
     };
     let proposal = Proposal::new(&request, &discovery.facts, offers.last().map(|release| &release.version))?;
+    let proposal = proposal.checked_by_binaries().await;
     proposal.upgrade.settings.warnings.iter().for_each(report::warn);
     preview::configuration(&proposal.upgrade).into_iter().for_each(if args.output.form == Form::Text {
         report::result

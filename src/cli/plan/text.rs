@@ -19,6 +19,7 @@ pub fn render(Proposal { upgrade, plan, findings }: &Proposal, offers: &[Release
             skew::path(running, &target.version).iter().map(|hop| Release::nearest(hop).to_string()).collect();
         let title = report::version_change(running, &target.version, hops.join(" → "));
         parts.extend(section(&title, [versions(upgrade, target)]));
+        parts.push(fold(&preview::source(target), 2, 4));
     }
     parts.extend(preview::untouched(plan));
     let titles = [

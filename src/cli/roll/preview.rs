@@ -36,7 +36,7 @@ pub fn json(preview: &Preview) -> Value {
     json!({
         "from": plan.from, "version": plan.hops.last(), "legs": plan.batches.iter().filter_map(leg).collect::<Vec<_>>(),
         "changes": preview.changes, "keptEdits": with_nodes(&preview.kept_edits), "leftAlone": with_nodes(&preview.left_alone),
-        "findings": preview.findings,
+        "sources": preview.sources, "findings": preview.findings,
     })
 }
 
@@ -66,6 +66,7 @@ pub fn text(preview: &Preview, inputs: &Inputs) -> String {
             sections.push(format!("\n{}", fold(&note, 0, 2)));
         }
         sections.extend(listed("Images besides Kubernetes' own", preview.other_images.iter().cloned().collect()));
+        sections.extend(listed("Planned from", preview.sources.iter().cloned().collect()));
         sections.extend(listed("Read from --config and --patches", files));
         sections.extend(listed(edits::KEPT, with_nodes(&preview.kept_edits)));
         sections.extend(listed("Left alone", with_nodes(&preview.left_alone)));

@@ -6,3 +6,4 @@ mod planner;
 mod rolls;
 mod saved_plans;
 mod simulation;
+mod untried;

@@ -11,7 +11,7 @@ use crate::api::transport::{answer, refuse};
 use crate::cluster::history::{self, NodeRecord, NodeState, Run, RunState};
 use crate::cluster::options::MaxUnavailable;
 use crate::error::{Error, Kind};
-use crate::facts::cluster::CONTROL_PLANE_LABEL;
+use crate::facts::nodes::CONTROL_PLANE_LABEL;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 use crate::node::inputs::Action;

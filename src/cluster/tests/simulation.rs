@@ -24,7 +24,7 @@ use crate::cluster::preview::{ChangeGroup, Preview};
 use crate::cluster::roll::{Roll, prepare_api};
 use crate::cluster::saved_plan::SavedPlan;
 use crate::error::{Error, Result};
-use crate::facts::cluster::CONTROL_PLANE_LABEL;
+use crate::facts::nodes::CONTROL_PLANE_LABEL;
 use crate::host::Disk;
 use crate::kubeadm::sha256_hex;
 use crate::model::json::JsonExt;
@@ -47,12 +47,17 @@ type Override = Box<dyn Fn(&FakeServer, &Request<Bytes>) -> Option<Result<Respon
 pub fn releases() -> Rc<tempfile::TempDir> {
     let folder = tempfile::tempdir().unwrap();
     for version in [Version::kubernetes(32, 0), old(), Version::kubernetes(34, 0), new()] {
-        let path = folder.path().join(release_path(&version, "amd64", "kubelet"));
-        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
-        std::fs::write(&path, version.to_string()).unwrap();
-        std::fs::write(path.with_extension("sha256"), sha256_hex(version.to_string())).unwrap();
+        publish(folder.path(), &version, "kubelet");
     }
     Rc::new(folder)
+}
+
+/// Adds a stand-in for one binary to a release source.
+pub fn publish(source: &Path, version: &Version, binary: &str) {
+    let (path, content) = (source.join(release_path(version, "amd64", binary)), format!("{binary} {version}"));
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(path.with_extension("sha256"), sha256_hex(&content)).unwrap();
+    std::fs::write(path, content).unwrap();
 }
 
 pub struct Simulation {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use prost::Message;
 
-/// Any request whose first field is an id.
+/// Any request or reply whose first field is an id.
 #[derive(Clone, PartialEq, Message)]
 pub struct ById {
     #[prost(string, tag = "1")]
@@ -85,6 +85,8 @@ pub struct StatusReply {
 
 #[derive(Clone, PartialEq, Message)]
 pub struct ContainerStatus {
+    #[prost(int32, tag = "3")]
+    pub state: i32,
     #[prost(int32, tag = "7")]
     pub exit_code: i32,
     #[prost(message, optional, tag = "8")]

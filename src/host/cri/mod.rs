@@ -1,6 +1,7 @@
 //! The container runtime, through the Container Runtime Interface.
 
 mod messages;
+mod run;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -146,12 +147,20 @@ fn with_containers(Sandboxes { items: mut sandboxes }: Sandboxes, mut containers
     let convert = |mut sandbox: messages::Sandbox| Sandbox {
         uid: sandbox.labels.remove("io.kubernetes.pod.uid").unwrap_or_default(),
         ready: !sandbox.not_ready,
-        created: Timestamp::from_nanosecond(sandbox.created_nanos.into()).unwrap_or_default(),
+        created: latest_time(sandbox.created_nanos),
         marker: sandbox.annotations.remove(INTERIM_MARKER),
         containers: containers.items.iter().filter(|c| c.sandbox_id == sandbox.id).map(container).collect(),
         id: sandbox.id,
     };
     sandboxes.into_iter().map(convert).collect()
+}
+
+/// The latest time that the runtime can mean. cri-dockerd rounds down to whole seconds, so that a new pod would seem
+/// older than its manifest.
+fn latest_time(nanos: i64) -> Timestamp {
+    const SECOND: i128 = 1_000_000_000;
+    let nanos = i128::from(nanos);
+    Timestamp::from_nanosecond(if nanos % SECOND == 0 { nanos + SECOND - 1 } else { nanos }).unwrap_or_default()
 }
 
 fn image_request(image: &str) -> ImageRequest {
@@ -173,12 +182,29 @@ fn log_tail(path: &str) -> std::io::Result<Vec<String>> {
     let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(LOG_TAIL_BYTES)))?;
     file.take(LOG_TAIL_BYTES).read_to_end(&mut bytes)?;
     let text = String::from_utf8_lossy(&bytes);
-    Ok(text
-        .lines()
-        .skip(usize::from(start > 0))
-        .filter_map(|line| line.splitn(4, ' ').nth(3))
-        .map(str::to_owned)
-        .collect())
+    Ok(text.lines().skip(usize::from(start > 0)).filter_map(log_message).collect())
+}
+
+/// Parses a line in the CRI's format, or in Docker's JSON.
+fn log_message(line: &str) -> Option<String> {
+    match serde_json::from_str::<serde_json::Value>(line) {
+        Ok(entry) => Some(entry["log"].as_str()?.trim_end().to_owned()),
+        Err(_) => line.splitn(4, ' ').nth(3).map(str::to_owned),
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn cri_dockerds_times_and_logs_are_understood() {
+    let manifest_written = Timestamp::new(1_700_000_000, 400_000_000).unwrap();
+    assert!(latest_time(1_700_000_000_000_000_000) > manifest_written);
+    assert!(latest_time(1_699_999_999_000_000_000).max(latest_time(1_700_000_000_300_000_000)) < manifest_written);
+    for line in [
+        r#"{"log":"Error: unknown flag: --a\n","stream":"stderr","time":"2026-01-02T03:04:05.6Z"}"#,
+        "2026-01-02T03:04:05.6Z stderr F Error: unknown flag: --a",
+    ] {
+        assert_eq!(log_message(line).unwrap(), "Error: unknown flag: --a");
+    }
 }
 
 #[cfg(test)]

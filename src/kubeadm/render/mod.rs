@@ -47,6 +47,32 @@ struct ProbeTarget {
 
 impl Renderer<'_> {
     pub fn pod(&self, component: Component) -> Value {
+        match self.release.generated().and_then(|generated| generated.pods.get(&component)) {
+            Some(pod) => self.with_proxy_variables(Manifest::of(component, pod.clone())),
+            None => self.pod_from_tables(component),
+        }
+    }
+
+    /// Adds the node's proxy variables to a pod from kubeadm, which was run with none.
+    fn with_proxy_variables(&self, mut manifest: Manifest) -> Value {
+        let (variables, pointer) = (self.variables(manifest.component), manifest.container_pointer());
+        if let Some(container) = manifest.pod.pointer_mut(&pointer).filter(|_| !variables.is_empty()) {
+            let own = container.items("/env");
+            let missing = variables.iter().filter(|variable| own.iter().all(|other| other["name"] != variable["name"]));
+            let mut all: Vec<_> = missing.chain(own).cloned().collect();
+            self.sort_variables(&mut all);
+            container["env"] = all.into();
+        }
+        manifest.pod
+    }
+
+    fn sort_variables(&self, variables: &mut [Value]) {
+        if self.release.has(Change::SortedEnv) {
+            variables.sort_by(|a, b| a.text("/name").cmp(b.text("/name")));
+        }
+    }
+
+    fn pod_from_tables(&self, component: Component) -> Value {
         let (volumes, mounts) = self.volumes(component);
         let mut container = json!({
             "name": component.name(),
@@ -117,9 +143,7 @@ impl Renderer<'_> {
             variables.retain(|earlier| earlier["name"] != variable["name"]);
             variables.push(variable.clone());
         }
-        if self.release.has(Change::SortedEnv) {
-            variables.sort_by(|a, b| a.text("/name").cmp(b.text("/name")));
-        }
+        self.sort_variables(&mut variables);
         variables
     }
 

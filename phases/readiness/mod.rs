@@ -1,5 +1,7 @@
 //! Reads the remaining facts, runs the checks, pulls the images, and tries each API write as a server-side dry run.
 
+mod binaries;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -65,7 +67,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         let local = node.kubelet_settings().effective.config;
         let patched = request.patches.apply(patches::KUBELET, &settings.kubelet).unwrap_or_default();
         let named = [&local, &patched, &settings.kubelet].into_iter().flat_map(kubelet_config::named_paths);
-        let mut paths = control_plane::host_files(request, &settings.cluster, node);
+        let release = request.version.as_ref().map_or_else(Release::newest, Release::nearest);
+        let mut paths = control_plane::host_files(request, &settings.cluster, &release, node);
         paths.extend(named.map(|(_, path)| path).chain([Path::new(&settings.cluster.certificates_dir).join("ca.key")]));
         let (addresses, backup_folder) =
             (control_plane::configured_addresses(&settings.cluster), &request.backup_folder);
@@ -82,7 +85,6 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
 /// Runs the preflight checks. Merge conflicts block the upgrade even if preflight is skipped, because only the operator
 /// knows which value is right.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
-    let Upgrade { request, facts, settings, running, target, destination } = upgrade;
     let mut found = Vec::new();
     for merge in &plan.merges {
         for edit in merge.edits.iter().filter(|edit| edit.outcome == Outcome::Conflict) {
@@ -90,7 +92,24 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
             found.push(Finding::blocker(checks::LOCAL_EDITS, edits::conflict(&merge.subject, edit), fix));
         }
     }
-    let context = CheckContext {
+    if upgrade.request.selection.runs("preflight") {
+        found.extend(checks::run(&context(upgrade, plan), &upgrade.request.ignored_checks));
+    }
+    found
+}
+
+/// Asks the target's binaries about the flags and feature gates. A binary whose image is absent is not asked.
+pub async fn findings_of_binaries(upgrade: &Upgrade<'_>, plan: &Plan) -> Vec<Finding> {
+    if !upgrade.request.selection.runs("preflight") {
+        return Vec::new();
+    }
+    let found = binaries::findings(upgrade, &context(upgrade, plan)).await;
+    found.into_iter().map(|finding| waive_if_ignored(finding, upgrade.request)).collect()
+}
+
+fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
+    let Upgrade { request, facts, settings, running, target, destination } = upgrade;
+    CheckContext {
         facts,
         config: &settings.cluster,
         kubelet_config: &settings.kubelet,
@@ -107,27 +126,28 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
         },
         is_preview: request.is_preview(),
         patches_kubelet: request.patches.touch(patches::KUBELET),
-    };
-    if request.selection.runs("preflight") {
-        found.extend(checks::run(&context, &request.ignored_checks));
     }
-    found
 }
 
-/// Pulls the images, and sends each write to the API server as a dry run so that admission can refuse it early.
+/// Pulls the images, has the target's binaries judge their flags, and sends each write to the API server as a dry run so
+/// that admission can refuse it early.
 pub async fn prepare(upgrade: &Upgrade<'_>, plan: &Plan, api: &Api) -> Result<()> {
     let Some(node) = upgrade.node() else { return Ok(()) };
     let pulls = pull_images(upgrade.request, &node.cri_socket, &plan.images);
     let (mut found, refused) = tokio::try_join!(pulls, async { Ok(try_writes(plan, api).await) })?;
     found.extend(refused.into_iter().map(|finding| waive_if_ignored(finding, upgrade.request)));
     found.iter().filter(|finding| finding.severity == Severity::Warning).for_each(report::warn);
+    let judged = findings_of_binaries(upgrade, plan).await;
+    judged.iter().for_each(checks::mention);
+    found.extend(judged);
     checks::enforce(&found)
 }
 
 fn waive_if_ignored(finding: Finding, request: &Request) -> Finding {
     let is_ignored = checks::is_ignored(&finding.check, &request.ignored_checks)
         || request.selection.skipped.contains(&"preflight".into());
-    if is_ignored { finding.with_severity(Severity::Warning) } else { finding }
+    let severity = if is_ignored { finding.severity.max(Severity::Warning) } else { finding.severity };
+    finding.with_severity(severity)
 }
 
 /// Pulls the images according to `imagePullPolicy`, and returns a finding for each image that is still missing.
