@@ -9,8 +9,10 @@ use crate::pipeline::{Plan, Upgrade};
 
 pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let target = &upgrade.target;
-    let not_done = target.generated().into_iter().flat_map(|generated| &generated.not_done);
-    plan.notes.extend(not_done.map(|action| format!("not done: kubeadm {} would {action}", target.version)));
+    for (version, generated) in &upgrade.facts.generated {
+        plan.notes
+            .extend(generated.not_done.iter().map(|action| format!("not done: kubeadm {version} would {action}")));
+    }
     if let Some(node) = upgrade.node()
         && let Some(flags) = plan.file(node, KUBELET_FLAGS)
     {

@@ -17,19 +17,21 @@ import bench_inputs
 import bench_scale
 from floor import Floor, measure_floor
 from kubelab import kubeadm, workstation
-from kubelab.base import Base
+from kubelab.base import VIRTUAL_MACHINE, Base
 from kubelab.cluster import Cluster
 from kubelab.earlier import kubewinch_at
 from kubelab.kubeadm import LAB_ETCD, Shape
 from kubelab.layout import HOME, released
 from kubelab.probe import Report, probe
 from kubelab.process import LabError, run
+from kubelab.vm import VirtualMachine
 
 OLD, NEW = "1.33.4", "1.34.3"
 SCENARIOS = {
     "single": Base("bench-single", Shape(OLD), (NEW,)),
     "ha": Base("bench-ha", Shape(OLD, control_planes=3, workers=0), (NEW,)),
     "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
+    "vm": VIRTUAL_MACHINE,
 }
 AT_SCALE = ("plan", "inputs", "simulated")
 ASKING = "kubewinch --kubeadm"
@@ -44,6 +46,8 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     first, *others = cluster.control_planes()
     commands = [(first, ["apply", f"v{NEW}", "--yes"]), *((node, ["node"]) for node in others)]
     flags = [LAB_ETCD] if others else []
+    if isinstance(cluster, VirtualMachine) and tool == "kubeadm":
+        flags.append("--ignore-preflight-errors=all")
     if tool == ASKING:
         flags.append(f"--kubeadm={TOOLS['kubeadm']}")
 
@@ -169,9 +173,10 @@ def main() -> None:
         binaries[args.baseline] = kubewinch_at(args.baseline)
         tools[args.baseline] = args.runs
     LOGS.mkdir(parents=True, exist_ok=True)
-    cluster = Cluster("bench")
+    cluster = VirtualMachine() if args.scenario == "vm" else Cluster("bench")
+    usual = [name for name in (*SCENARIOS, *AT_SCALE) if name != "vm"]
     try:
-        for scenario in [args.scenario] if args.scenario else [*SCENARIOS, *AT_SCALE]:
+        for scenario in [args.scenario] if args.scenario else usual:
             print(f"\n## {scenario}: {OLD} to {NEW}; runs: {tools}\n", flush=True)
             if scenario in AT_SCALE:
                 SCENARIOS["single"].start(cluster)

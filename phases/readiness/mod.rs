@@ -33,7 +33,7 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let is_on_a_node = discovery.facts.node.is_some();
     let last_minor = match (&request.version, request.command) {
         (Some(version), _) => version.minor(),
-        (None, Command::Plan | Command::Capture) => Release::newest().version.minor(),
+        (None, Command::Plan | Command::Capture) => u64::MAX,
         (None, _) => {
             settings.cluster.kubernetes_version.parse().map_or(0, |version: crate::model::Version| version.minor())
         }

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import kubeadm
+from . import kubeadm, vm
 from .cluster import Cluster
 from .layout import HOME, SAVED
 from .prepare import prepare
@@ -34,9 +34,15 @@ class Base:
         saved = SAVED / self.saved_name()
         with locked(HOME / "locks" / saved.name):
             if not saved.exists():
-                kubeadm.up(cluster, self.shape, self.before_init)
+                if isinstance(cluster, vm.VirtualMachine):
+                    vm.up(cluster, self.shape)
+                else:
+                    kubeadm.up(cluster, self.shape, self.before_init)
                 cluster.save(saved.name)
         return saved
 
     def start(self, cluster: Cluster) -> None:
         cluster.restore(self.build(cluster).name)
+
+
+VIRTUAL_MACHINE = Base("vm", kubeadm.Shape("1.33.4", workers=0), ("1.34.3",))

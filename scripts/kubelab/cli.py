@@ -8,7 +8,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from . import kubeadm
+from . import kubeadm, vm
 from .cluster import Cluster
 from .prepare import prepare
 from .probe import probe
@@ -16,7 +16,8 @@ from .process import LabError
 from .workstation import roll_flags
 
 USAGE = """\
-usage: [LAB=name] lab VERB
+usage: [LAB=name] lab [vm] VERB
+  vm VERB...             the same, for one control plane in a virtual machine
   prepare VERSION...     build the images and binaries of these releases
   up VERSION [OPTIONS]   build a new cluster with kubeadm (see `up --help`)
   down                   remove the cluster
@@ -53,6 +54,10 @@ def dispatch(cluster: Cluster, argv: list[str]) -> None:
     match argv:
         case ["prepare", *versions]:
             prepare(versions)
+        case ["vm", *more]:
+            dispatch(vm.VirtualMachine(), more)
+        case ["up", *options] if isinstance(cluster, vm.VirtualMachine):
+            vm.up(cluster, parse_shape(options))
         case ["up", *options]:
             kubeadm.up(cluster, parse_shape(options))
             print(cluster.kubectl("get", "nodes", "-o", "wide"), end="")

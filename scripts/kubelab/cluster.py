@@ -41,6 +41,9 @@ listen api
 
 
 class Cluster:
+    slowness = 1
+    """The factor by which a client's timeouts must be longer than usual."""
+
     def __init__(self, default_name: str = "lab") -> None:
         self.name = os.environ.get("LAB", default_name)
         self.state = HOME / "clusters" / self.name
@@ -116,9 +119,12 @@ class Cluster:
         # Turn off ICMP rate limiting so that DNS lookups, which nothing here answers, fail at once.
         self.net("sh", "-c", "cd /proc/sys/net/ipv4 && echo 1 >ip_forward && echo 0 >icmp_ratemask")
         self.daemon("registry", sys.executable, "-m", "kubelab.serve")
-        servers = (f"  server {n} {address(n)}:{API_PORT}\n" for n in self.control_planes())
-        (self.state / "haproxy.cfg").write_text(LOAD_BALANCER + "".join(servers))
+        (self.state / "haproxy.cfg").write_text(self.load_balancer_config())
         self.daemon("haproxy", "haproxy", "-db", "-f", self.state / "haproxy.cfg")
+
+    def load_balancer_config(self) -> str:
+        servers = (f"  server {n} {address(n)}:{API_PORT}\n" for n in self.control_planes())
+        return LOAD_BALANCER + "".join(servers)
 
     def pid(self, node: str) -> int:
         return int(json.loads(run(*self.runc_argv("state", node)))["pid"])

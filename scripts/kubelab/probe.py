@@ -66,6 +66,7 @@ def enter_network(netns: Path) -> None:
 class Writer:
     def __init__(self, cluster: Cluster) -> None:
         self.context = tls(cluster)
+        self.timeout = ATTEMPT_TIMEOUT_S * cluster.slowness
         self.label = f"p{uuid.uuid4().hex[:8]}"
         self.acknowledged: dict[str, float] = {}
         self.longest_write = 0.0
@@ -88,7 +89,7 @@ class Writer:
         for _ in range(MAX_ATTEMPTS):
             name = f"{self.label}-{len(self.acknowledged)}"
             body = json.dumps({"metadata": {"name": name, "labels": {"probe": self.label}}})
-            stored = self.call("POST", CONFIGMAPS, body, ATTEMPT_TIMEOUT_S)[0] in ACKNOWLEDGED
+            stored = self.call("POST", CONFIGMAPS, body, self.timeout)[0] in ACKNOWLEDGED
             now = time.monotonic()
             self.longest_write = max(self.longest_write, now - first_attempt)
             if stored:
@@ -127,7 +128,9 @@ def probe(cluster: Cluster, action: Callable[[], int]) -> Report:
     return Report(
         status=status,
         wall_s=round(writer.finish - start, 1),
-        unavailable_s=round(sum(gap for gap in gaps if gap > OUTAGE_THRESHOLD_S), 1),
+        unavailable_s=round(
+            sum(gap for gap in gaps if gap > OUTAGE_THRESHOLD_S * cluster.slowness), 1
+        ),
         longest_gap_s=round(max(gaps), 1),
         longest_write_s=round(writer.longest_write, 2),
         writes=len(writer.acknowledged),

@@ -39,7 +39,10 @@ impl Uploader {
             let file =
                 match self.fetch(context, &release, assets::release_path(version, &probe.architecture, name)).await {
                     Ok(file) => file,
-                    Err(_) if release.is_in_tables() => continue,
+                    Err(_) if release.is_in_tables() => {
+                        uploaded.remove(version);
+                        continue;
+                    }
                     Err(error) => return Err(not_in_tables(error, version)),
                 };
             if !probe.uploads.contains(&file.sha256) {

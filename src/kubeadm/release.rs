@@ -143,7 +143,7 @@ impl Release {
             Some(_) => format!("kubeadm {version}"),
             None if self.tried() => format!("the built-in tables for 1.{}", self.minor.minor),
             None => format!(
-                "the built-in tables for 1.{}, which are untried; with kubeadm {version} at hand, that is asked instead",
+                "the built-in tables for 1.{}, which are untried; to plan from the release itself, install kubeadm {version}",
                 self.minor.minor
             ),
         }

@@ -70,7 +70,7 @@ fn next_commands(upgrade: &Upgrade, offers: &[Release], is_blocked: bool) -> Str
             format!("First finish the upgrade to {newest}: run `kubewinch upgrade node` on {}.", some_of(behind));
         fold(&advice, 0, 2)
     } else if offers.is_empty() {
-        "No newer release is known.".to_owned()
+        "No newer release is known. To plan for one all the same, name its kubeadm with --kubeadm.".to_owned()
     } else if is_blocked {
         "Next: apply the fixes under Blockers, and plan again.".to_owned()
     } else if due.is_empty() && running == last && !upgrade.facts.nodes().is_empty() {
