@@ -55,8 +55,8 @@ def install_on_host(packages: list[str]) -> None:
         run("apt-get", "install", "-y", "--no-install-recommends", *missing, env=env)
 
 
-def debian(name: str, suite: str, variant: str, packages: str) -> Path:
-    options = ["--mode=root", f"--variant={variant}", f"--include={packages}"]
+def debian(name: str, suite: str, variant: str, packages: str, *more: str) -> Path:
+    options = ["--mode=root", f"--variant={variant}", f"--include={packages}", *more]
     return once(HOME / "debian" / name, lambda out: run("mmdebstrap", *options, suite, out))
 
 

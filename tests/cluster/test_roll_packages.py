@@ -132,7 +132,11 @@ class Dnf5(Dnf):
 
     def install_tools(self, lab: Lab) -> None:
         super().install_tools(lab)
-        run("cp", "-a", debian("dnf5", "sid", "extract", "dnf5"), lab.path("w1", "/opt/sid"))
+        # Unstable's index is valid for a week, and a mirror's copy may be older. It is still signed.
+        tools = debian(
+            "dnf5", "sid", "extract", "dnf5", '--aptopt=Acquire::Check-Valid-Until "false"'
+        )
+        run("cp", "-a", tools, lab.path("w1", "/opt/sid"))
         libraries = "/opt/sid/usr/lib/x86_64-linux-gnu"
         loader = f"{libraries}/ld-linux-x86-64.so.2 --library-path {libraries}"
         dnf5 = f"RPM_CONFIGDIR=/opt/sid/usr/lib/rpm exec {loader} /opt/sid/usr/bin/dnf5"

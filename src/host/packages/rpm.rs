@@ -33,18 +33,20 @@ pub async fn download_with_dnf(
 }
 
 pub async fn install_with_dnf(files: &[String], folder: &Path) -> Result<()> {
-    dnf(&["install", "--disablerepo=*"], files, folder, false).await
+    dnf(&["install"], files, folder, false).await
 }
 
-/// Runs dnf without `exclude` lines and version locks. With `only_downloads`, the packages go into `folder`.
+/// Runs dnf without `exclude` lines and version locks. With `only_downloads`, the packages go into `folder`. Otherwise no
+/// repository is used.
 async fn dnf(action: &[&str], more: &[String], folder: &Path, only_downloads: bool) -> Result<()> {
-    let (no_pins, destination): (&[&str], _) = if run("dnf", &["--version"], folder).await?.contains("dnf5") {
-        (&["--setopt=disable_excludes=*"], "--setopt=destdir")
+    let (no_pins, destination, offline): (&[&str], _, _) = if run("dnf", &["--version"], folder).await?.contains("dnf5")
+    {
+        (&["--setopt=disable_excludes=*"], "--setopt=destdir", "--disable-repo=*")
     } else {
-        (&["--disableexcludes=all", "--disableplugin=versionlock"], "--destdir")
+        (&["--disableexcludes=all", "--disableplugin=versionlock"], "--destdir", "--disablerepo=*")
     };
     let destination = format!("{destination}={}", folder.display());
-    let download: &[&str] = if only_downloads { &["--downloadonly", &destination] } else { &[] };
+    let download: &[&str] = if only_downloads { &["--downloadonly", &destination] } else { &[offline] };
     // Keeps the cache, because otherwise the first install would delete every other staged package.
     let always = ["--assumeyes", "--setopt=keepcache=True"];
     run("dnf", &join_args(&[action, no_pins, download, &always].concat(), more), folder).await.map(drop)
@@ -70,7 +72,7 @@ pub async fn download_with_zypper(
 
 /// The files were verified as they were downloaded, and a repository may sign only its metadata.
 pub async fn install_with_zypper(files: &[String], folder: &Path) -> Result<()> {
-    let install = ["--disable-repositories", "install", "--force", "--oldpackage", "--allow-unsigned-rpm"];
+    let install = ["--no-remote", "--no-refresh", "install", "--force", "--oldpackage", "--allow-unsigned-rpm"];
     zypper(&join_args(&install, files), folder).await
 }
 
