@@ -98,7 +98,10 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
         unpatched: with_instance(shared),
     };
     let mut merged = plan.merge(KUBELET_CONFIG, patches::KUBELET, sides.clone(), request.policy);
-    if !meaning::same(&merged, &local) {
+    // A new minor's empty defaults mean nothing to the kubelet. They are written all the same, as kubeadm does.
+    let mut completed = local.clone();
+    completed.fill_from(&merged);
+    if !meaning::same(&merged, &local) || (running.version.minor() != target.version.minor() && completed != local) {
         merged.sort_all_objects();
         comments::require_within_limit(text, KUBELET_CONFIG)?;
         plan.write(node, KUBELET_CONFIG, comments::rewrite(text, &merged));

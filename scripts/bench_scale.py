@@ -90,6 +90,8 @@ def plan(
             for tool, program in tools.items():
                 argv = [*on_control_plane(cluster), program, "upgrade", "plan", f"v{new}"]
                 usages[tool].append(timed(argv, logs / f"plan-{tool}-{size}.log"))
+                # kubeadm leaves a Job, whose cleanup would slow whichever tool comes next.
+                time.sleep(3 if tool == "kubeadm" else 0)
         if size and f"than v{new}, on {crowd.name_of(0)}\n" not in usages["kubewinch"][0].output:
             raise LabError("the plan does not name the one kubelet that is too old")
         seconds = [median(one.seconds for one in usages[tool]) for tool in tools]

@@ -132,7 +132,7 @@ class Dnf5(Dnf):
 
     def install_tools(self, lab: Lab) -> None:
         super().install_tools(lab)
-        # Unstable's index is valid for a week, and a mirror's copy may be older. It is still signed.
+        # Unstable's index is valid for a week, and a mirror's may be older. It is still signed.
         tools = debian(
             "dnf5", "sid", "extract", "dnf5", '--aptopt=Acquire::Check-Valid-Until "false"'
         )

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.vm
 @pytest.fixture(scope="module")
 def vm(lab: Lab) -> Iterator[VirtualMachine]:
     """Each test needs it at the old version, so the one that ends at the new version is last."""
+    lab.down()
     machine = VirtualMachine()
     try:
         VIRTUAL_MACHINE.start(machine)
