@@ -23,6 +23,9 @@ from .layout import (
 )
 from .process import LabError, attempt, once, remove, run, wait_for
 
+REBOOT_REQUEST = "/var/lib/lab-reboot"
+"""A node creates this file as it shuts down for a reboot."""
+
 LOAD_BALANCER = f"""\
 global
   maxconn 1000
@@ -119,6 +122,7 @@ class Cluster:
         # Turn off ICMP rate limiting so that DNS lookups, which nothing here answers, fail at once.
         self.net("sh", "-c", "cd /proc/sys/net/ipv4 && echo 1 >ip_forward && echo 0 >icmp_ratemask")
         self.daemon("registry", sys.executable, "-m", "kubelab.serve")
+        self.daemon("reboots", "env", f"LAB={self.name}", sys.executable, "-m", "kubelab.reboots")
         (self.state / "haproxy.cfg").write_text(self.load_balancer_config())
         self.daemon("haproxy", "haproxy", "-db", "-f", self.state / "haproxy.cfg")
 
@@ -150,6 +154,7 @@ class Cluster:
         if not (folder / "root").is_mount():
             layers = f"lowerdir={ROOTFS},upperdir={folder}/upper,workdir={folder}/work"
             run("mount", "-t", "overlay", "overlay", "-o", layers, folder / "root")
+        self.path(node, REBOOT_REQUEST).unlink(missing_ok=True)
         spec = container.spec(node, folder, self.state / "bin", f"kube-{self.name}-{node}")
         (folder / "config.json").write_text(json.dumps(spec))
         with (folder / "console.log").open("w") as log:
@@ -197,15 +202,15 @@ class Cluster:
         wait_for("Ready pods", partial(ready, "pods", "-A"))
 
     def stop(self) -> None:
-        for node in self.nodes():
-            self.halt(node)
-            attempt("umount", self.folder(node) / "root")
         # Kill a recorded PID only if it is still in the lab's namespace: it may have been reused.
         inside = attempt("ip", "netns", "pids", self.netns.name).stdout.split()
         for record in self.state.glob("*.pid"):
             if record.read_text() in inside:
                 os.kill(int(record.read_text()), signal.SIGKILL)
             record.unlink()
+        for node in self.nodes():
+            self.halt(node)
+            attempt("umount", self.folder(node) / "root")
         attempt("ip", "netns", "del", self.netns.name)
 
     def down(self) -> None:
