@@ -57,7 +57,11 @@ pub fn settings(facts: &Facts, request: &Request) -> Result<Settings> {
     })?;
     let kubelet = kubelet_config::parse(kubelet, &origin(KUBELET)).map_err(|error| error.hint(edit(KUBELET.0)))?;
     let warnings = unknown.into_iter().flatten().map(|field| field.message).collect();
-    Ok(Settings { cluster, stored, kubelet, warnings })
+    let (kubelet, replaced_kubelet) = match &request.file.kubelet {
+        Some(given) => (given.clone(), Some(kubelet)),
+        None => (kubelet, None),
+    };
+    Ok(Settings { cluster, stored, kubelet, replaced_kubelet, warnings })
 }
 
 fn differs(file: &str, stored: &ClusterConfig, given: &ClusterConfig) -> Error {

@@ -92,7 +92,7 @@ fn write_config(upgrade: &Upgrade, node: &Node, instance: &Value, plan: &mut Pla
     let recorded = record::base(node, RECORD, "", request.patches.touch(patches::KUBELET));
     let sides = Sides {
         base: recorded.unwrap_or_else(|| kubelet_config::stock(&settings.cluster, running)),
-        stock: Vec::new(),
+        stock: settings.replaced_kubelet.iter().cloned().collect(),
         local: local.clone(),
         target: with_instance(request.patches.apply(patches::KUBELET, &shared)?),
         unpatched: with_instance(shared),

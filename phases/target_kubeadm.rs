@@ -140,8 +140,8 @@ async fn ask(
     // Whether etcd keeps its version depends on the release's etcd, so the images are asked for first.
     let images = Generated { images: kubeadm.images.clone(), ..Generated::default() };
     let release = release.clone().with_generated(Some(images.into()));
-    let own_config =
-        control_plane.map_or_else(|| config.clone(), |node| control_plane::own_config(config, &release, node).0);
+    let own_config = control_plane
+        .map_or_else(|| config.clone(), |node| control_plane::own_config(config, &release, node, request.goal).0);
     let (mut generated, phases) = kubeadm.generate(own_config).await?;
     let unknown = phases.iter().filter(|phase| KNOWN_PHASES.split_whitespace().all(|known| known != *phase));
     generated.not_done.extend(unknown.map(|phase| format!("run its phase {phase}")));

@@ -35,9 +35,15 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     if upgrade.request.selection.plans("upload-config/kubelet") {
         // The stored KubeletConfiguration gets new defaults only when the minor version changes.
         let defaulted = kubelet_config::defaulted(&settings.kubelet, &settings.cluster, target);
+        let is_due = match &settings.replaced_kubelet {
+            Some(stored) => !meaning::same(stored, &defaulted),
+            None => {
+                stored_version.is_none_or(|stored| stored.minor() != target.version.minor())
+                    && defaulted != settings.kubelet
+            }
+        };
         if let Some(live) = facts.object(&ObjectRef::config_map(KUBELET.0))
-            && stored_version.is_none_or(|stored| stored.minor() != target.version.minor())
-            && defaulted != settings.kubelet
+            && is_due
         {
             plan.put(Some(live), with_component_config(live, KUBELET.1, yaml::to_string(&defaulted)));
         }

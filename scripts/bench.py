@@ -21,7 +21,7 @@ from kubelab.base import VIRTUAL_MACHINE, Base
 from kubelab.cluster import Cluster
 from kubelab.earlier import kubewinch_at
 from kubelab.kubeadm import LAB_ETCD, Shape
-from kubelab.layout import HOME, released
+from kubelab.layout import HOME, address, released
 from kubelab.probe import Report, probe
 from kubelab.process import LabError, run
 from kubelab.vm import VirtualMachine
@@ -80,7 +80,7 @@ def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
                 raise LabError(f"the roll failed; see {log}")
         return 0
 
-    with workstation.calling(cluster, "w1") as calls:
+    with workstation.calling(cluster, address("w1")) as calls:
         report = probe(cluster, action)
     print(f"- {tool}: the Service missed {len(calls.missed)} of {calls.made} calls", flush=True)
     print(*calls.missed, sep="\n", file=sys.stderr)

@@ -7,12 +7,14 @@ use serde::{Deserialize, Serialize};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a command ended. The numbers are kubeadm's exit statuses.
+/// Why a command ended. The numbers are exit statuses, and the first three are kubeadm's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Kind {
     Failed = 1,
     Refused = 2,
     Invalid = 3,
+    /// It stopped as it was asked to, or found drift. This is not printed as an error.
+    WorkLeft = 4,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -38,6 +40,10 @@ impl Error {
     /// A configuration file, patch or ConfigMap cannot be used.
     pub fn invalid(cause: impl Display) -> Self {
         Self::new(Kind::Invalid, cause)
+    }
+
+    pub fn work_left(cause: impl Display) -> Self {
+        Self::new(Kind::WorkLeft, cause)
     }
 
     fn new(kind: Kind, cause: impl Display) -> Self {

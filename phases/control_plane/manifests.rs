@@ -13,7 +13,7 @@ use crate::kubeadm::merge::Sides;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::render::{CA_FOLDERS, Renderer, Site, keep_etcd_identity};
 use crate::kubeadm::{comments, meaning};
-use crate::model::{Component, Image, PodSwap};
+use crate::model::{Component, Goal, Image, PodSwap};
 use crate::pipeline::{Plan, Request, Upgrade, record};
 
 pub struct Change {
@@ -26,7 +26,7 @@ pub struct Change {
 pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut Plan) -> Result<Option<Change>> {
     let (live, patches) = (node.manifest(component)?, &upgrade.request.patches);
     let site = site(upgrade.request, upgrade.config(), node, &live)?;
-    let (config, notes) = own_config(upgrade.config(), &upgrade.target, node);
+    let (config, notes) = own_config(upgrade.config(), &upgrade.target, node, upgrade.request.goal);
     plan.notes.extend(notes.into_iter().filter(|(owner, _)| *owner == component).map(|(_, note)| note));
     let unpatched = render(&config, &upgrade.target, &site, &live);
     let target = patches.apply(component.name(), &unpatched)?;
@@ -53,10 +53,19 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
 }
 
 /// Returns the ClusterConfiguration as it applies to this node's static pods, and a note on each difference.
-pub fn own_config(config: &ClusterConfig, target: &Release, node: &Node) -> (ClusterConfig, Vec<(Component, String)>) {
+pub fn own_config(
+    config: &ClusterConfig,
+    target: &Release,
+    node: &Node,
+    goal: Goal,
+) -> (ClusterConfig, Vec<(Component, String)>) {
     let mut config = config.clone();
     let mut notes = addresses::keep_own(&mut config, node);
     if let Ok(etcd) = node.manifest(Component::Etcd) {
+        // A sync changes etcd's version only if the configuration names one.
+        if goal.is_sync() && config.etcd.local.image_tag.is_empty() && etcd.version().is_some() {
+            config.etcd.local.image_tag = Image::parse(etcd.image()).suffix[1..].to_owned();
+        }
         notes.extend(never_downgrade(&mut config, target, &etcd).map(|note| (Component::Etcd, note)));
     }
     (config, notes)

@@ -1,6 +1,7 @@
 //! The `control-plane` phase: upgrades etcd and the three Kubernetes static pods, and renews certificates.
 
 mod addresses;
+mod certificates;
 mod manifests;
 #[cfg(test)]
 mod tests;
@@ -10,11 +11,9 @@ use std::time::Duration;
 pub use self::addresses::configured_addresses;
 pub use self::manifests::{host_files, own_config, site};
 use crate::error::{Error, Result};
-use crate::facts::Node;
 use crate::model::{Component, PodSwap, Step};
 use crate::pipeline::{Plan, Upgrade, record};
-use crate::pki::{self, LeafState, Renewal};
-use crate::report::some_of;
+use crate::pki;
 
 /// How long the old API server may take to finish its requests. It is short on a single control plane, where all
 /// clients wait meanwhile. With several control planes, clients use the others.
@@ -45,8 +44,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             keep: request.keep_backups,
         });
     }
-    let renewed = due_for_renewal(upgrade, node, plan);
-    plan.steps.extend(renewed.iter().map(|state| state.renewal_step(upgrade.config().certificate_validity())));
+    let renewed = certificates::plan(upgrade, node, plan)?;
 
     let is_alone = upgrade.facts.api_server_versions().len() <= 1;
     let drain_millis =
@@ -70,26 +68,4 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         plan.steps.push(Step::Verify { components: restarted });
     }
     Ok(())
-}
-
-/// Returns the certificates to renew: all of them when the version changes, and otherwise only those that expire soon,
-/// so that a second run changes nothing.
-fn due_for_renewal<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Vec<&'a LeafState> {
-    let is_due = |state: &&LeafState| {
-        upgrade.running.version != upgrade.target.version || state.summary.expires_soon(upgrade.facts.now)
-    };
-    let due = node.certificates.leaves.iter().filter(|_| upgrade.request.certificate_renewal).filter(is_due);
-    let (possible, external): (Vec<_>, Vec<_>) = due.partition(|state| state.renewal == Renewal::Possible);
-    if !external.is_empty() {
-        let names = some_of(external.iter().map(|state| &state.leaf.name));
-        plan.notes.push(format!("certificates whose CA key is not on this node: {names}"));
-    }
-    let valid_for = upgrade.config().certificate_validity();
-    let (longer, renewed): (Vec<_>, Vec<_>) =
-        possible.into_iter().partition(|state| state.summary.outlasts(upgrade.facts.now, valid_for));
-    if !longer.is_empty() {
-        let names = some_of(longer.iter().map(|state| &state.leaf.name));
-        plan.notes.push(format!("certificates that a renewal would shorten: {names}"));
-    }
-    renewed
 }

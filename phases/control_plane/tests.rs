@@ -31,7 +31,7 @@ fn upgrade(node: &mut Node, old: &Fixture, new: &Fixture, component: Component) 
         cluster: new.config.clone(),
         stored: Some(old.config.clone()),
         kubelet: json!({}),
-        warnings: vec![],
+        ..Settings::default()
     };
     let (running, target, facts) = (old.release.clone(), new.release.clone(), &Facts::default());
     let upgrade = Upgrade { request: &request, facts, settings, running, destination: target.clone(), target };
@@ -138,4 +138,17 @@ fn etcd_keeps_its_data_directory_whatever_the_configuration_says() {
     upgrade(&mut node, &old, &new, Component::Etcd);
     let folder = |manifest: Manifest| manifest.data_folder().unwrap();
     assert_eq!(folder(node.manifest(Component::Etcd).unwrap()), Path::new("/var/lib/etcd"));
+}
+
+#[test]
+fn a_sync_leaves_etcd_at_its_version_unless_the_configuration_names_one() {
+    let (old, mut new) = hops().into_iter().rfind(|(old, _)| old.name.starts_with("stock")).unwrap();
+    let (node, sync) = (node_of(&old), crate::model::Goal::Sync { renew_certs: false, all_nodes: false });
+    let image = |new: &Fixture, goal| {
+        manifests::own_config(&new.config, &new.release, &node, goal).0.image(Component::Etcd, &new.release)
+    };
+    assert_eq!(image(&new, sync), node.manifest(Component::Etcd).unwrap().image());
+    assert_ne!(image(&new, sync), image(&new, Default::default()));
+    new.config.etcd.local.image_tag = "3.6.99-0".into();
+    assert!(image(&new, sync).ends_with(":3.6.99-0"));
 }

@@ -118,6 +118,7 @@ fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
         destination,
         steps: &plan.steps,
         images: &plan.images,
+        goal: request.goal,
         allow: request.allow,
         other_nodes: match request.command {
             Command::Plan => Some(Severity::Blocker),

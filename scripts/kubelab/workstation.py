@@ -92,15 +92,15 @@ class Calls:
 
 
 @contextmanager
-def calling(cluster: Cluster, node: str) -> Iterator[Calls]:
-    """Calls the Service through this node ten times a second, without retries."""
+def calling(cluster: Cluster, host: str) -> Iterator[Calls]:
+    """Calls the Service at this address ten times a second, without retries."""
     calls, over = Calls(), threading.Event()
 
     def call() -> None:
         while calls.made < MAX_ATTEMPTS and not over.wait(PAUSE_S):
             calls.made += 1
             try:
-                with closing(http.client.HTTPConnection(address(node), NODE_PORT, 2)) as link:
+                with closing(http.client.HTTPConnection(host, NODE_PORT, 2)) as link:
                     link.request("GET", "/")
                     if (status := link.getresponse().status) != HTTPStatus.OK:
                         raise http.client.HTTPException(status)

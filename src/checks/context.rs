@@ -9,7 +9,7 @@ use crate::facts::kubelet::Settings;
 use crate::facts::{Cluster, Facts, Node};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::release::Release;
-use crate::model::{Component, Step, Version};
+use crate::model::{Component, Goal, Step, Version};
 
 pub struct CheckContext<'a> {
     pub facts: &'a Facts,
@@ -22,6 +22,7 @@ pub struct CheckContext<'a> {
     pub destination: &'a Release,
     pub steps: &'a [Step],
     pub images: &'a BTreeSet<String>,
+    pub goal: Goal,
     pub allow: Allowances,
     /// The severity of a rejected setting on another control plane: a blocker for `plan`, which covers all of them, and
     /// otherwise a warning. `None` in `upgrade cluster`, where each control plane checks itself.

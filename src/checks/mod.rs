@@ -4,6 +4,7 @@ mod admission_plugins;
 mod admission_webhooks;
 mod advertise_address;
 mod certificate_expiry;
+pub mod certificate_mounts;
 mod clock;
 mod component_files;
 mod component_flags;
@@ -28,6 +29,7 @@ mod removed_apis;
 pub mod settings;
 mod static_pod_manifest;
 mod system_verification;
+mod unrollable_change;
 mod version_skew;
 
 use std::collections::HashSet;
@@ -49,7 +51,7 @@ pub const LOCAL_EDITS: &str = "LocalEdits";
 
 type Check = fn(&CheckContext, &mut Findings);
 
-const CHECKS: [(&str, Check); 26] = [
+const CHECKS: [(&str, Check); 28] = [
     ("VersionSkew", version_skew::check),
     ("KubeletVersionSkew", kubelet_skew::check),
     ("ControlPlaneNodesReady", control_plane_nodes::check),
@@ -59,6 +61,7 @@ const CHECKS: [(&str, Check); 26] = [
     ("EtcdUpgradePath", etcd_upgrade_path::check),
     (COMPONENT_FLAGS, component_flags::check),
     ("ComponentFiles", component_files::check),
+    ("UnrollableChange", unrollable_change::check),
     ("CustomImages", custom_images::check),
     ("MachineManager", machine_manager::check),
     (FEATURE_GATES, feature_gates::check),
@@ -74,6 +77,7 @@ const CHECKS: [(&str, Check); 26] = [
     (DISK_SPACE, disk_space::check),
     ("Clock", clock::check),
     ("CertificateExpiry", certificate_expiry::check),
+    ("CertificateMounts", certificate_mounts::check),
     ("KubeletCredential", kubelet_credential::check),
     ("KubeletConfiguration", kubelet_configuration::check),
 ];

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::args::Records;
 use super::output;
 use crate::api::Api;
-use crate::cluster::history::{self, NodeRecord, Run};
+use crate::cluster::history::{self, NodeRecord, Run, RunState};
 use crate::error::Result;
 use crate::report::{self, printable, table};
 
@@ -37,12 +37,22 @@ pub async fn history(args: Records) -> Result<()> {
         let mut users: Vec<_> = run.attempts.iter().map(|attempt| attempt.user.as_str()).collect();
         users.dedup();
         let (started, ended) = (time(first.map(|first| first.started)), time(last.and_then(|last| last.ended)));
-        [run.run.clone(), word(run.state), run.from.to_string(), run.to.to_string(), started, ended, users.join(", ")]
-            .map(printable)
+        let goal = run.goal.name().to_owned();
+        [
+            run.run.clone(),
+            goal,
+            word(run.state),
+            run.from.to_string(),
+            run.to.to_string(),
+            started,
+            ended,
+            users.join(", "),
+        ]
+        .map(printable)
     };
     let text = || match runs.is_empty() {
         true => NO_ROLL.into(),
-        false => table::render(["RUN", "STATE", "FROM", "TO", "STARTED", "ENDED", "BY"], runs.iter().map(row)),
+        false => table::render(["RUN", "GOAL", "STATE", "FROM", "TO", "STARTED", "ENDED", "BY"], runs.iter().map(row)),
     };
     output::print(args.output.form, &json!({"runs": runs.iter().map(document).collect::<Vec<_>>()}), text);
     Ok(())
@@ -51,7 +61,7 @@ pub async fn history(args: Records) -> Result<()> {
 fn document(run: &Run) -> Value {
     let (first, last) = (run.attempts.first(), run.attempts.last());
     json!({
-        "state": run.state, "run": run.run, "from": run.from, "to": run.to,
+        "state": run.state, "run": run.run, "goal": run.goal.name(), "from": run.from, "to": run.to,
         "user": first.map(|first| &first.user), "started": first.map(|first| first.started),
         "ended": last.and_then(|last| last.ended), "error": last.and_then(|last| last.error.as_ref()),
         "plan": run.plan, "attempts": run.attempts, "nodes": run.nodes,
@@ -71,15 +81,19 @@ fn describe(run: &Run) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
     run.nodes.iter().for_each(|node| *counts.entry(node.state).or_default() += 1);
     let counts: Vec<_> = counts.into_iter().map(|(state, count)| format!("{count} {}", word(state))).collect();
-    let mut lines = vec![
-        format!("State:   {}", word(run.state)),
-        format!("Run:     {}, {}", run.run, report::version_change(&run.from, &run.to, &run.to)),
-    ];
+    let goal = match run.goal.is_sync() {
+        true => format!("a sync at {}", run.to),
+        false => report::version_change(&run.from, &run.to, &run.to),
+    };
+    let mut lines = vec![format!("State:   {}", word(run.state)), format!("Run:     {}, {goal}", run.run)];
     if let Some(attempt) = run.attempts.last() {
         let label = if run.attempts.len() > 1 { "Resumed:" } else { "Started:" };
         lines.push(format!("{label} {} by {}, as {}", time(Some(attempt.started)), attempt.user, attempt.holder));
         lines.extend(attempt.ended.map(|ended| format!("Ended:   {}", time(Some(ended)))));
         lines.extend(attempt.error.iter().map(|error| format!("Error:   {error}")));
+    }
+    if run.state == RunState::Paused {
+        lines.push("Next:    run the same command without --stop-after, or with a later --deadline".into());
     }
     lines.push(format!("Nodes:   {}\n", counts.join(", ")));
 

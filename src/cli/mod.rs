@@ -18,14 +18,15 @@ use std::process::ExitCode;
 use clap::FromArgMatches;
 
 use self::args::{Agent, Certs, Cli, Cluster, Command, definition, upgrade};
-use crate::error::{Context, Result};
+use crate::error::{Context, Kind, Result};
 use crate::node::rollback::RollbackOptions;
 use crate::node::upgrade::Caller;
 use crate::{node, report};
 
 /// Runs one command line, whose first word is the program's name, and gives its exit status.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> ExitCode {
-    let cli = match definition().try_get_matches_from(arguments).and_then(|matches| Cli::from_arg_matches(&matches)) {
+    let arguments: Vec<OsString> = arguments.into_iter().map(Into::into).collect();
+    let cli = match definition().try_get_matches_from(&arguments).and_then(|matches| Cli::from_arg_matches(&matches)) {
         Ok(cli) => cli,
         Err(help) if !help.use_stderr() => {
             let _ = help.print();
@@ -38,16 +39,18 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
             return ExitCode::FAILURE;
         }
     };
-    match start(cli) {
+    match start(cli, &arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            report::error(&error);
+            if error.kind != Kind::WorkLeft {
+                report::error(&error);
+            }
             ExitCode::from(error.kind as u8)
         }
     }
 }
 
-fn start(cli: Cli) -> Result<()> {
+fn start(cli: Cli, arguments: &[OsString]) -> Result<()> {
     report::set_verbosity(cli.global.verbosity);
     if let Some(root) = &cli.global.rootfs {
         let entered = std::os::unix::fs::chroot(root).and_then(|()| std::env::set_current_dir("/"));
@@ -57,13 +60,13 @@ fn start(cli: Cli) -> Result<()> {
     }
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().context("cannot start")?;
-    let outcome = runtime.block_on(dispatch(cli.command));
+    let outcome = runtime.block_on(dispatch(cli.command, arguments));
     // A name look-up that hangs must not keep the process alive.
     runtime.shutdown_background();
     outcome
 }
 
-async fn dispatch(command: Command) -> Result<()> {
+async fn dispatch(command: Command, arguments: &[OsString]) -> Result<()> {
     match command {
         Command::Upgrade(command) => match *command {
             upgrade::Command::Plan(args) => plan::run(args).await,
@@ -75,7 +78,7 @@ async fn dispatch(command: Command) -> Result<()> {
             upgrade::Command::Node(args) => {
                 node::upgrade::run(&request::for_node(args)?, Caller::Operator { asks_first: false }).await
             }
-            upgrade::Command::Cluster(args) => roll::run(args).await,
+            upgrade::Command::Cluster(args) => roll::upgrade(*args, arguments).await,
             upgrade::Command::Status(output) => status::run(output.form),
             upgrade::Command::Rollback(upgrade::Rollback { yes, dry_run, force }) => {
                 node::rollback::rollback(RollbackOptions { force, dry_run, asks_first: !yes }).await
@@ -83,6 +86,7 @@ async fn dispatch(command: Command) -> Result<()> {
         },
         Command::Cluster(Cluster::Status(args)) => history::status(args).await,
         Command::Cluster(Cluster::History(args)) => history::history(args).await,
+        Command::Cluster(Cluster::Sync(args)) => roll::sync(*args, arguments).await,
         Command::Certs(Certs::CheckExpiration { output }) => certs::check_expiration(output.form).await,
         Command::Certs(Certs::Renew { names }) => node::certs::renew(&names).await,
         Command::Capture(args) => diff::capture(args).await,

@@ -10,8 +10,10 @@ use crate::error::Error;
 use crate::report::some_of;
 
 /// The check that fails if a node cannot be reached or inspected.
+pub const NODE_ACCESS: &str = "NodeAccess";
+
 pub fn node_access(error: &Error) -> Finding {
-    Finding::blocker("NodeAccess", &error.cause, error.hint.as_deref().unwrap_or("fix this on the node"))
+    Finding::blocker(NODE_ACCESS, &error.cause, error.hint.as_deref().unwrap_or("fix this on the node"))
 }
 
 /// Merges findings that several nodes share into one that names the nodes.

@@ -7,6 +7,7 @@ use tokio::time::{Instant, sleep};
 
 use super::events::{Reporter, Stage};
 use super::health_check::HealthCheck;
+use super::hooks::{HookRunner, Hooks};
 use super::options::Options;
 use crate::api::Api;
 use crate::assets::Source;
@@ -24,6 +25,10 @@ pub struct Context<'a> {
     pub options: &'a Options,
     pub inputs: &'a Inputs,
     pub health_check: Option<&'a dyn HealthCheck>,
+    pub hooks: &'a Hooks,
+    pub hook_runner: &'a dyn HookRunner,
+    /// The boot id of the machine that the command runs on.
+    pub boot_id: Option<String>,
     pub api: Api,
     pub transport: &'a dyn Transport,
     pub source: &'a Source,

@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::hooks::Hook;
 use crate::checks::Finding;
 use crate::error::{Error, Result};
 use crate::model::Version;
@@ -29,6 +30,20 @@ pub enum Stage {
     #[serde(rename = "settle")]
     Workloads,
     HealthCheck,
+    Reboot,
+    /// Waits for a reboot that an earlier attempt began.
+    AwaitReboot,
+    StoreConfig,
+    #[serde(untagged)]
+    Hook(Hook),
+}
+
+/// How far a roll is. A control plane counts twice: once for its components, and once for its kubelet.
+#[derive(Clone, Copy)]
+pub struct Progress {
+    pub done: usize,
+    pub total: usize,
+    pub time_left: Duration,
 }
 
 /// One stage of one node, or of the whole cluster if `node` is `None`.
@@ -42,6 +57,9 @@ pub struct Activity<'a> {
 pub enum Event<'a> {
     Started(Activity<'a>),
     Waiting(Activity<'a>, &'a str),
+    /// A line that a hook has printed.
+    Output(Activity<'a>, &'a str),
+    Progress(Progress),
     Ended {
         activity: Activity<'a>,
         took: Duration,
@@ -68,6 +86,8 @@ pub struct Summary {
     pub control_planes: BTreeSet<String>,
     pub kubelets: BTreeSet<String>,
     pub addons: bool,
+    pub stored_config: bool,
+    pub rebooted: BTreeSet<String>,
     /// Nodes whose gates were checked again, with nothing left to change on them.
     pub rechecked: BTreeSet<String>,
     /// The reason for each node that was skipped.

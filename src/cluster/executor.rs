@@ -1,14 +1,18 @@
 //! Runs a plan's batches in order, with as many nodes in flight as the batch and `--max-unavailable` allow.
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use futures::stream::{self, FuturesUnordered, StreamExt};
-use tokio::time::timeout;
+use jiff::Timestamp;
+use tokio::time::{Instant, timeout};
 
 use super::context::{PARALLEL_CONNECTIONS, Poll, interrupted};
-use super::events::Stage;
+use super::estimate::Estimate;
+use super::events::{Event, Stage};
 use super::node_tasks::{NodeTasks, Stop};
+use super::options::StopAfter;
 use super::plan::{Batch, Task, UNFINISHED};
 use super::{controllers, marks};
 use crate::error::{Error, Kind, Result};
@@ -21,26 +25,43 @@ const MIN_ROOM_TIMEOUT: Duration = Duration::from_secs(120);
 /// The nodes whose drains were blocked under `--on-blocked-drain=defer`, each with its batch and the cause.
 type Deferred<'a> = BTreeMap<&'a str, (&'a Batch, String)>;
 
-pub struct Executor<'a>(pub NodeTasks<'a>);
+pub struct Executor<'a> {
+    tasks: NodeTasks<'a>,
+    estimate: RefCell<Estimate<'a>>,
+}
 
 impl<'a> Executor<'a> {
+    pub fn new(tasks: NodeTasks<'a>) -> Self {
+        Self { estimate: RefCell::new(Estimate::new(tasks.plan.batches_to_run())), tasks }
+    }
+
     pub async fn run(&self) -> Result<()> {
         let are_kubelets = |a: &Batch, b: &Batch| a.stage == Stage::Kubelet && b.stage == Stage::Kubelet;
-        for batches in self.0.plan.batches.chunk_by(are_kubelets) {
+        for batches in self.tasks.plan.batches_to_run().chunk_by(are_kubelets) {
             match batches[0].stage {
                 Stage::Kubelet => self.upgrade_kubelets(batches).await?,
                 Stage::Rollout => self.await_controllers_and_addons(&batches[0]).await?,
                 _ => _ = self.run_batch(&batches[0], &batches[0].nodes, None).await?,
             }
         }
-        Ok(())
+        match self.tasks.context.options.stop_after.filter(|_| self.tasks.plan.stop_before.is_some()) {
+            Some(StopAfter::ControlPlanes) => Err(Error::work_left("paused after the control planes")),
+            Some(StopAfter::Canary) => Err(Error::work_left("paused after the canary")),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether `--deadline` keeps this batch's nodes from starting. A node that an earlier attempt began is not new.
+    fn is_too_late(&self, batch: &Batch) -> bool {
+        let has_passed = self.tasks.context.options.deadline.is_some_and(|deadline| Timestamp::now() >= deadline);
+        has_passed && batch.title != UNFINISHED && !batch.is_cluster_wide()
     }
 
     async fn await_controllers_and_addons(&self, batch: &Batch) -> Result<()> {
-        let context = self.0.context;
+        let context = self.tasks.context;
         let work = async |status: Status| {
-            self.0.await_leaders(status).await?;
-            if self.0.inventory.must_await_dns {
+            self.tasks.await_leaders(status).await?;
+            if self.tasks.inventory.must_await_dns {
                 controllers::await_dns(&context.api, context.options.drain_timeout, status).await?;
             }
             controllers::await_proxy(&context.api, status).await
@@ -58,21 +79,25 @@ impl<'a> Executor<'a> {
         };
         let outcome = outcome.await;
         // Uncordoning a node removes its taint, so after a success only skipped nodes still have one.
-        let skipped = self.0.context.reporter.summary.borrow().skipped.clone();
+        let skipped = self.tasks.context.reporter.summary.borrow().skipped.clone();
         let left = to_drain().filter(|name| outcome.is_err() || skipped.contains_key(*name));
         let untainted = self.set_taints(left, false).await;
-        outcome.and(untainted)
+        match outcome {
+            Err(error) if error.kind != Kind::WorkLeft => Err(error),
+            outcome => untainted.and(outcome),
+        }
     }
 
     async fn set_taints(&self, nodes: impl Iterator<Item = &String>, tainted: bool) -> Result<()> {
-        let set = async |name: &String| marks::update(&self.0.context.api, name, |marks| marks.tainted = tainted).await;
+        let set =
+            async |name: &String| marks::update(&self.tasks.context.api, name, |marks| marks.tainted = tainted).await;
         let mut outcomes = stream::iter(nodes).map(set).buffer_unordered(PARALLEL_CONNECTIONS);
         while outcomes.next().await.transpose()?.is_some() {}
         Ok(())
     }
 
     async fn run_kubelet_batches(&self, batches: &'a [Batch]) -> Result<()> {
-        self.0.a_worker_has_passed.set(false);
+        self.tasks.a_worker_has_passed.set(false);
         let total = batches.iter().map(|batch| batch.nodes.len()).sum();
         let progress = ProgressCount::start(&format!("kubelets at {}", batches[0].version), total);
         let (mut deferred, mut blocked) = (Deferred::new(), Deferred::new());
@@ -101,16 +126,22 @@ impl<'a> Executor<'a> {
         nodes: impl IntoIterator<Item = &'a String>,
         progress: Option<&ProgressCount>,
     ) -> Result<Deferred<'a>> {
-        let context = self.0.context;
+        let context = self.tasks.context;
         let (mut queue, mut running) = (nodes.into_iter().collect::<VecDeque<_>>(), FuturesUnordered::new());
         let (mut in_flight, mut deferred, mut failure) = (Vec::<&String>::new(), Deferred::new(), None);
         let wait_for_room = || Poll::start(context.options.drain_timeout.max(MIN_ROOM_TIMEOUT), &|_| {});
         let mut poll = wait_for_room();
-        let run = async |name: &'a String| (name, self.0.run(batch, name).await);
+        let run = async |name: &'a String| (name, Instant::now(), self.tasks.run(batch, name).await);
+        let mut is_too_late = false;
         while !running.is_empty() || (failure.is_none() && !queue.is_empty()) {
             while let Some(next) =
                 queue.front().filter(|_| failure.is_none() && in_flight.len() < self.max_parallel(batch))
             {
+                if self.is_too_late(batch) {
+                    is_too_late = true;
+                    queue.clear();
+                    break;
+                }
                 match self.check_room(batch, next, &in_flight) {
                     Ok(()) => {
                         in_flight.push(next);
@@ -125,12 +156,19 @@ impl<'a> Executor<'a> {
                 }
             }
             // Wakes each second, so that a node which has become Ready again lets another one start.
-            let Ok(Some((name, outcome))) = timeout(Duration::from_secs(1), running.next()).await else { continue };
+            let Ok(Some((name, began, outcome))) = timeout(Duration::from_secs(1), running.next()).await else {
+                continue;
+            };
             in_flight.retain(|other| *other != name);
             poll = wait_for_room();
             let error = match outcome {
                 Ok(()) | Err(Stop::Skipped(_)) => {
                     progress.inspect(|progress| progress.advance());
+                    let estimate =
+                        self.estimate.borrow_mut().node_ended(batch, outcome.is_ok().then(|| began.elapsed()));
+                    estimate
+                        .into_iter()
+                        .for_each(|estimate| context.reporter.observer.event(Event::Progress(estimate)));
                     continue;
                 }
                 Err(Stop::DrainBlocked(error)) if context.options.defer_blocked_drains => {
@@ -153,17 +191,17 @@ impl<'a> Executor<'a> {
                 Some(_) => context.reporter.warn(&format!("{error}\n  {}", error.hint.as_deref().unwrap_or_default())),
             }
         }
-        failure.map_or(Ok(deferred), Err)
+        failure.or(is_too_late.then(|| Error::work_left("paused at the deadline"))).map_or(Ok(deferred), Err)
     }
 
     /// Workers go one at a time until one has passed, in case the canary was skipped or deferred.
     fn max_parallel(&self, batch: &Batch) -> usize {
-        if self.0.a_worker_has_passed.get() || !batch.has(Task::Cordon) { batch.max_parallel } else { 1 }
+        if self.tasks.a_worker_has_passed.get() || !batch.has(Task::Cordon) { batch.max_parallel } else { 1 }
     }
 
     /// Fails, with the reason, if taking this node down now would exceed `--max-unavailable`.
     fn check_room(&self, batch: &Batch, next: &str, in_flight: &[&String]) -> Result<(), String> {
-        let NodeTasks { inventory, plan, nodes, .. } = &self.0;
+        let NodeTasks { inventory, plan, nodes, .. } = &self.tasks;
         let is_worker = |name: &str| inventory.nodes.get(name).is_none_or(|node| !node.is_control_plane());
         // Control planes do not count. Nor does a node that is cordoned already, by the operator or an earlier roll.
         let counts = |name: &str| {

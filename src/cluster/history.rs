@@ -2,6 +2,7 @@
 //!
 //! docs/automation.md describes the format, which is stable.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 
 use flate2::Compression;
@@ -17,7 +18,7 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, lease, typed};
 use crate::error::{Context, Error, Result};
-use crate::model::Version;
+use crate::model::{Goal, Version};
 
 const FORMAT: u64 = 1;
 const LABEL: (&str, &str) = ("kubewinch.io/record", "roll");
@@ -32,14 +33,19 @@ const MAX_UNPACKED_BYTES: u64 = 64 << 20;
 #[serde(rename_all = "camelCase")]
 pub struct Run {
     pub state: RunState,
-    /// The run's id. A rerun with the same target keeps it.
+    /// The run's id. A rerun with the same goal and target keeps it.
     pub run: String,
     /// Orders the runs, whatever the workstations' clocks say.
     pub sequence: u64,
+    #[serde(default, skip_serializing_if = "Goal::is_upgrade")]
+    pub goal: Goal,
     pub from: Version,
     pub to: Version,
     /// The checksum of the saved plan that it runs.
     pub plan: Option<String>,
+    /// The canaries that kubewinch chose.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub canaries: BTreeSet<String>,
     /// Who ran it and when: once for the first invocation, and once for each rerun.
     pub attempts: Vec<Attempt>,
     #[serde(skip)]
@@ -50,6 +56,8 @@ pub struct Run {
 #[serde(rename_all = "kebab-case")]
 pub enum RunState {
     Running,
+    /// It stopped for `--stop-after` or `--deadline`.
+    Paused,
     Failed,
     Done,
 }
@@ -96,6 +104,10 @@ fn config_maps(api: &Api) -> kube::Api<ConfigMap> {
 impl Run {
     fn name(&self) -> String {
         format!("kubewinch-roll-{}", self.run)
+    }
+
+    pub fn nodes_in(&self, state: NodeState) -> BTreeSet<String> {
+        self.nodes.iter().filter(|node| node.state == state).map(|node| node.name.clone()).collect()
     }
 
     pub fn to_config_map(&self) -> Result<ConfigMap> {

@@ -9,15 +9,19 @@ use kube::api::ListParams;
 use super::context::{Context, PARALLEL_CONNECTIONS};
 use super::controllers;
 use super::events::Stage;
+use super::hooks::Hook;
 use super::node_info::NodeInfo;
+use super::options::Reboot;
 use super::untried::{self, Uploader};
 use crate::api::typed;
 use crate::error::{Error, Kind, Result};
 use crate::facts::{Facts, cluster};
 use crate::kubeadm::release::Release;
-use crate::model::{Component, ObjectRef, Version};
+use crate::model::{Component, Goal, ObjectRef, Version};
 use crate::node::inputs::Action;
-use crate::node::protocol::{ControlPlaneState, InspectRequest, NodeReport, PlannedChange, UntriedReleases};
+use crate::node::protocol::{
+    ControlPlaneState, InspectRequest, MaintenanceNeeds, NodeReport, PlannedChange, UntriedReleases,
+};
 use crate::phases::config_fetch;
 use crate::report::{ProgressCount, Task, count};
 use crate::transport::{Probe, Status};
@@ -27,6 +31,8 @@ pub struct NodeEntry {
     pub info: NodeInfo,
     /// It matches `--node-selector`.
     pub selected: bool,
+    /// It matches `--canary`.
+    pub is_canary: bool,
     /// The API suggests that it is a control plane, by its label or a mirror pod. Its report overrides this.
     pub seems_control_plane: bool,
     /// `None` until it has been inspected. A node that the roll leaves out never is.
@@ -94,6 +100,7 @@ impl NodeEntry {
 #[derive(Clone, Debug)]
 pub struct Inventory {
     pub nodes: BTreeMap<String, NodeEntry>,
+    pub goal: Goal,
     pub target: Version,
     /// The version of the API server that answered.
     pub served: Version,
@@ -112,6 +119,8 @@ pub struct Route {
     pub running: Version,
     /// Never empty: the last is the target, even if the control plane runs it already.
     pub hops: Vec<Version>,
+    /// Each kubelet stays at its own version, as in a sync.
+    keeps_kubelets: bool,
 }
 
 impl Route {
@@ -124,6 +133,9 @@ impl Route {
         let target = &self.hops[self.hops.len() - 1];
         let (mut info, mut versions) = (node.info.clone(), Vec::new());
         let kubelet = info.kubelet.clone().unwrap_or_else(|| self.running.clone());
+        if self.keeps_kubelets {
+            return vec![(if node.has_unfinished_kubelet() { 0 } else { self.hops.len() }, kubelet)];
+        }
         let goes_back_first = kubelet.numbers() > target.numbers() && target.minor() <= self.running.minor();
         for (index, (hop, reached)) in self.hops.iter().zip([&self.running].into_iter().chain(&self.hops)).enumerate() {
             if info.is_too_old_for(hop) || (index == 0 && (goes_back_first || node.has_unfinished_kubelet())) {
@@ -146,6 +158,11 @@ impl Route {
             kubelet: self.kubelet_versions(node).remove(0).1,
             untried: node.untried.clone(),
             run: None,
+            needs: MaintenanceNeeds {
+                interpreter: context.hooks.get(&Hook::OnNode).and_then(|hook| hook.interpreter.clone()),
+                reboot: context.options.reboot != Reboot::Never,
+                reboot_detection: context.options.reboot == Reboot::IfRequired,
+            },
         }
     }
 }
@@ -181,7 +198,7 @@ impl Inventory {
         let is_on_the_way = newest.minor() < target.minor() && Release::target(newest).is_ok();
         let between = self.releases.iter().filter(|(minor, _)| **minor > newest.minor()).map(|(_, release)| release);
         let hops = (is_half_done && is_on_the_way).then_some(newest).into_iter().chain(between).chain([target]);
-        Ok(Route { running: running.clone(), hops: hops.cloned().collect() })
+        Ok(Route { running: running.clone(), hops: hops.cloned().collect(), keeps_kubelets: self.goal.is_sync() })
     }
 
     /// Reads the cluster through the API. No node is contacted yet.
@@ -206,6 +223,7 @@ impl Inventory {
         let settings = config_fetch::settings(&facts, &context.inputs.request("", true, &options.target)?)?;
         Ok(Self {
             nodes: list_nodes(context).await?,
+            goal: options.goal,
             target: options.target.clone(),
             stored: settings.stored.and_then(|stored| stored.kubernetes_version.parse().ok()),
             must_await_dns: controllers::must_await_dns(api).await?,
@@ -239,8 +257,12 @@ impl Inventory {
             let inspect = async |node: &mut NodeEntry| {
                 node.inspected_for = Some(versions_for(node));
                 node.report = Some(inspect_one(context, &uploader, &route, node, run).await);
-                let is_done =
-                    node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target));
+                let is_done = match context.options.goal {
+                    Goal::Upgrade => {
+                        node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target))
+                    }
+                    Goal::Sync { all_nodes, .. } => !all_nodes,
+                };
                 node.is_unchecked = matches!(node.report, Some(Err(Error { kind: Kind::Failed, .. })))
                     && is_done
                     && !node.is_control_plane()
@@ -309,20 +331,24 @@ async fn inspect_one(
     context.reporter.stage(Some(&host.name), Stage::Check, &context.options.target, work).await
 }
 
+/// The names of the Nodes that match a label selector, if there is one.
+async fn matching(context: &Context<'_>, selector: Option<&str>) -> Result<Option<BTreeSet<String>>> {
+    let Some(selector) = selector else { return Ok(None) };
+    let name = |node: k8s_openapi::api::core::v1::Node| Some(node.name_any());
+    Ok(Some(typed::list(&context.api.all(), ListParams::default().labels(selector), name).await?.into_iter().collect()))
+}
+
 async fn list_nodes(context: &Context<'_>) -> Result<BTreeMap<String, NodeEntry>> {
     let api = &context.api;
     let mirror_pods = cluster::mirror_pods(api).await?.into_iter().filter(|pod| pod.component == Component::ApiServer);
     let api_servers: BTreeSet<_> = mirror_pods.map(|pod| pod.node).collect();
-    let mut selected = None;
-    if let Some(selector) = &context.options.node_selector {
-        let name = |node: k8s_openapi::api::core::v1::Node| Some(node.name_any());
-        let names = typed::list(&api.all(), ListParams::default().labels(selector), name).await?;
-        selected = Some(BTreeSet::from_iter(names));
-    }
+    let selected = matching(context, context.options.node_selector.as_deref()).await?;
+    let canaries = matching(context, context.options.canary.as_deref()).await?;
     let entry = |node| {
         let info = NodeInfo::of(&node);
         let entry = NodeEntry {
             selected: selected.as_ref().is_none_or(|names| names.contains(info.name())),
+            is_canary: canaries.as_ref().is_some_and(|names| names.contains(info.name())),
             seems_control_plane: info.has_control_plane_label || api_servers.contains(info.name()),
             info,
             ..NodeEntry::default()

@@ -30,11 +30,27 @@ pub struct Gates {
     pub control_plane: Option<Version>,
     /// The drain has finished, and the node has been cordoned ever since.
     pub drained: bool,
-    /// A job was sent to the node, so its kubelet may have been changed.
+    /// A job was sent to the node, so its kubelet or its system may have been changed.
     pub changed: bool,
     /// The DaemonSets that had a ready pod on the node before the cordon, as `namespace/name`.
     pub daemon_sets: BTreeSet<String>,
     pub workloads: Vec<Workload>,
+    /// The checksum of the `on-node` hook that has succeeded.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub on_node: Option<String>,
+    /// The node's boot id from before its reboot. It is written before the reboot is sent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub boot_id: Option<String>,
+    /// The node is back from its reboot, or needed none.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub reboot_done: bool,
+}
+
+impl Gates {
+    /// The old boot id, if a reboot was decided on and has not been seen to end.
+    pub fn pending_reboot(&self) -> Option<&str> {
+        self.boot_id.as_deref().filter(|_| !self.reboot_done)
+    }
 }
 
 /// A workload that had a pod evicted, and how many of its pods were ready before that.

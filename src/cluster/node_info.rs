@@ -16,6 +16,7 @@ pub struct NodeInfo {
     pub host: Host,
     pub uid: String,
     pub zone: String,
+    pub boot_id: String,
     pub kubelet: Option<Version>,
     pub has_control_plane_label: bool,
     pub linux: bool,
@@ -31,7 +32,7 @@ impl NodeInfo {
         let mut addresses = status.into_iter().flat_map(|status| status.addresses.iter().flatten());
         // A kubelet reports its own addresses, so anything but a plain IP address is not trusted.
         let internal_ip = addresses.find(|one| one.type_ == "InternalIP").and_then(|one| one.address.parse().ok());
-        let system = status.and_then(|status| status.node_info.as_ref()).map_or("", |info| &info.operating_system);
+        let system = status.and_then(|status| status.node_info.as_ref());
         let mut taints = node.spec.iter().flat_map(|spec| spec.taints.iter().flatten());
         Self {
             host: Host { name: summary.name, internal_ip },
@@ -39,7 +40,8 @@ impl NodeInfo {
             zone: node.labels().get("topology.kubernetes.io/zone").cloned().unwrap_or_default(),
             kubelet: summary.kubelet.parse().ok(),
             has_control_plane_label: summary.control_plane,
-            linux: matches!(system, "linux" | ""),
+            linux: system.is_none_or(|system| matches!(&*system.operating_system, "linux" | "")),
+            boot_id: system.map(|system| system.boot_id.clone()).unwrap_or_default(),
             ready: summary.ready,
             takes_pods: !marks.unschedulable && taints.all(|taint| taint.effect == "PreferNoSchedule"),
             marks,

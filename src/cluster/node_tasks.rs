@@ -8,15 +8,18 @@ use tokio::time::{Instant, sleep};
 
 use super::context::{Context, Poll, stop_if_interrupted};
 use super::events::Stage;
+use super::hook_runs::HookRuns;
+use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry};
 use super::leaders::Leaders;
 use super::marks::{self, Gates, Marks};
 use super::node_cache::NodeCache;
 use super::node_info::NodeInfo;
+use super::options::Reboot;
 use super::plan::{Batch, ClusterPlan, Task};
 use super::record::Recorder;
 use super::staging::Staged;
-use super::{controllers, drain, gates, pods, preview, workloads};
+use super::{controllers, drain, gates, pods, preview, reboot, workloads};
 use crate::api::lease::LeaseLock;
 use crate::error::{Error, Kind, Result};
 use crate::node::inputs::Action;
@@ -62,6 +65,8 @@ struct NodeProgress<'a> {
     live: NodeInfo,
     /// The node's kubelet is as it was before any roll began on it, so a failure may remove all our marks.
     can_clear_marks: bool,
+    /// The node's `before-drain` hook, if it has one, has succeeded.
+    has_left_service: bool,
 }
 
 impl NodeTasks<'_> {
@@ -86,19 +91,19 @@ impl NodeTasks<'_> {
             return Err(Stop::Skipped(reason));
         }
         self.lease.confirm(&self.context.api).await?;
-        if batch.stage != Stage::Addons {
+        if !batch.is_cluster_wide() {
             self.recorder.started(node, batch).await;
         }
         let can_clear_marks = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
             && !node.is_kubelet_half_upgraded()
             && batch.has(Task::Cordon);
-        let mut progress = NodeProgress { node, batch, live, can_clear_marks };
+        let mut progress = NodeProgress { node, batch, live, can_clear_marks, has_left_service: false };
         for task in &batch.tasks {
             if let Err(stop) = self.run_task(*task, &mut progress).await {
                 return Err(self.after_failure(&progress, stop).await);
             }
         }
-        if !batch.has(Task::MarkPassed) && batch.stage != Stage::Addons {
+        if !batch.has(Task::MarkPassed) && !batch.is_cluster_wide() {
             self.recorder.passed(node, batch).await;
         }
         Ok(())
@@ -122,7 +127,13 @@ impl NodeTasks<'_> {
                 self.run_job(progress, Action::ControlPlane).await?;
             }
             Task::UpgradeAddons => self.run_job(progress, Action::Addons).await?,
+            Task::StoreConfig => self.run_job(progress, Action::StoreConfig).await?,
+            Task::Hook(Hook::BeforeDrain) if gates.drained && progress.live.marks.unschedulable => {}
+            Task::Hook(Hook::OnNode) => self.run_on_node_hook(progress).await?,
+            Task::Hook(hook) => self.hooks().run(hook, Some(progress.node), &[]).await?,
+            Task::Reboot => self.reboot(progress, gates.pending_reboot()).await?,
             Task::Cordon => {
+                progress.has_left_service = progress.batch.has(Task::Drain);
                 let is_half_upgraded = progress.node.is_kubelet_half_upgraded();
                 let ready = gates::ready_daemon_sets(api, name).await?;
                 self.mark(progress, |marks| {
@@ -141,17 +152,14 @@ impl NodeTasks<'_> {
             Task::Drain if gates.drained => {}
             Task::Drain => self.drain(progress).await?,
             Task::UpgradeKubelet => {
-                let has_drained = progress.batch.has(Task::Drain);
-                self.mark(progress, |marks| {
-                    marks
-                        .gates
-                        .iter_mut()
-                        .for_each(|gates| (gates.drained, gates.changed) = (gates.drained || has_drained, true))
-                })
-                .await?;
+                self.mark_changed(progress, |_| {}).await?;
                 self.run_job(progress, Action::Kubelet).await?;
             }
             Task::AwaitNode => {
+                // From here on a failure leaves the node cordoned, even if it was only drained.
+                if std::mem::take(&mut progress.can_clear_marks) {
+                    self.mark_changed(progress, |_| {}).await?;
+                }
                 let work = async |status: Status| {
                     gates::await_node(api, name, version, &gates.daemon_sets, Poll::start(timeout, status)).await
                 };
@@ -168,6 +176,10 @@ impl NodeTasks<'_> {
             Task::HealthCheck => context.check_health(Some(name), version).await?,
             Task::MarkPassed => {
                 let is_control_plane = progress.batch.stage == Stage::ControlPlane;
+                // Only the record tells a rerun of `--all-nodes` that this node is done, so it is stored first.
+                if context.options.goal.drains_all_nodes() && !is_control_plane {
+                    self.recorder.store_as_passed(progress.node).await?;
+                }
                 self.mark(progress, |marks| {
                     _ = marks.gates.take_if(|gates| gates.control_plane.is_some() == is_control_plane)
                 })
@@ -187,6 +199,53 @@ impl NodeTasks<'_> {
         let node = marks::update(&self.context.api, progress.node.name(), change).await?;
         progress.live = NodeInfo::of(&node.ok_or(Stop::Skipped(DELETED))?);
         Ok(())
+    }
+
+    /// Records, before a job is sent, that the node is drained and may have been changed.
+    async fn mark_changed(&self, progress: &mut NodeProgress<'_>, more: impl Fn(&mut Gates)) -> Result<(), Stop> {
+        let has_drained = progress.batch.has(Task::Drain);
+        let change = |gates: &mut Gates| {
+            (gates.drained, gates.changed) = (gates.drained || has_drained, true);
+            more(gates);
+        };
+        self.mark(progress, |marks| marks.gates.iter_mut().for_each(&change)).await
+    }
+
+    fn hooks(&self) -> HookRuns<'_> {
+        HookRuns { context: self.context, recorder: self.recorder }
+    }
+
+    /// Prepares for a hook or a reboot, which nothing can undo, and which may restart the node's controllers.
+    async fn begin_maintenance(&self, progress: &mut NodeProgress<'_>, more: impl Fn(&mut Gates)) -> Result<(), Stop> {
+        self.lease.confirm(&self.context.api).await?;
+        progress.can_clear_marks = false;
+        self.controllers_are_ready.update(|are_ready| are_ready && !progress.node.is_control_plane());
+        self.mark_changed(progress, more).await
+    }
+
+    async fn run_on_node_hook(&self, progress: &mut NodeProgress<'_>) -> Result<(), Stop> {
+        // A reboot from before this run of the hook does not count.
+        self.begin_maintenance(progress, |gates| (gates.boot_id, gates.reboot_done) = (None, false)).await?;
+        self.hooks().run(Hook::OnNode, Some(progress.node), &[]).await?;
+        let checksum = self.context.hooks.get(&Hook::OnNode).map(|hook| &hook.file.sha256);
+        self.mark_changed(progress, |gates| gates.on_node = checksum.cloned()).await
+    }
+
+    /// `pending` is the old boot id, if an earlier attempt decided on this reboot.
+    async fn reboot(&self, progress: &mut NodeProgress<'_>, pending: Option<&str>) -> Result<(), Stop> {
+        let (context, node) = (self.context, progress.node);
+        let asks_first = pending.is_none() && context.options.reboot == Reboot::IfRequired;
+        if !asks_first || context.transport.reboot_reason(&node.info.host).await?.is_some() {
+            let old = match pending {
+                Some(old) => old.to_owned(),
+                None => context.transport.boot(&node.info.host).await?.id,
+            };
+            self.begin_maintenance(progress, |gates| gates.boot_id = Some(old.clone())).await?;
+            let work = async |status: Status| reboot::run(context, node, &old, status).await;
+            context.reporter.stage(Some(node.name()), Stage::Reboot, &progress.batch.version, work).await?;
+            context.reporter.summary.borrow_mut().rebooted.insert(node.name().to_owned());
+        }
+        self.mark_changed(progress, |gates| gates.reboot_done = true).await
     }
 
     async fn drain(&self, progress: &NodeProgress<'_>) -> Result<(), Stop> {
@@ -253,7 +312,7 @@ impl NodeTasks<'_> {
             previewed: preview::enforced_changes(self.plan, batch, node).map(<[_]>::to_vec),
         };
         let quick_api = context.api.with_retry_timeout(Duration::ZERO);
-        let leaders = match self.inventory.unique_host_name(node).filter(|_| action != Action::Addons) {
+        let leaders = match self.inventory.unique_host_name(node).filter(|_| !action.is_cluster_wide()) {
             Some(host_name) => Leaders::on(&quick_api, host_name).await,
             None => Leaders::default(),
         };
@@ -271,7 +330,7 @@ impl NodeTasks<'_> {
             Err(error.hint(format!("on {}: {hint}", node.name())))
         };
         let outcome = context.reporter.stage(Some(node.name()), batch.stage, &batch.version, work).await;
-        if node.is_control_plane() && action != Action::Addons {
+        if node.is_control_plane() && !action.is_cluster_wide() {
             self.controllers_are_ready.set(false);
         }
         outcome?;
@@ -280,6 +339,7 @@ impl NodeTasks<'_> {
         match action {
             Action::ControlPlane => _ = summary.control_planes.insert(node.name().to_owned()),
             Action::Addons => summary.addons = true,
+            Action::StoreConfig => summary.stored_config = true,
             Action::Kubelet => {
                 summary.skipped.remove(node.name());
                 summary.kubelets.insert(node.name().to_owned());
@@ -297,6 +357,10 @@ impl NodeTasks<'_> {
             if progress.can_clear_marks { Marks::clear } else { |_: &mut Marks| {} },
         )
         .await;
+        // The node is back in service, so what `before-drain` did is reversed too.
+        if progress.can_clear_marks && progress.has_left_service && matches!(updated, Ok(Some(_))) {
+            self.hooks().run_or_warn(Hook::AfterUncordon, Some(progress.node), &[]).await;
+        }
         let is_cordoned = match updated {
             Ok(None) if progress.batch.stage == Stage::Kubelet => return Stop::Skipped(DELETED),
             Ok(node) => node.is_some_and(|node| Marks::of(&node).cordoned_by_us),

@@ -5,17 +5,19 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::release::Release;
-use crate::model::Version;
+use crate::model::{Goal, Version};
 use crate::node::inputs::Inputs;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Options {
+    /// For a sync, the version that the cluster runs.
     pub target: Version,
     /// The releases to use for the minors on the way.
     pub via: Vec<Version>,
@@ -33,6 +35,58 @@ pub struct Options {
     pub reconfigure: bool,
     pub on_conflict: Policy,
     pub ignore_preflight_errors: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hooks: Option<PathBuf>,
+    #[serde(with = "duration", default = "seconds::<HOOK_SECONDS>", skip_serializing_if = "is::<HOOK_SECONDS>")]
+    pub hook_timeout: Duration,
+    #[serde(default, skip_serializing_if = "Reboot::is_never")]
+    pub reboot: Reboot,
+    #[serde(with = "duration", default = "seconds::<REBOOT_SECONDS>", skip_serializing_if = "is::<REBOOT_SECONDS>")]
+    pub reboot_timeout: Duration,
+    /// A label selector for the nodes that go first.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub canary: Option<String>,
+    /// This and the deadline belong to one invocation, so a saved plan does not hold them.
+    #[serde(skip)]
+    pub stop_after: Option<StopAfter>,
+    #[serde(skip)]
+    pub deadline: Option<Timestamp>,
+    /// Only an upgrade's plan can be saved.
+    #[serde(skip)]
+    pub goal: Goal,
+}
+
+/// The defaults of `--hook-timeout` and `--reboot-timeout`, which a saved plan leaves out.
+const HOOK_SECONDS: u64 = 30 * 60;
+const REBOOT_SECONDS: u64 = 15 * 60;
+
+fn seconds<const SECONDS: u64>() -> Duration {
+    Duration::from_secs(SECONDS)
+}
+
+fn is<const SECONDS: u64>(duration: &Duration) -> bool {
+    *duration == seconds::<SECONDS>()
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reboot {
+    #[default]
+    Never,
+    IfRequired,
+    Always,
+}
+
+impl Reboot {
+    pub fn is_never(&self) -> bool {
+        *self == Self::Never
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum StopAfter {
+    ControlPlanes,
+    Canary,
 }
 
 impl Options {
@@ -53,18 +107,27 @@ impl Options {
             reconfigure: false,
             on_conflict: Policy::Stop,
             ignore_preflight_errors: Vec::new(),
+            hooks: None,
+            hook_timeout: seconds::<HOOK_SECONDS>(),
+            reboot: Reboot::Never,
+            reboot_timeout: seconds::<REBOOT_SECONDS>(),
+            canary: None,
+            stop_after: None,
+            deadline: None,
+            goal: Goal::Upgrade,
         }
     }
 
     /// Validates the versions, and reads the files that the options name. Also returns warnings about the files.
     pub fn read_inputs(&self, dry_run: bool) -> Result<(Inputs, Vec<String>)> {
         let target = Release::target(&self.target)?.version;
-        if let Some(stray) = self.via.iter().find(|via| via.minor() >= target.minor()) {
+        if let Some(stray) = self.via.iter().find(|via| via.minor() >= target.minor() && !self.goal.is_sync()) {
             return Err(Error::failed(format!("--via {stray} is not on the way to {target}"))
                 .hint("name releases of the minors in between"));
         }
         let ignored_checks = self.ignore_preflight_errors.iter().map(|name| name.trim().to_owned()).collect();
         let flags = Inputs {
+            goal: self.goal,
             reconfigure: self.reconfigure,
             on_conflict: self.on_conflict,
             ignored_checks,

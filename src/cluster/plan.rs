@@ -10,8 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::events::Stage;
+use super::hooks::{Hook, Hooks};
 use super::inventory::{Inventory, NodeEntry};
-use super::options::Options;
+use super::options::{Options, Reboot, StopAfter};
 use crate::error::Result;
 use crate::model::Version;
 use crate::node::inputs::Action;
@@ -31,13 +32,16 @@ pub struct ClusterPlan {
     /// How many workers may be down at once, including those that are down already.
     pub max_unavailable: usize,
     pub batches: Vec<Batch>,
+    /// The index of the first batch that `--stop-after` holds back. It belongs to one invocation, and is not saved.
+    #[serde(skip)]
+    pub stop_before: Option<usize>,
 }
 
 /// Nodes that get the same tasks. A batch ends before the next one begins.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Batch {
-    /// `ControlPlane`, `Addons`, `Rollout` or `Kubelet`.
+    /// `ControlPlane`, `Addons`, `Rollout`, `Kubelet` or `StoreConfig`.
     pub stage: Stage,
     pub version: Version,
     pub title: String,
@@ -56,6 +60,8 @@ pub enum Task {
     Cordon,
     Drain,
     UpgradeKubelet,
+    /// With `--reboot=if-required`, the node is asked first.
+    Reboot,
     /// Waits until the Node and its DaemonSet pods are ready.
     AwaitNode,
     Uncordon,
@@ -64,6 +70,9 @@ pub enum Task {
     /// Records that the node has passed its gates, so that a rerun leaves it alone.
     MarkPassed,
     Pause,
+    StoreConfig,
+    #[serde(untagged)]
+    Hook(Hook),
 }
 
 impl Batch {
@@ -77,12 +86,23 @@ impl Batch {
             Task::UpgradeControlPlane => Some(Action::ControlPlane),
             Task::UpgradeAddons => Some(Action::Addons),
             Task::UpgradeKubelet => Some(Action::Kubelet),
+            Task::StoreConfig => Some(Action::StoreConfig),
             _ => None,
         })
+    }
+
+    /// Whether its node only stands in for the cluster, whose API objects it changes.
+    pub fn is_cluster_wide(&self) -> bool {
+        self.action().is_some_and(Action::is_cluster_wide)
     }
 }
 
 impl ClusterPlan {
+    /// The batches that this invocation runs.
+    pub fn batches_to_run(&self) -> &[Batch] {
+        &self.batches[..self.stop_before.unwrap_or(self.batches.len())]
+    }
+
     /// Each node of each batch that has this task.
     pub fn nodes_with(&self, task: Task) -> impl Iterator<Item = (&Batch, &String)> {
         let batches = self.batches.iter().filter(move |batch| batch.has(task));
@@ -102,8 +122,11 @@ pub struct Planner<'a> {
     pub inventory: &'a Inventory,
     pub options: &'a Options,
     pub has_health_check: bool,
-    /// If set, only these nodes can be canaries. A saved plan sets it, so that a resumed roll keeps its order.
+    pub hooks: &'a Hooks,
+    /// If set, only these nodes can be canaries, so that a resumed roll does not choose another.
     pub canaries: Option<BTreeSet<String>>,
+    /// The nodes that have passed in an earlier attempt at this run, which `--all-nodes` does not drain again.
+    pub passed: BTreeSet<String>,
 }
 
 /// One kubelet's move to one version.
@@ -146,7 +169,29 @@ impl Planner<'_> {
                 batches.extend(self.addons_batch(hop, index == 0));
             }
         }
-        Ok(ClusterPlan { from: route.running, hops: route.hops, max_unavailable, batches })
+        batches.extend(self.store_config_batch());
+        let stop_before = self.stop_before(&batches);
+        Ok(ClusterPlan { from: route.running, hops: route.hops, max_unavailable, batches, stop_before })
+    }
+
+    /// Nodes that an earlier attempt began are always finished, so that a pause leaves no cordon of ours.
+    fn stop_before(&self, batches: &[Batch]) -> Option<usize> {
+        let (first, allowed) = match self.options.stop_after? {
+            StopAfter::Canary => (0, &[UNFINISHED, CANARY][..]),
+            StopAfter::ControlPlanes => {
+                let last = batches.iter().rposition(|batch| matches!(batch.stage, Stage::ControlPlane | Stage::Addons));
+                (last.unwrap_or(0), &[UNFINISHED][..])
+            }
+        };
+        (first..batches.len())
+            .find(|index| batches[*index].stage == Stage::Kubelet && !allowed.contains(&&*batches[*index].title))
+    }
+
+    fn store_config_batch(&self) -> Option<Batch> {
+        let (node, _) =
+            self.inventory.control_planes().find(|(node, _)| !node.changes(Action::StoreConfig).is_empty())?;
+        let (version, nodes) = (&self.inventory.target, vec![node.name().to_owned()]);
+        Some(serial(Stage::StoreConfig, version, "stored configuration", nodes, vec![Task::StoreConfig]))
     }
 
     /// The last tasks for each node.
@@ -195,41 +240,74 @@ impl Planner<'_> {
         let is_unfinished = is_first && node.has_unfinished_kubelet();
         let restarts =
             from.differs_from(to) || state.is_some_and(|state| state.needs_restart || state.is_half_upgraded);
-        let skips_drain = self.options.skip_patch_drains && from.minor() == to.minor();
-        let mut tasks = Vec::new();
-        if restarts {
-            tasks.push(Task::Cordon);
-            tasks.extend((!skips_drain).then_some(Task::Drain));
-        }
-        if restarts || (is_first && !node.changes(Action::Kubelet).is_empty()) {
-            tasks.push(Task::UpgradeKubelet);
-        }
-        if restarts || is_unfinished {
-            tasks.extend([Task::AwaitNode, Task::Uncordon, Task::AwaitWorkloads]);
-            tasks.extend(self.closing_tasks());
-        }
+        let Options { goal, reboot, skip_patch_drains, .. } = self.options;
+        let skips_drain = (*skip_patch_drains && from.minor() == to.minor())
+            || (goal.is_sync() && state.is_some_and(|state| !state.needs_drain));
+
+        // What an earlier attempt has done within this drain is not done again.
+        let marks = &node.info.marks;
+        let earlier = marks.gates.clone().filter(|_| is_unfinished).unwrap_or_default();
+        let on_node = self.hooks.get(&Hook::OnNode);
+        let runs_hook = on_node.is_some_and(|hook| earlier.on_node.as_ref() != Some(&hook.file.sha256));
+        let reboots =
+            (*reboot != Reboot::Never && (runs_hook || !earlier.reboot_done)) || earlier.pending_reboot().is_some();
+        let drains = (restarts && !skips_drain)
+            || if earlier.drained {
+                runs_hook || reboots
+            } else {
+                goal.drains_all_nodes() && !self.passed.contains(node.name())
+            };
+
+        // The hook may move the kubelet's package, so a job always follows it. A job plans from what it finds.
+        let has_job = restarts || (drains && runs_hook) || (is_first && !node.changes(Action::Kubelet).is_empty());
+        let has_gates = restarts || drains || is_unfinished;
+        let tasks = [
+            (Task::Hook(Hook::BeforeDrain), drains),
+            (Task::Cordon, restarts || drains),
+            (Task::Drain, drains),
+            (Task::Hook(Hook::OnNode), drains && runs_hook),
+            (Task::UpgradeKubelet, has_job),
+            (Task::Reboot, drains && reboots),
+            (Task::AwaitNode, has_gates),
+            (Task::Hook(Hook::BeforeUncordon), drains || (earlier.drained && marks.unschedulable)),
+            (Task::Uncordon, has_gates),
+            (Task::Hook(Hook::AfterUncordon), drains || earlier.drained),
+            (Task::AwaitWorkloads, has_gates),
+        ];
+        let exists = |task: &Task| !matches!(task, Task::Hook(hook) if !self.hooks.contains_key(hook));
+        let due = tasks.into_iter().filter_map(|(task, is_due)| is_due.then_some(task)).filter(exists);
+        let tasks: Vec<_> = due.chain(self.closing_tasks().filter(|_| has_gates)).collect();
         (!tasks.is_empty()).then(|| KubeletUpgrade { node, version: to.clone(), is_unfinished, tasks })
     }
 
-    /// Orders the kubelets: those that have not passed, one canary, the control planes, and then the workers, one
+    /// The nodes that match `--canary`, or else one worker.
+    fn choose_canaries(&self, upgrades: &[KubeletUpgrade]) -> BTreeSet<String> {
+        let candidates =
+            upgrades.iter().filter(|upgrade| !upgrade.is_unfinished && upgrade.tasks.contains(&Task::Cordon));
+        let candidates = candidates.map(|upgrade| upgrade.node);
+        if self.options.canary.is_some() {
+            return candidates.filter(|node| node.is_canary).map(|node| node.name().to_owned()).collect();
+        }
+        let is_allowed = |node: &&NodeEntry| {
+            // Without workers, `--stop-after=canary` tries one control plane's kubelet.
+            (!goes_alone(node) || self.options.stop_after == Some(StopAfter::Canary))
+                && self.canaries.as_ref().is_none_or(|names| names.contains(node.name()))
+        };
+        // A node that the operator has cordoned runs no workloads, so it is the canary only if all are cordoned.
+        let chosen = candidates.filter(is_allowed).min_by_key(|node| (goes_alone(node), node.info.marks.unschedulable));
+        chosen.map(|node| node.name().to_owned()).into_iter().collect()
+    }
+
+    /// Orders the kubelets: those that have not passed, the canaries, the control planes, and then the workers, one
     /// zone after another. Only workers run in parallel.
     fn kubelet_batches(&self, mut upgrades: Vec<KubeletUpgrade>, parallel_workers: usize) -> Vec<Batch> {
         upgrades.sort_by_key(|upgrade| (&upgrade.node.info.zone, upgrade.node.name()));
+        let canaries = self.choose_canaries(&upgrades);
         let mut take =
             |is_in: &dyn Fn(&KubeletUpgrade) -> bool| upgrades.extract_if(.., |one| is_in(one)).collect::<Vec<_>>();
         let unfinished = take(&|upgrade| upgrade.is_unfinished);
-        // A kubelet's restart can restart etcd, so a node with an etcd member is never in a parallel batch.
-        let control_planes = take(&|upgrade| {
-            upgrade.node.is_control_plane() || upgrade.node.report().is_some_and(|report| report.hosts_etcd)
-        });
-        let can_be_canary = |upgrade: &&KubeletUpgrade| {
-            upgrade.tasks.contains(&Task::Cordon)
-                && self.canaries.as_ref().is_none_or(|names| names.contains(upgrade.node.name()))
-        };
-        // A node that the operator has cordoned runs no workloads, so it is the canary only if all are cordoned.
-        let canary = upgrades.iter().filter(can_be_canary).min_by_key(|upgrade| upgrade.node.info.marks.unschedulable);
-        let canary = canary.map(|upgrade| upgrade.node.name());
-        let canary = upgrades.extract_if(.., |upgrade| Some(upgrade.node.name()) == canary).collect();
+        let canary = take(&|upgrade| canaries.contains(upgrade.node.name()));
+        let control_planes = take(&|upgrade| goes_alone(upgrade.node));
 
         let mut zones: BTreeMap<&str, Vec<KubeletUpgrade>> = BTreeMap::new();
         upgrades.into_iter().for_each(|upgrade| zones.entry(&upgrade.node.info.zone).or_default().push(upgrade));
@@ -243,6 +321,11 @@ impl Planner<'_> {
         }
         batches
     }
+}
+
+/// A kubelet's restart can restart etcd, so a node with an etcd member is never in a parallel batch.
+fn goes_alone(node: &NodeEntry) -> bool {
+    node.is_control_plane() || node.report().is_some_and(|report| report.hosts_etcd)
 }
 
 fn serial(stage: Stage, version: &Version, title: &str, nodes: Vec<String>, tasks: Vec<Task>) -> Batch {

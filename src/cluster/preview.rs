@@ -33,6 +33,8 @@ pub struct Preview {
     /// What the nodes planned from: a kubeadm, or the built-in tables.
     pub sources: BTreeSet<String>,
     pub findings: Vec<Finding>,
+    /// The id of the unfinished run that this roll continues.
+    pub continues: Option<String>,
 }
 
 /// The changes of a node's job in this batch, if its report describes them. It describes only the first hop, and
@@ -81,7 +83,9 @@ impl Preview {
         let planned = plan.nodes();
         let lines = |of_report: fn(&NodeReport) -> &Vec<String>| {
             let mut nodes = BTreeMap::<_, Vec<_>>::new();
-            for node in inventory.nodes.values().filter(|node| planned.contains(node.name())) {
+            for node in
+                inventory.nodes.values().filter(|node| inventory.goal.is_sync() || planned.contains(node.name()))
+            {
                 for line in node.report().into_iter().flat_map(of_report) {
                     nodes.entry(line.clone()).or_default().push(node.name().to_owned());
                 }
@@ -94,11 +98,12 @@ impl Preview {
         Self {
             kubelet_versions: inventory.nodes.values().filter_map(|node| node.info.kubelet.clone()).collect(),
             changes: group_changes(inventory, &plan),
-            other_images: images.filter(is_other).cloned().collect(),
+            other_images: images.filter(is_other).filter(|_| !inventory.goal.is_sync()).cloned().collect(),
             kept_edits: lines(|report| &report.kept_edits),
             left_alone: lines(|report| &report.left_alone),
             sources: lines(|report| &report.sources).into_keys().collect(),
             findings,
+            continues: None,
             plan,
         }
     }

@@ -1,6 +1,7 @@
 //! Keeps a running roll's record up to date, and writes the same milestones as Kubernetes Events on the Nodes.
 //!
-//! The record is for people. A rerun decides what is left from the Nodes' own marks, so a record that lags is safe.
+//! A rerun decides what is left from the Nodes' own marks and versions, so a record that lags is safe. The exception
+//! is `--all-nodes`, which leaves no trace on a node, and so uses [`Recorder::store_as_passed`].
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -10,15 +11,16 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ObjectMeta, PostParams};
-use tokio::sync::Notify;
+use tokio::sync::{Mutex, Notify};
 
 use super::events::Stage;
 use super::history::{self, Attempt, NodeRecord, NodeState, Run, RunState};
 use super::inventory::{Inventory, NodeEntry};
 use super::plan::{Batch, ClusterPlan};
 use crate::api::Api;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::kubeadm::short_digest;
+use crate::model::Version;
 use crate::{redact, report};
 
 const KEPT_ATTEMPTS: usize = 20;
@@ -32,12 +34,14 @@ pub struct Recorder {
     /// Each node's record, and how many of its batches are left.
     nodes: RefCell<BTreeMap<String, (NodeRecord, usize)>>,
     changed: Notify,
+    /// Keeps an older state from being written after a newer one.
+    storing: Mutex<()>,
     has_ended: Cell<bool>,
 }
 
 /// The run that a roll to this target continues: the newest one, if it did not finish.
 pub fn unfinished<'a>(runs: &'a [Run], inventory: &Inventory) -> Option<&'a Run> {
-    runs.first().filter(|run| run.state != RunState::Done && run.to == inventory.target)
+    runs.first().filter(|run| run.state != RunState::Done && run.to == inventory.target && run.goal == inventory.goal)
 }
 
 /// Keeps only the first line, because later ones quote logs and a health check's output, which may hold secrets.
@@ -61,6 +65,8 @@ impl Recorder {
             state: RunState::Failed,
             run: format!("{}-{}", started.strftime("%Y%m%d-%H%M%S"), &short_digest(format!("{holder}{started}"))[..4]),
             sequence: runs.first().map_or(1, |last| last.sequence.saturating_add(1)),
+            goal: inventory.goal,
+            canaries: Default::default(),
             from: plan.from.clone(),
             to: inventory.target.clone(),
             plan: None,
@@ -87,6 +93,7 @@ impl Recorder {
             run: RefCell::new(run),
             nodes: RefCell::new(nodes),
             changed: Notify::new(),
+            storing: Mutex::new(()),
             has_ended: Cell::new(false),
         }
     }
@@ -95,10 +102,17 @@ impl Recorder {
         self.run.borrow().run.clone()
     }
 
+    /// The version at which the run's first attempt found the cluster.
+    pub fn from(&self) -> Version {
+        self.run.borrow().from.clone()
+    }
+
     /// Records which nodes a plan has work for, and stores the record.
     pub async fn plan(&self, inventory: &Inventory, plan: &ClusterPlan) -> Result<()> {
+        let chosen = plan.canaries().into_iter().filter(|name| !inventory.nodes[name].is_canary);
+        self.run.borrow_mut().canaries.extend(chosen);
         let mut batches = BTreeMap::<&str, usize>::new();
-        for name in plan.batches.iter().filter(|batch| batch.stage != Stage::Addons).flat_map(|batch| &batch.nodes) {
+        for name in plan.batches.iter().filter(|batch| !batch.is_cluster_wide()).flat_map(|batch| &batch.nodes) {
             *batches.entry(name).or_default() += 1;
         }
         for node in inventory.nodes.values() {
@@ -129,7 +143,13 @@ impl Recorder {
         self.store().await
     }
 
+    pub async fn store_as_passed(&self, node: &NodeEntry) -> Result<()> {
+        self.update(node, |record, _| record.state = NodeState::Passed);
+        self.store().await
+    }
+
     async fn store(&self) -> Result<()> {
+        let _one_at_a_time = self.storing.lock().await;
         let nodes = self.nodes.borrow().values().map(|(record, _)| record.clone()).collect();
         let run = Run { nodes, ..self.run.borrow().clone() };
         run.store(&self.api).await
@@ -161,10 +181,15 @@ impl Recorder {
         let (outcome, ()) = tokio::join!(work, store_changes);
         {
             let mut run = self.run.borrow_mut();
-            run.state = if outcome.is_ok() { RunState::Done } else { RunState::Failed };
+            run.state = match &outcome {
+                Ok(()) => RunState::Done,
+                Err(error) if error.kind == Kind::WorkLeft => RunState::Paused,
+                Err(_) => RunState::Failed,
+            };
+            let error = outcome.as_ref().err().filter(|_| run.state == RunState::Failed);
             if let Some(attempt) = run.attempts.last_mut() {
                 attempt.ended = Some(Timestamp::now());
-                attempt.error = outcome.as_ref().err().map(|error| shortened(&error.cause));
+                attempt.error = error.map(|error| shortened(&error.cause));
             }
         }
         (outcome, self.store().await)
@@ -172,8 +197,11 @@ impl Recorder {
 
     pub async fn started(&self, node: &NodeEntry, batch: &Batch) {
         self.update(node, |record, _| (record.state, record.message) = (NodeState::Upgrading, None));
-        self.emit(node, "Normal", "UpgradeStarted", &format!("Upgrading the {} to {}", part(batch), batch.version))
-            .await;
+        let message = match self.run.borrow().goal.is_sync() {
+            true => format!("Syncing the {}", part(batch)),
+            false => format!("Upgrading the {} to {}", part(batch), batch.version),
+        };
+        self.emit(node, "Normal", "UpgradeStarted", &message).await;
     }
 
     /// The node's job has succeeded. Its gates are still to be checked.

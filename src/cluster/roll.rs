@@ -8,19 +8,23 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::context::Context;
+use super::drift::Drift;
 use super::events::Event;
 use super::executor::Executor;
-use super::history::{self, Run};
+use super::history::{self, NodeState, Run};
+use super::hook_runs::HookRuns;
 use super::inventory::Inventory;
+use super::maintenance_checks::{self, UPGRADE_IN_PROGRESS};
 use super::marks::{self, Marks};
 use super::node_cache::NodeCache;
 use super::node_tasks::NodeTasks;
+use super::options::StopAfter;
 use super::plan::{ClusterPlan, Planner};
 use super::preview::Preview;
 use super::record::{self, Recorder};
 use super::saved_plan::SavedPlan;
 use super::staging::{self, Staged};
-use super::{checks, drain_checks};
+use super::{checks, drain_checks, reboot};
 use crate::api::Api;
 use crate::api::lease::{self, LeaseLock};
 use crate::checks::{Finding, enforce};
@@ -29,8 +33,8 @@ use crate::error::{Error, Result};
 use crate::facts::nodes;
 use crate::host::system;
 use crate::kubeadm::short_digest;
-use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
+use crate::model::{Goal, ObjectRef};
 use crate::report::{self, Task};
 
 /// Long enough for the only API server to be replaced, or to be put back.
@@ -46,15 +50,21 @@ pub struct Roll<'a> {
     pub show: &'a dyn Fn(&Preview),
 }
 
-/// Prepares the client for a roll. A real roll waits for an API server that a previous run is restarting.
-pub async fn prepare_api(api: Api, dry_run: bool) -> Result<Api> {
+/// Prepares the client for a roll. A real roll waits for an API server that a previous run is restarting, and for up
+/// to `reboot_timeout` for one that it may be rebooting.
+pub async fn prepare_api(api: Api, dry_run: bool, reboot_timeout: Duration) -> Result<Api> {
     if dry_run {
         return Ok(api.dry_run());
     }
     let (is_down, api) = (api.time().await.is_err(), api.with_retry_timeout(API_RETRY_TIMEOUT));
     if is_down {
-        report::note(format!("{} does not answer; waiting up to two minutes, in case it is restarting.", api.server()));
-        Task::run("wait for the API", async |_| api.time().await).await?;
+        let timeout = API_RETRY_TIMEOUT.max(reboot_timeout);
+        let minutes = timeout.as_secs().div_ceil(60);
+        report::note(format!(
+            "{} does not answer; waiting up to {minutes} minutes, in case it is restarting.",
+            api.server()
+        ));
+        Task::run("wait for the API", async |_| api.with_retry_timeout(timeout).time().await).await?;
     }
     Ok(api)
 }
@@ -69,24 +79,38 @@ fn lock_workstation(cluster_uid: &str) -> Result<(UnixListener, String)> {
     let socket = address.and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| {
         Error::refused(format!("another roll of this cluster is running on {host}")).hint("wait for it to end")
     })?;
-    let scope = (std::fs::read("/proc/sys/kernel/random/boot_id").ok(), std::fs::read_link("/proc/self/ns/net").ok());
+    let scope = (std::fs::read(crate::host::reboot::BOOT_ID).ok(), std::fs::read_link("/proc/self/ns/net").ok());
     Ok((socket, format!("a roll from {host} ({})", &short_digest(format!("{scope:?}"))[..8])))
 }
 
 impl Roll<'_> {
     /// Checks every node and shows the plan. It takes no lock, and so can run beside a real roll.
     pub async fn dry_run(&self, save_to: Option<&Path>) -> Result<()> {
-        let (context, cluster_uid) = (&self.context, self.identify_cluster().await?);
+        let cluster_uid = self.identify_cluster().await?;
+        let (inventory, preview) = self.preview_without_lock().await?;
+        self.show_and_enforce(&inventory, &preview)?;
+        save_to.map_or(Ok(()), |path| SavedPlan::new(&self.context, &cluster_uid, &inventory, &preview).write(path))
+    }
+
+    /// Finds drift, and changes nothing. What would only block a sync is left out, unless it hides drift.
+    pub async fn check(&self) -> Result<Drift> {
+        let (inventory, mut preview) = self.preview_without_lock().await?;
+        preview.findings.retain(|found| [checks::NODE_ACCESS, UPGRADE_IN_PROGRESS].contains(&found.check.as_str()));
+        self.show_and_enforce(&inventory, &preview)?;
+        Ok(Drift::of(&inventory, &preview))
+    }
+
+    async fn preview_without_lock(&self) -> Result<(Inventory, Preview)> {
+        let context = &self.context;
         if let Some(holder) = lease::live_holder(&context.api).await? {
             context
                 .reporter
                 .warn(&format!("{holder} is upgrading this cluster, so this preview may be out of date at once"));
         }
         let (runs, mut inventory) = (history::read(&context.api).await?, Inventory::read(context).await?);
-        let preview = self.inspect_and_preview(&mut inventory, &runs).await;
+        let preview = self.inspect_and_plan(&mut inventory, &runs).await;
         self.clean_new_hosts(&inventory).await;
-        let preview = preview?;
-        save_to.map_or(Ok(()), |path| SavedPlan::new(context, &cluster_uid, &inventory, &preview).write(path))
+        Ok((inventory, preview?))
     }
 
     /// Runs the roll. The outer error means that it did not get the locks, and so did not begin.
@@ -113,6 +137,9 @@ impl Roll<'_> {
     async fn run_under_lease(&self, lease: &LeaseLock, asks_first: bool) -> Result<()> {
         let context = &self.context;
         let (runs, mut inventory) = (history::read(&context.api).await?, Inventory::read(context).await?);
+        if reboot::await_interrupted(context, &inventory).await {
+            inventory = Inventory::read(context).await?;
+        }
         let (plan, staged) = match self.prepare(&mut inventory, &runs, asks_first).await {
             Ok(prepared) => prepared,
             Err(error) => {
@@ -133,15 +160,31 @@ impl Roll<'_> {
             let checksum = self.saved.map(|saved| saved.checksum.as_str());
             let recorder = Recorder::start(&context.api, &runs, &inventory, &plan, lease.holder(), checksum).await;
             recorder.plan(&inventory, &plan).await?;
+            let pauses_at_once =
+                plan.stop_before.is_some() && plan.batches_to_run().iter().all(|batch| batch.nodes.is_empty());
+            // This future is large, and each wrapper around it would hold a copy on the stack.
+            let work = Box::pin(self.reconcile(&mut inventory, plan, staged, lease, &recorder));
+            let hooks = HookRuns { context, recorder: &recorder };
             let (outcome, stored) =
-                recorder.record(self.reconcile(&mut inventory, plan, staged, lease, &recorder)).await;
+                recorder.record(async { if pauses_at_once { work.await } else { hooks.around(work).await } }).await;
             stored.unwrap_or_else(|error| context.reporter.warn(&format!("`cluster status` is out of date: {error}")));
-            // After a failure the staged files stay, since the rerun needs them.
-            outcome?;
+            // After a failure or a pause the staged files stay, since the rerun needs them.
+            outcome.map_err(|error| self.with_state_of_config(error))?;
             note_hosts(&inventory);
         }
         staging::clean(context, hosts.values().filter(|host| inventory.nodes.contains_key(&host.name))).await;
         Ok(())
+    }
+
+    /// Adds to a failed sync's hint that `--reconfigure` has stored nothing, and how to go back.
+    fn with_state_of_config(&self, error: Error) -> Error {
+        let summary = self.context.reporter.summary.borrow();
+        if !self.context.inputs.stores_config_last() || summary.stored_config {
+            return error;
+        }
+        let hint = error.hint.clone().unwrap_or_else(|| "fix the cause and run the same command".into());
+        let back = "`kubewinch cluster sync` without --config takes back any node that has the new one";
+        error.hint(format!("{hint}. The stored configuration is unchanged, and {back}"))
     }
 
     /// Everything before the first change to the cluster.
@@ -151,9 +194,14 @@ impl Roll<'_> {
         runs: &[Run],
         asks_first: bool,
     ) -> Result<(ClusterPlan, Staged)> {
-        let (context, plan) = (&self.context, self.inspect_and_preview(inventory, runs).await?.plan);
-        let verb = if inventory.target.numbers() < plan.from.numbers() { "Downgrade" } else { "Upgrade" };
-        let question = format!("\n{verb} {} to {}?", context.api.cluster_name(), inventory.target);
+        let (context, preview) = (&self.context, self.inspect_and_plan(inventory, runs).await?);
+        self.show_and_enforce(inventory, &preview)?;
+        let (plan, cluster, target) = (preview.plan, context.api.cluster_name(), &inventory.target);
+        let question = match inventory.goal {
+            Goal::Sync { .. } => format!("\nSync {cluster}?"),
+            Goal::Upgrade if target.numbers() < plan.from.numbers() => format!("\nDowngrade {cluster} to {target}?"),
+            Goal::Upgrade => format!("\nUpgrade {cluster} to {target}?"),
+        };
         if asks_first && !plan.batches.is_empty() && !context.reporter.observer.confirm(&question).await {
             return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
         }
@@ -162,25 +210,39 @@ impl Roll<'_> {
         Ok((plan, staged))
     }
 
-    /// Inspects the nodes, plans, and shows the preview. It refuses on a blocker, or on drift from a saved plan.
-    async fn inspect_and_preview(&self, inventory: &mut Inventory, runs: &[Run]) -> Result<Preview> {
-        let context = &self.context;
+    /// Inspects the nodes, plans and checks. It refuses on drift from a saved plan.
+    async fn inspect_and_plan(&self, inventory: &mut Inventory, runs: &[Run]) -> Result<Preview> {
+        let (context, unfinished) = (&self.context, record::unfinished(runs, inventory));
         let resumed =
             runs.first().filter(|run| self.saved.is_some_and(|saved| run.plan.as_ref() == Some(&saved.checksum)));
-        inventory.inspect(context, resumed.map(|run| run.run.as_str())).await?;
-        let plan = self.plan(inventory)?;
+        inventory.inspect(context, resumed.or(unfinished).map(|run| run.run.as_str())).await?;
+        let plan = self.plan(inventory, unfinished)?;
         let mut findings = self.findings(inventory, &plan).await?;
         findings.extend(checks::of_cluster(inventory, &plan, context.options, &context.inputs.ignored_checks));
-        let preview = Preview::new(inventory, plan, findings);
+        findings.extend(maintenance_checks::findings(context, inventory, &plan, runs.first()));
+        let preview =
+            Preview { continues: unfinished.map(|run| run.run.clone()), ..Preview::new(inventory, plan, findings) };
         self.saved.map_or(Ok(()), |saved| saved.require_no_drift(inventory, &preview, resumed.is_some()))?;
-        (self.show)(&preview);
-        self.report_skipped(inventory);
-        enforce(&preview.findings).map(|()| preview)
+        Ok(preview)
     }
 
-    fn plan(&self, inventory: &Inventory) -> Result<ClusterPlan> {
-        let (options, has_health_check) = (self.context.options, self.context.health_check.is_some());
-        Planner { inventory, options, has_health_check, canaries: self.saved.map(|saved| saved.plan.canaries()) }.plan()
+    fn show_and_enforce(&self, inventory: &Inventory, preview: &Preview) -> Result<()> {
+        (self.show)(preview);
+        self.report_skipped(inventory);
+        enforce(&preview.findings)
+    }
+
+    /// `unfinished` is the run that this one continues.
+    fn plan(&self, inventory: &Inventory, unfinished: Option<&Run>) -> Result<ClusterPlan> {
+        let Context { options, hooks, health_check, .. } = self.context;
+        // Otherwise each rerun of `--stop-after=canary` would choose one more canary.
+        let earlier_canaries = unfinished.filter(|_| options.stop_after == Some(StopAfter::Canary));
+        let earlier_canaries = earlier_canaries.map(|run| &run.canaries - &run.nodes_in(NodeState::Skipped));
+        let saved_canaries = self.saved.map(|saved| saved.plan.canaries());
+        let canaries =
+            [earlier_canaries.filter(|names| !names.is_empty()), saved_canaries].into_iter().flatten().next();
+        let passed = unfinished.map(|run| run.nodes_in(NodeState::Passed)).unwrap_or_default();
+        Planner { inventory, options, has_health_check: health_check.is_some(), hooks, canaries, passed }.plan()
     }
 
     async fn findings(&self, inventory: &Inventory, plan: &ClusterPlan) -> Result<Vec<Finding>> {
@@ -211,7 +273,7 @@ impl Roll<'_> {
         let context = &self.context;
         for _ in 0..MAX_PLANS {
             let (nodes, controllers_are_ready) = (&NodeCache::new(), Cell::new(false));
-            let executor = Executor(NodeTasks {
+            let executor = Executor::new(NodeTasks {
                 context,
                 inventory,
                 plan: &plan,
@@ -234,7 +296,7 @@ impl Roll<'_> {
                 return Ok(());
             }
             inventory.inspect(context, None).await?;
-            plan = self.plan(inventory)?;
+            plan = self.plan(inventory, None)?;
             let findings = self.findings(inventory, &plan).await?;
             findings.iter().for_each(|finding| context.reporter.observer.event(Event::Finding(finding)));
             self.report_skipped(inventory);

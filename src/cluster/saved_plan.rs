@@ -33,7 +33,7 @@ const MAX_LISTED: usize = 20;
 pub struct SavedPlan {
     cluster: ClusterIdentity,
     pub options: Options,
-    /// The digests of `--config`, of each patch, and of `--health-check`.
+    /// The digests of `--config`, of each patch and hook, and of `--health-check`.
     inputs: BTreeMap<String, String>,
     pub plan: ClusterPlan,
     changes: Vec<ChangeGroup>,
@@ -84,6 +84,7 @@ fn input_digests(context: &Context) -> BTreeMap<String, String> {
     let (inputs, mut digests) = (context.inputs, BTreeMap::new());
     digests.extend(inputs.config.iter().map(|file| ("--config".to_owned(), short_digest(&file.text))));
     digests.extend(context.health_check.map(|check| ("--health-check".to_owned(), short_digest(check.command()))));
+    digests.extend(context.hooks.iter().map(|(hook, found)| (format!("hook {hook}"), found.file.sha256.clone())));
     for (kind, patches) in [("patch", &inputs.patches), ("worker patch", &inputs.worker_patches)] {
         for (folder, file) in
             patches.iter().flat_map(|patches| patches.files.iter().map(|file| (&patches.folder, file)))
@@ -197,6 +198,8 @@ impl SavedPlan {
             ("--max-unavailable", saved.max_unavailable == given.max_unavailable),
             ("--skip-patch-drains", saved.skip_patch_drains == given.skip_patch_drains),
             ("--evict-unmanaged-pods", saved.evict_unmanaged_pods == given.evict_unmanaged_pods),
+            ("--canary", saved.canary == given.canary),
+            ("--reboot", saved.reboot == given.reboot),
             ("--reconfigure", saved.reconfigure == given.reconfigure),
             ("--on-conflict", saved.on_conflict == given.on_conflict),
             ("--ignore-preflight-errors", saved.ignore_preflight_errors == given.ignore_preflight_errors),
@@ -262,7 +265,7 @@ impl SavedPlan {
     /// Finds work that the plan does not have, such as a change that an edited add-on now calls for.
     fn work_drift(&self, inventory: &Inventory, preview: &Preview, is_resumed: bool) -> Vec<String> {
         fn turns(plan: &ClusterPlan) -> BTreeSet<(Stage, &Version, &String)> {
-            let batches = plan.batches.iter().filter(|batch| batch.action().is_some() && batch.stage != Stage::Addons);
+            let batches = plan.batches.iter().filter(|batch| batch.action().is_some() && !batch.is_cluster_wide());
             batches.flat_map(|batch| batch.nodes.iter().map(|node| (batch.stage, &batch.version, node))).collect()
         }
         let (planned, needed) = (turns(&self.plan), turns(&preview.plan));

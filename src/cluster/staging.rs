@@ -1,4 +1,4 @@
-//! Puts verified binaries, packages and images on every node before any node is changed, and removes them after.
+//! Puts verified binaries, packages, images and the `on-node` hook on every node before any node is changed, and removes them after.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use futures::{StreamExt, stream};
 use super::checks;
 use super::context::{Context, PARALLEL_CONNECTIONS};
 use super::events::{Event, Stage};
+use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry, Route};
 use super::plan::{ClusterPlan, Task};
 use crate::assets::{self, Asset};
@@ -38,7 +39,10 @@ fn release_paths(node: &NodeEntry, version: &Version) -> Vec<(String, String)> {
 
 pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterPlan) -> Result<Staged> {
     let mut versions: BTreeMap<&String, Vec<&Version>> = BTreeMap::new();
-    for (_, name) in plan.nodes_with(Task::UpgradeControlPlane).chain(plan.nodes_with(Task::UpgradeAddons)) {
+    let on_node = Task::Hook(Hook::OnNode);
+    for (_, name) in
+        [Task::UpgradeControlPlane, Task::UpgradeAddons, on_node].into_iter().flat_map(|task| plan.nodes_with(task))
+    {
         versions.entry(name).or_default();
     }
     for (batch, name) in plan.nodes_with(Task::UpgradeKubelet) {
@@ -85,8 +89,8 @@ async fn stage_node(
     node: &NodeEntry,
     versions: &[&Version],
 ) -> Result<Vec<Finding>> {
-    for (_, path) in versions.iter().flat_map(|version| release_paths(node, version)) {
-        let file = &staged.0[&path];
+    let binaries = versions.iter().flat_map(|version| release_paths(node, version)).map(|(_, path)| &staged.0[&path]);
+    for file in binaries.chain(context.hooks.get(&Hook::OnNode).map(|hook| &hook.file)) {
         if !node.probe.iter().any(|probe| probe.uploads.contains(&file.sha256)) {
             context.transport.upload(&node.info.host, file).await?;
         }

@@ -62,11 +62,17 @@ pub fn set_server(disk: &Disk, path: &Path, server: &str) -> Result<()> {
 }
 
 /// Renews a certificate, unless its serial number shows that it has been renewed since planning.
-pub fn renew(disk: &Disk, leaf: &Leaf, planned_serial: &str, valid_for_seconds: i64) -> Result<()> {
+pub fn renew(
+    disk: &Disk,
+    leaf: &Leaf,
+    planned_serial: &str,
+    valid_for_seconds: i64,
+    added_names: &[String],
+) -> Result<()> {
     if pki::summarise(&pki::read(disk, leaf)?)?.serial != planned_serial {
         return Ok(());
     }
-    pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds))
+    pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds), added_names)
 }
 
 /// Takes an etcd snapshot and keeps the newest `keep`. Older ones are deleted only after the new one is verified.

@@ -24,6 +24,9 @@ pub struct Journal {
     /// The id of the roll that this run is part of.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
+    /// The run is one job of `cluster sync`. It shares no journal with another, and is undone whole if a pod fails.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sync: bool,
     pub node: NodeAccess,
     pub from: Version,
     pub to: Version,
@@ -71,6 +74,7 @@ impl Journal {
             format: 1,
             state: State::Open,
             run: None,
+            sync: false,
             node,
             from,
             to,
@@ -95,6 +99,7 @@ impl Journal {
 
     fn continues(&self, earlier: &Self) -> bool {
         earlier.to == self.to
+            && !(self.sync || earlier.sync)
             && match earlier.state {
                 // An undo of several steps is a rollback that failed, unless it put a kubelet back.
                 State::Failed if earlier.kubelet_upgrade().is_some() => !earlier.is_kubelet_half_upgraded(),
@@ -235,6 +240,11 @@ impl Journal {
     /// The manifests that the undo puts back.
     pub fn undone_swaps(&self) -> impl Iterator<Item = &PodSwap> {
         self.undo.iter().flat_map(|entry| entry.step.swaps())
+    }
+
+    /// Whether a sync failed and has left nothing but renewed certificates.
+    pub fn is_undone_sync(&self) -> bool {
+        self.sync && self.is_fully_undone()
     }
 
     pub fn is_fully_undone(&self) -> bool {

@@ -26,6 +26,7 @@ use futures::future::try_join_all;
 use self::journal::{Entry, Journal, Progress, State};
 use self::machine::Machine;
 use self::pod_waiter::PodWaiter;
+pub use self::quorum::ensure_etcd_quorum;
 use self::swap::Failure;
 use crate::api::WriteMode;
 use crate::error::{Error, Kind, Result};
@@ -107,6 +108,14 @@ impl Engine<'_> {
                     // If the quorum check refused the first attempt at this step, the step has changed nothing.
                     let was_refused = error.kind == Kind::Refused && progress == Progress::Pending;
                     let undo = match journal.kubelet_upgrade() {
+                        None if journal.sync && !broken.is_empty() => match undo::of_run(self.machine, journal).await {
+                            Ok(whole_run) => whole_run,
+                            Err(changed_by_others) => {
+                                report::warn(changed_by_others);
+                                journal.sync = false;
+                                undo::of_failed(self.machine, &step, &broken).await
+                            }
+                        },
                         Some(entries) => undo::of_kubelet_upgrade(entries, was_refused),
                         None => undo::of_failed(self.machine, &step, &broken).await,
                     };
@@ -181,8 +190,8 @@ impl Engine<'_> {
                 swap::run(&waiter, pods, Duration::from_millis(*drain_millis)).await?;
             }
             Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
-            Step::RenewCertificate { leaf, serial, valid_for_seconds } => {
-                files::renew(disk, leaf, serial, *valid_for_seconds)?
+            Step::RenewCertificate { leaf, serial, valid_for_seconds, added_names } => {
+                files::renew(disk, leaf, serial, *valid_for_seconds, added_names)?
             }
             Step::RestartPod { component } => waiter.restart(*component).await?,
             Step::AwaitCertificate { component, path } => waiter.certificate(*component, path).await?,
@@ -213,6 +222,7 @@ fn hint_after_undo(journal: &Journal) -> String {
     let names: Vec<_> = journal.undone_swaps().map(|pod| pod.component.name()).collect();
     let state = match names.join(" and ") {
         _ if journal.kubelet_upgrade().is_some() => "the node runs its old kubelet, with its old configuration".into(),
+        _ if journal.sync => "this node has its old manifests again".into(),
         names if journal.new_api_server_was_ready() => {
             format!("this node is back on its old {names}, and the other new components stay")
         }

@@ -168,6 +168,15 @@ pub struct System {
     /// The size of what a roll has uploaded so far.
     pub staged_bytes: u64,
     pub kubeadm_backups: usize,
+    /// The certificates and kubeconfigs that running containers mount by their own paths. `None` on a worker.
+    pub file_mounts: Option<Known<Vec<FileMount>>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct FileMount {
+    /// As `namespace/name`.
+    pub pod: String,
+    pub path: PathBuf,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

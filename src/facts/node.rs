@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::{Etcd, HealthProblem, Kubelet, Node, System, identity, known, probe};
+use super::{Etcd, FileMount, HealthProblem, Kubelet, Node, System, identity, known, probe};
 use crate::api::kubeconfig::{Document, KubeconfigRef};
 use crate::error::Result;
 use crate::host::cri::Runtime;
@@ -84,16 +84,24 @@ pub struct ExamineOptions<'a> {
 /// Adds the facts that come from the container runtime, the components' health checks and etcd.
 pub async fn examine(node: &mut Node, disk: &Disk, options: ExamineOptions<'_>) -> Result<()> {
     let runtime = Runtime::at(&node.cri_socket)?;
-    let (system, health_problems, etcd) = tokio::join!(
+    let (system, health_problems, etcd, file_mounts) = tokio::join!(
         system_of(node, disk, &runtime, options.backup_folder),
         health_problems(node, &runtime, options.kubeconfig),
         etcd_of(node),
+        async { if node.control_plane { Some(known(file_mounts(node, &runtime).await)) } else { None } },
     );
     (node.system, node.health_problems, node.etcd) = (system, health_problems, etcd);
+    node.system.file_mounts = file_mounts;
     node.system.own_addresses = options.addresses.into_iter().filter(|address| system::has_address(*address)).collect();
     (node.present, node.missing) =
         CA_FOLDERS.iter().map(PathBuf::from).chain(options.paths).partition(|path| disk.exists(path));
     Ok(())
+}
+
+/// Finds the running containers that mount one of the node's certificates or kubeconfigs by its own path.
+pub async fn file_mounts(node: &Node, runtime: &Runtime) -> Result<Vec<FileMount>> {
+    let is_leaf = |(_, path): &(String, PathBuf)| node.certificates.leaves.iter().any(|state| state.leaf.path == *path);
+    Ok(runtime.host_mounts().await?.into_iter().filter(is_leaf).map(|(pod, path)| FileMount { pod, path }).collect())
 }
 
 async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &Path) -> System {

@@ -85,15 +85,19 @@ pub async fn stage(binaries: &[Binary], version: &Version) -> Result<()> {
 /// upload is not synced to disk and the node may have lost power since.
 fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
     let missing = || Error::failed(format!("{} was not uploaded", binary.name)).hint(UPLOAD_AGAIN);
-    verified(Path::new(paths::UPLOADS), binary.sha256.as_ref().ok_or_else(missing)?, &binary.name, version)
+    verified(
+        Path::new(paths::UPLOADS),
+        binary.sha256.as_ref().ok_or_else(missing)?,
+        &format!("{} {version}", binary.name),
+    )
 }
 
 /// Returns the path of the upload in `folder` that is named by this SHA-256, after checking that it has it.
-pub fn verified(folder: &Path, expected: &str, name: &str, version: &Version) -> Result<PathBuf> {
+pub fn verified(folder: &Path, expected: &str, name: &str) -> Result<PathBuf> {
     let path = folder.join(expected);
     let digest = sha256(File::open(&path).context(path.display())?)?;
     if digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() != expected {
-        let cause = format!("the copy of {name} {version} does not match its checksum");
+        let cause = format!("the copy of {name} does not match its checksum");
         return Err(Error::failed(cause).hint(UPLOAD_AGAIN));
     }
     Ok(path)

@@ -8,6 +8,8 @@ mod grpc;
 mod lock;
 pub mod logs;
 pub mod packages;
+pub mod reboot;
+pub mod script;
 pub mod system;
 mod timer;
 pub mod tls;

@@ -67,6 +67,11 @@ pub async fn is_busy(unit: &str) -> Result<bool> {
     }
 }
 
+pub async fn is_shutting_down() -> bool {
+    let shown = run("systemctl", &["show", "--property=SystemState"], QUERY_TIMEOUT).await;
+    shown.is_ok_and(|state| state == "SystemState=stopping")
+}
+
 pub async fn is_active(unit: &str) -> bool {
     run("systemctl", &["is-active", "--quiet", unit], QUERY_TIMEOUT).await.is_ok()
 }

@@ -85,9 +85,9 @@ pub struct LocalEtcd {
     pub extra_args: Vec<Arg>,
     pub extra_envs: Vec<Value>,
     #[serde(rename = "serverCertSANs")]
-    _server_cert_sans: IgnoredAny,
+    server_cert_sans: Vec<String>,
     #[serde(rename = "peerCertSANs")]
-    _peer_cert_sans: IgnoredAny,
+    peer_cert_sans: Vec<String>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -107,7 +107,7 @@ pub struct Extras {
     pub extra_envs: Vec<Value>,
     pub extra_volumes: Vec<HostPathMount>,
     #[serde(rename = "certSANs")]
-    _cert_sans: IgnoredAny,
+    cert_sans: Vec<String>,
     /// Exists only in v1beta3, and only under `apiServer`.
     pub timeout_for_control_plane: String,
 }
@@ -212,6 +212,22 @@ impl ClusterConfig {
 
     pub fn extra_envs(&self, component: Component) -> &[Value] {
         self.extras(component).map_or(&self.etcd.local.extra_envs, |extras| &extras.extra_envs)
+    }
+
+    /// The Subject Alternative Names that the configuration adds to the certificate of this name.
+    pub fn alt_names(&self, certificate: &str) -> Vec<&str> {
+        let endpoint = self.control_plane_endpoint.as_str();
+        let host = match endpoint.rsplit_once(':') {
+            Some((host, _)) if endpoint.parse::<std::net::IpAddr>().is_err() => host.trim_matches(['[', ']']),
+            _ => endpoint,
+        };
+        let (names, host) = match certificate {
+            "apiserver" => (&self.api_server.cert_sans, host),
+            "etcd-server" => (&self.etcd.local.server_cert_sans, ""),
+            "etcd-peer" => (&self.etcd.local.peer_cert_sans, ""),
+            _ => return Vec::new(),
+        };
+        names.iter().map(String::as_str).chain([host]).filter(|name| !name.is_empty()).collect()
     }
 
     pub fn certificate_validity(&self) -> SignedDuration {

@@ -17,6 +17,8 @@ pub struct ConfigFile {
     pub name: String,
     pub upgrade: UpgradeConfig,
     pub cluster: Option<ClusterConfig>,
+    /// Set only by [`Self::parse_with_kubelet`].
+    pub kubelet: Option<Value>,
     pub init: InitConfig,
     pub warnings: Vec<String>,
 }
@@ -121,13 +123,26 @@ pub struct NodeRegistration {
 
 impl ConfigFile {
     pub fn parse(name: &str, text: &str) -> Result<Self> {
+        Self::parse_kinds(name, text, false)
+    }
+
+    /// Also reads a KubeletConfiguration, which `cluster sync --reconfigure` applies and an upgrade ignores.
+    pub fn parse_with_kubelet(name: &str, text: &str) -> Result<Self> {
+        Self::parse_kinds(name, text, true)
+    }
+
+    fn parse_kinds(name: &str, text: &str, reads_kubelet: bool) -> Result<Self> {
         let mut file = Self { name: name.to_owned(), ..Self::default() };
         let mut used = Vec::new();
         let documents = yaml::parse_all(text, name)?;
         for document in &documents {
             crate::redact::remember(document);
             let kind = document.text("/kind");
-            if !file.read_document(document, Source { name, text })? {
+            let is_kubelet = reads_kubelet && kind == "KubeletConfiguration";
+            if is_kubelet {
+                file.kubelet = Some(super::kubelet_config::parse(&yaml::to_string(document), name)?);
+            }
+            if !is_kubelet && !file.read_document(document, Source { name, text })? {
                 file.warnings.push(format!("{name}: ignoring its {kind}, which an upgrade does not read"));
             } else if used.contains(&kind) {
                 return Err(Error::invalid(format!("{name} holds more than one {kind}")).hint("keep one of them"));

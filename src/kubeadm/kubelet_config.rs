@@ -12,6 +12,30 @@ pub const API_VERSION: &str = "kubelet.config.k8s.io/v1beta1";
 pub const RUNTIME_ENDPOINT: &str = "containerRuntimeEndpoint";
 pub const CRI_SOCKET_ANNOTATION: &str = "kubeadm.alpha.kubernetes.io/cri-socket";
 
+/// The settings whose change affects no running pod and no admission of one, so that a restart is enough.
+const SETTINGS_WITHOUT_DRAIN: &str = "authentication authorization containerLogMaxFiles containerLogMaxSize \
+    containerLogMaxWorkers containerLogMonitorInterval enableContentionProfiling enableDebugFlagsHandler \
+    enableDebuggingHandlers enableProfilingHandler enableSystemLogHandler enableSystemLogQuery eventBurst eventRecordQPS \
+    fileCheckFrequency healthzBindAddress healthzPort httpCheckFrequency imageGCHighThresholdPercent \
+    imageGCLowThresholdPercent imageMaximumGCAge imageMinimumGCAge kubeAPIBurst kubeAPIQPS logging maxParallelImagePulls \
+    nodeLeaseDurationSeconds nodeStatusMaxImages nodeStatusReportFrequency nodeStatusUpdateFrequency readOnlyPort \
+    registryBurst registryPullQPS rotateCertificates runtimeRequestTimeout serializeImagePulls serverTLSBootstrap \
+    shutdownGracePeriod shutdownGracePeriodByPodPriority shutdownGracePeriodCriticalPods \
+    streamingConnectionIdleTimeout syncFrequency tlsCipherSuites tlsMinVersion tracing volumeStatsAggPeriod";
+const DEFAULT_MAX_PODS: u64 = 110;
+
+/// Whether a node must be drained before its kubelet restarts with the changed configuration. A setting that is not
+/// known to be harmless needs the drain.
+pub fn change_needs_drain(before: &Value, after: &Value) -> bool {
+    let max_pods = |config: &Value| config["maxPods"].as_u64().filter(|count| *count > 0).unwrap_or(DEFAULT_MAX_PODS);
+    let rest = |config: &Value| {
+        let mut rest = config.clone();
+        SETTINGS_WITHOUT_DRAIN.split(' ').chain(["maxPods"]).for_each(|name| _ = rest.drop_key("", name));
+        rest
+    };
+    max_pods(after) < max_pods(before) || !super::meaning::same(&rest(before), &rest(after))
+}
+
 pub fn parse(text: &str, origin: &str) -> Result<Value> {
     let document = yaml::parse(text, origin)?;
     if document["kind"] != "KubeletConfiguration" || document["apiVersion"] != API_VERSION {
@@ -84,4 +108,15 @@ mod tests {
         assert_eq!(dns_address("172.21.9.1/22,fd00::/112").unwrap(), "172.21.8.10");
         assert_eq!(dns_address("fd00:96::/112,10.96.0.0/12").unwrap(), "fd00:96::a");
     }
+}
+
+#[cfg(test)]
+#[test]
+fn only_changes_that_can_affect_running_pods_need_a_drain() {
+    let needs_drain = |after| change_needs_drain(&json!({"cgroupDriver": "systemd"}), &after);
+    assert!(!needs_drain(json!({"cgroupDriver": "systemd", "maxPods": 150, "containerLogMaxSize": "50Mi"})));
+    assert!(needs_drain(json!({"cgroupDriver": "systemd", "maxPods": 50})));
+    assert!(needs_drain(json!({"cgroupDriver": "systemd", "systemReserved": {"memory": "1Gi"}})));
+    assert!(needs_drain(json!({"cgroupDriver": "systemd", "settingOfALaterRelease": true})));
+    assert!(needs_drain(json!({"cgroupDriver": "cgroupfs"})));
 }

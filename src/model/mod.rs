@@ -2,6 +2,7 @@
 
 mod binary;
 mod component;
+mod goal;
 mod image;
 pub mod json;
 mod object;
@@ -14,6 +15,7 @@ mod version;
 
 pub use binary::{BINARIES, Binary, Package, PackageManager};
 pub use component::Component;
+pub use goal::Goal;
 pub use image::Image;
 pub use object::ObjectRef;
 pub use observed::{Container, ContainerState, EtcdMember, EtcdStatus, Sandbox, TlsFiles};

@@ -21,6 +21,9 @@ pub enum Step {
         leaf: Leaf,
         serial: String,
         valid_for_seconds: i64,
+        /// Subject Alternative Names that the certificate does not have yet.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        added_names: Vec<String>,
     },
     /// Replaces the manifests of static pods that must be stopped and started together.
     SwapPods {
@@ -189,6 +192,9 @@ impl Step {
         let names = |components: Vec<Component>| components.iter().map(|c| c.name()).collect::<Vec<_>>().join(", ");
         match self {
             Self::SnapshotEtcd { directory, .. } => format!("snapshot etcd into {}", directory.display()),
+            Self::RenewCertificate { leaf, added_names, .. } if !added_names.is_empty() => {
+                format!("add {} to certificate {}", added_names.join(", "), leaf.name)
+            }
             Self::RenewCertificate { leaf, .. } => format!("renew certificate {}", leaf.name),
             Self::SwapPods { pods, .. } => format!("replace {}", names(pods.iter().map(|p| p.component).collect())),
             Self::RestartPod { component } => format!("restart {component}"),

@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::inputs::Action;
-use super::protocol::{Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
+use super::protocol::{AnyJob, Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
-use super::{inspect, unit};
+use super::{inspect, maintenance, unit};
 use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
 use crate::engine::journal::Journal;
 use crate::error::{Context, Error, Result};
 use crate::host::cri::Runtime;
-use crate::host::{Disk, binaries};
+use crate::host::{Disk, binaries, reboot};
 use crate::model::{Binary, Component, ContainerState, paths};
 use crate::phases::{preflight, readiness};
 use crate::report;
@@ -37,7 +37,8 @@ async fn answer() -> Result<Value> {
             json!(inspect::inspect(request).await?)
         }
         Call::Stage(request) => json!(stage(request).await?),
-        Call::Run(job) => json!(unit::submit(&job).await?),
+        Call::Run { job } => json!(unit::submit(&job).await?),
+        Call::RebootReason => json!(reboot::reason().await?),
     })
 }
 
@@ -80,7 +81,13 @@ async fn binaries_with(uploads: &Uploads) -> Result<Vec<Binary>> {
 /// Runs the submitted job. This is the main process of the systemd unit.
 pub async fn work() -> Result<()> {
     preflight::require_root()?;
-    let job = unit::take_job()?;
+    let job = match unit::take_job()? {
+        AnyJob::Upgrade(job) => *job,
+        AnyJob::Maintenance(job) => {
+            let error = maintenance::run(&job).await.inspect_err(report::error).err();
+            return unit::store_result(&JobResult { id: job.id, error, ..JobResult::default() });
+        }
+    };
     let before = controller_containers(&job).await;
     let error = run_job(&job).await.inspect_err(report::error).err();
     let after = controller_containers(&job).await;
@@ -100,7 +107,7 @@ pub async fn work() -> Result<()> {
 /// The containers of the controller manager and the scheduler that have not exited. One that is unknown has no entry.
 async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String>> {
     let mut found = BTreeMap::new();
-    if job.action == Action::Addons || !inspect::is_control_plane() {
+    if job.action.is_cluster_wide() || !inspect::is_control_plane() {
         return found;
     }
     let Ok(runtime) = preflight::read_node().await.and_then(|node| Runtime::at(&node.cri_socket)) else { return found };
@@ -114,7 +121,8 @@ async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String
 }
 
 async fn run_job(job: &Job) -> Result<()> {
-    let mut request = job.inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
+    let inputs = inspect::without_repeated_renewal(job.inputs.clone(), Some(&job.run))?;
+    let mut request = inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
     request.kubeadm = inspect::uploaded(&job.untried)?;
     if job.action == Action::Kubelet {
         request.kubelet_binaries = Some(binaries_with(&job.uploads).await?);

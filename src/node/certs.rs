@@ -4,10 +4,12 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::api::Api;
 use crate::api::kubeconfig::KubeconfigRef;
+use crate::checks::certificate_mounts;
 use crate::engine::machine::ThisMachine;
 use crate::engine::{DEFAULT_TIMEOUT, Engine, signals};
 use crate::error::{Error, Result};
-use crate::facts::{Facts, Node, cluster};
+use crate::facts::{self, Facts, Node, cluster};
+use crate::host::cri::Runtime;
 use crate::model::{Component, NodeAccess, ObjectRef, Step, paths};
 use crate::phases::{config_fetch, preflight};
 use crate::pki::{self, LeafState, Renewal};
@@ -37,7 +39,7 @@ pub async fn renew(names: &[String]) -> Result<()> {
         report::result("Nothing to renew.");
         return Ok(());
     }
-    let mut steps: Vec<_> = chosen.iter().map(|state| state.renewal_step(valid_for)).collect();
+    let mut steps: Vec<_> = chosen.iter().map(|state| state.renewal_step(valid_for, Vec::new())).collect();
 
     // An API server with expired certificates is restarted, since it is crashing or holds failing connections.
     let was_broken = chosen.iter().any(|state| state.summary.not_after <= now && !state.leaf.name.ends_with(".conf"));
@@ -64,6 +66,12 @@ pub async fn renew(names: &[String]) -> Result<()> {
     ));
     if chosen.iter().any(|state| state.leaf.name == "admin.conf") {
         report::result(format!("Copies of {}, such as ~/.kube/config, still hold the old one.", paths::ADMIN_CONF));
+    }
+    match facts::node::file_mounts(&node, &Runtime::at(&node.cri_socket)?).await {
+        Ok(mounts) => certificate_mounts::describe(&mounts, &steps, &node.name)
+            .into_iter()
+            .for_each(|message| report::warn(format!("{message}\n  fix: {}", certificate_mounts::FIX))),
+        Err(error) => report::warn(format!("pods that mount a renewed file may keep the old one: {error}")),
     }
     Ok(())
 }

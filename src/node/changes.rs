@@ -45,7 +45,13 @@ fn of_step(step: &Step) -> Result<Vec<PlannedChange>> {
             described.map(unnamed).collect()
         }
         Step::PutObject { .. } => described.map(|change| PlannedChange { cluster_wide: true, ..change }).collect(),
-        Step::RenewCertificate { leaf, .. } => vec![without_diff(step.describe(), leaf.path.display().to_string())],
+        Step::RenewCertificate { leaf, added_names, .. } => {
+            let diff: Vec<_> = added_names.iter().map(|name| format!("+{name}")).collect();
+            vec![PlannedChange {
+                diff: diff.join("\n"),
+                ..without_diff(step.describe(), leaf.path.display().to_string())
+            }]
+        }
         Step::InstallBinaries { version, binaries } => of_binaries(binaries, version)?,
         _ if diffs.is_empty() => vec![without_diff(step.describe(), String::new())],
         _ => described.collect(),

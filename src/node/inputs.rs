@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::kubeadm::config_file::ConfigFile;
 use crate::kubeadm::merge::Policy;
-use crate::model::Version;
+use crate::model::{Goal, Version};
 use crate::pipeline::inputs::{InputFile, PatchFiles};
 use crate::pipeline::{Command, Request};
 use crate::{phases, yaml};
@@ -20,10 +20,20 @@ pub enum Action {
     Addons,
     /// The kubelet's files, its binary and its restart, which are undone together.
     Kubelet,
+    /// Stores the configuration that a sync has applied.
+    StoreConfig,
+}
+
+impl Action {
+    /// Whether it changes only API objects, so that any one control plane can run it.
+    pub fn is_cluster_wide(self) -> bool {
+        matches!(self, Self::Addons | Self::StoreConfig)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Inputs {
+    pub goal: Goal,
     pub config: Option<InputFile>,
     pub patches: Option<PatchFiles>,
     /// The patches of the file's `node` section. Workers use them in place of `patches`.
@@ -37,7 +47,7 @@ impl Inputs {
     /// Reads and validates the files, and adds them to the flags in `self`. Also returns their warnings.
     pub fn with_files(mut self, config: Option<&Path>, patches: Option<&Path>) -> Result<(Self, Vec<String>)> {
         let given = config.map(InputFile::read).transpose()?;
-        let file = parse(given.as_ref())?;
+        let file = self.parse(given.as_ref())?;
         validate(&file, self.reconfigure)?;
         let mut warnings = file.warnings.clone();
         let mut read = |folder: Option<&Path>| {
@@ -50,15 +60,25 @@ impl Inputs {
         let apply = Request::from_file(Command::Apply, file);
         self.patches = read(patches.or(apply.configured_patch_folder().as_deref()))?;
         self.ignored_checks.extend(apply.ignored_checks);
-        self.config = given.map(without_init_configuration).transpose()?.flatten();
+        self.config = given.map(|file| with_needed_documents(file, self.stores_config_last())).transpose()?.flatten();
         Ok((self, warnings))
+    }
+
+    /// A sync stores a new configuration only after every node runs it, so a failure leaves the stored one as it was.
+    pub fn stores_config_last(&self) -> bool {
+        self.reconfigure && self.goal.is_sync()
+    }
+
+    fn parse(&self, config: Option<&InputFile>) -> Result<ConfigFile> {
+        let parse = if self.stores_config_last() { ConfigFile::parse_with_kubelet } else { ConfigFile::parse };
+        config.map_or_else(|| Ok(ConfigFile::default()), |file| parse(&file.name, &file.text))
     }
 
     /// The request that a node's checks run with. Control planes use the file's `apply` section, and workers its
     /// `node` section.
     pub fn request(&self, node: &str, is_control_plane: bool, version: &Version) -> Result<Request> {
         let command = if is_control_plane { Command::Apply } else { Command::Node };
-        let mut request = Request::from_file(command, parse(self.config.as_ref())?);
+        let mut request = Request::from_file(command, self.parse(self.config.as_ref())?);
         request.selection.skipped = phases::parse_names(&request.section().skip_phases, command)?;
         request.ignored_checks.extend(self.ignored_checks.iter().cloned());
         if let Some(files) = self.worker_patches.as_ref().filter(|_| !is_control_plane).or(self.patches.as_ref()) {
@@ -68,6 +88,7 @@ impl Inputs {
             version: Some(version.clone()),
             // The node confirms this name, so that a wrong SSH address cannot upgrade another node.
             node_name: Some(node.to_owned()),
+            goal: self.goal,
             reconfigure: self.reconfigure,
             policy: self.on_conflict,
             api_servers_are_upgraded: true,
@@ -86,7 +107,11 @@ impl Inputs {
         let mut request = self.request(node, is_control_plane, version)?;
         // A new configuration is stored with the add-ons, after every control plane. Until then the stored one
         // tells which settings in a manifest are local edits.
-        let stores_config = if self.reconfigure { Action::Addons } else { Action::ControlPlane };
+        let stores_config = match self.reconfigure {
+            true if self.stores_config_last() => Action::StoreConfig,
+            true => Action::Addons,
+            false => Action::ControlPlane,
+        };
         let runs = |phase: &str| match phase {
             "preflight" => action == Action::ControlPlane || !is_control_plane,
             "upload-config" => action == stores_config,
@@ -100,12 +125,8 @@ impl Inputs {
     }
 }
 
-fn parse(config: Option<&InputFile>) -> Result<ConfigFile> {
-    config.map_or_else(|| Ok(ConfigFile::default()), |file| ConfigFile::parse(&file.name, &file.text))
-}
-
 fn validate(file: &ConfigFile, reconfigure: bool) -> Result<()> {
-    if reconfigure && file.cluster.is_none() {
+    if reconfigure && file.cluster.is_none() && file.kubelet.is_none() {
         return Err(
             Error::invalid("--reconfigure needs a ClusterConfiguration in --config").hint("add one to the file")
         );
@@ -120,11 +141,13 @@ fn validate(file: &ConfigFile, reconfigure: bool) -> Result<()> {
     Ok(())
 }
 
-/// Drops the InitConfiguration, which describes one node and holds bootstrap tokens.
-fn without_init_configuration(file: InputFile) -> Result<Option<InputFile>> {
+/// Drops what nodes do not read, such as the InitConfiguration, which describes one node and holds bootstrap tokens.
+fn with_needed_documents(file: InputFile, reads_kubelet: bool) -> Result<Option<InputFile>> {
     let mut documents = yaml::parse_all(&file.text, &file.name)?;
-    documents
-        .retain(|document| document["kind"] == "UpgradeConfiguration" || document["kind"] == "ClusterConfiguration");
+    documents.retain(|document| match document["kind"].as_str() {
+        Some("UpgradeConfiguration" | "ClusterConfiguration") => true,
+        kind => reads_kubelet && kind == Some("KubeletConfiguration"),
+    });
     let text = documents.iter().map(yaml::to_string).collect::<Vec<_>>().join("---\n");
     Ok((!documents.is_empty()).then_some(InputFile { text, ..file }))
 }

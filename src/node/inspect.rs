@@ -2,23 +2,24 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::inputs::Action;
+use super::inputs::{Action, Inputs};
 use super::proposal::Proposal;
 use super::protocol::{ControlPlaneState, InspectRequest, KubeletState, NodeReport, UntriedReleases};
-use super::{changes, recovery};
+use super::{changes, maintenance, recovery};
 use crate::checks::{self, Finding, Severity};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, Progress, State};
 use crate::error::{Context, Error, Result};
 use crate::facts::Facts;
-use crate::host::{Disk, binaries, system};
+use crate::host::{Disk, binaries, reboot, system};
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
-use crate::kubeadm::short_digest;
-use crate::model::{Component, Image, ObjectRef, Step, Version, paths};
+use crate::kubeadm::{kubelet_config, short_digest};
+use crate::model::{Component, Goal, Image, ObjectRef, Step, Version, paths};
 use crate::phases::{self, config_fetch};
 use crate::pipeline::{Command, Discovery, KubeadmChoice, Request};
 use crate::report::edits;
+use crate::yaml;
 
 pub const BINARIES_CHECK: &str = "NodePrograms";
 
@@ -27,10 +28,13 @@ pub fn is_control_plane() -> bool {
 }
 
 pub async fn inspect(
-    InspectRequest { node, inputs, hops, kubelet, untried, run }: InspectRequest,
+    InspectRequest { node, inputs, hops, kubelet, untried, run, needs }: InspectRequest,
 ) -> Result<NodeReport> {
     let (first_hop, target) = hops.first().zip(hops.last()).ok_or_else(|| Error::failed("the roll has no target"))?;
     let is_control_plane = is_control_plane();
+    let inputs = without_repeated_renewal(inputs, run.as_deref())?;
+    // A sync leaves a worker's kubelet at its version, which may be older than the cluster's.
+    let target = if inputs.goal.is_sync() && !is_control_plane { &kubelet } else { target };
     let request = inputs.request(&node, is_control_plane, target)?;
     let request =
         Request { command: Command::Check, via: Some(first_hop.clone()), kubeadm: uploaded(&untried)?, ..request };
@@ -44,7 +48,8 @@ pub async fn inspect(
     let mut report = NodeReport {
         hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
         host_name: system::host_name(),
-        findings: findings(&checked, problems, last.as_ref()),
+        boot_id: reboot::boot_id(),
+        findings: [findings(&checked, problems, last.as_ref()), maintenance::findings(&needs).await].concat(),
         has_open_journal: open.is_some(),
         digests: digests(&facts),
         written_by_run: run.map(|run| written_by(&run, &facts)).transpose()?.unwrap_or_default(),
@@ -55,6 +60,7 @@ pub async fn inspect(
     // The coordinator's first guess at the hops may be too far for this node. It then asks again.
     if is_control_plane && running.minor().abs_diff(first_hop.minor()) <= 1 {
         actions.extend([(Action::ControlPlane, first_hop), (Action::Addons, first_hop)]);
+        actions.extend(inputs.stores_config_last().then_some((Action::StoreConfig, first_hop)));
     }
     for (action, version) in actions {
         let mut request = inputs.request_for(action, &node, is_control_plane, version)?;
@@ -80,6 +86,7 @@ pub async fn inspect(
                 unpackaged: unpackaged.map(|binary| binary.name.clone()).collect(),
                 needs_binaries: steps.iter().any(|step| matches!(step, Step::InstallBinaries { .. })),
                 needs_restart: steps.iter().any(|step| matches!(step, Step::StartKubelet { .. })),
+                needs_drain: steps.iter().any(|step| needs_drain(step)),
                 is_half_upgraded,
             };
         }
@@ -90,12 +97,36 @@ pub async fn inspect(
         report.left_alone.extend(plan.notes);
         images.extend(plan.images);
     }
-    let unfinished = last.as_ref().filter(|last| action_of(last) == Action::ControlPlane).filter(|last| {
-        open.is_some() || (last.state == State::Failed && last.new_api_server_was_ready() && last.to == *running)
-    });
+    let unfinished =
+        last.as_ref().filter(|last| action_of(last) == Action::ControlPlane && !last.is_undone_sync()).filter(|last| {
+            open.is_some() || (last.state == State::Failed && last.new_api_server_was_ready() && last.to == *running)
+        });
     let unfinished = unfinished.map(|last| last.to.clone());
     report.control_plane = is_control_plane.then(|| ControlPlaneState { version: running.clone(), unfinished, images });
     Ok(report)
+}
+
+/// Turns `--renew-certs` off if this run has renewed the node's certificates already, so that a rerun moves on.
+pub fn without_repeated_renewal(mut inputs: Inputs, run: Option<&str>) -> Result<Inputs> {
+    if let (Goal::Sync { renew_certs: renew_certs @ true, .. }, Some(run)) = (&mut inputs.goal, run) {
+        let has_renewed = |journal: &Journal| {
+            journal.state == State::Done && journal.steps.iter().any(|entry| entry.step.renews().is_some())
+        };
+        *renew_certs = !Journal::of_run(&Disk::system(), run)?.iter().any(has_renewed);
+    }
+    Ok(inputs)
+}
+
+/// Whether this step of a kubelet's job can affect running pods.
+fn needs_drain(step: &Step) -> bool {
+    match step {
+        Step::WriteFile { path, before, after } if path == paths::KUBELET_CONFIG => {
+            let [before, after] = [before, after].map(|text| yaml::parse(text.as_deref()?, "").ok());
+            before.zip(after).is_none_or(|(before, after)| kubelet_config::change_needs_drain(&before, &after))
+        }
+        Step::WriteFile { .. } | Step::InstallBinaries { .. } => step.is_change(),
+        _ => false,
+    }
 }
 
 /// Finds and verifies the binaries of untried releases. They are beside the agent, where a dry run has its own folder.
@@ -104,7 +135,7 @@ pub fn uploaded(untried: &UntriedReleases) -> Result<KubeadmChoice> {
     for (version, uploads) in untried {
         let folder = std::env::current_exe().context("the agent's path")?.with_file_name(paths::UPLOADS_NAME);
         for (name, sha256) in uploads {
-            let path = binaries::verified(&folder, sha256, name, version)?;
+            let path = binaries::verified(&folder, sha256, &format!("{name} {version}"))?;
             releases.entry(version.clone()).or_default().insert(name.clone(), path);
         }
     }

@@ -4,6 +4,7 @@
 //! saved plans and in JSON output.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -14,9 +15,11 @@ use crate::model::{Component, Version};
 
 /// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
 /// protocol, so the number before the colon goes up whenever these types change.
-pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-3:");
+pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-4:");
 /// Starts an output line that says what a running job is waiting for.
 pub const STATUS_PREFIX: &str = "kubewinch-status:";
+/// Starts an output line of a hook. The line's number and a colon follow, since a new connection repeats earlier lines.
+pub const OUTPUT_PREFIX: &str = "kubewinch-output:";
 
 /// A call is sent as JSON on stdin, so that none of it passes through a shell.
 #[derive(Debug, Serialize, Deserialize)]
@@ -27,7 +30,16 @@ pub enum Call {
     /// Replies with findings.
     Stage(StageRequest),
     /// Replies with a [`JobResult`].
-    Run(Job),
+    Run { job: AnyJob },
+    /// Replies with the reason why the node needs a reboot, or with null.
+    RebootReason,
+}
+
+/// What the node's systemd unit runs. There is one at a time.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum AnyJob {
+    Upgrade(Box<Job>),
+    Maintenance(MaintenanceJob),
 }
 
 /// Asks a node to run its checks and plan its part of a roll. It changes nothing.
@@ -40,8 +52,18 @@ pub struct InspectRequest {
     /// The first version that this node's kubelet goes to.
     pub kubelet: Version,
     pub untried: UntriedReleases,
-    /// The run that is being resumed, for [`NodeReport::written_by_run`].
+    /// The run that is being resumed.
     pub run: Option<String>,
+    pub needs: MaintenanceNeeds,
+}
+
+/// What the `on-node` hook and `--reboot` need of a node.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct MaintenanceNeeds {
+    /// What follows `#!` in the hook.
+    pub interpreter: Option<String>,
+    pub reboot: bool,
+    pub reboot_detection: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -52,6 +74,7 @@ pub struct NodeReport {
     pub hosts_etcd: bool,
     /// The kernel's host name, in lower case. A controller's identity in its Lease starts with it.
     pub host_name: String,
+    pub boot_id: Option<String>,
     pub kubelet: KubeletState,
     pub findings: Vec<Finding>,
     /// What each action would change, at the first hop or at the first kubelet version.
@@ -91,6 +114,8 @@ pub struct KubeletState {
     pub unpackaged: Vec<String>,
     pub needs_binaries: bool,
     pub needs_restart: bool,
+    /// The restart can affect running pods.
+    pub needs_drain: bool,
     /// An earlier kubelet upgrade was neither finished nor undone.
     pub is_half_upgraded: bool,
 }
@@ -145,6 +170,34 @@ pub struct Job {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct MaintenanceJob {
+    pub id: String,
+    pub node: String,
+    pub timeout: Duration,
+    pub work: Maintenance,
+}
+
+impl MaintenanceJob {
+    pub fn new(node: &str, timeout: Duration, work: Maintenance) -> Self {
+        Self { id: jiff::Timestamp::now().to_string(), node: node.to_owned(), timeout, work }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Maintenance {
+    /// Runs the uploaded `on-node` hook that has this checksum.
+    Hook {
+        sha256: String,
+        environment: BTreeMap<String, String>,
+    },
+    /// Reboots the node if it still has this boot id, so that sending it twice never reboots twice.
+    Reboot {
+        boot_id: String,
+    },
+    AwaitStaticPods,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct JobResult {
     pub id: String,
     pub error: Option<Error>,

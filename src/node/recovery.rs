@@ -47,6 +47,7 @@ pub fn describe_if_unfinished(last: &Journal) -> Option<String> {
     let running = text.and_then(|text| Manifest::parse(Component::ApiServer, &text).ok()?.version());
     let state = match last.state {
         State::Open => "has not ended, and a real run would finish it first",
+        State::Failed if last.is_undone_sync() => return None,
         State::Failed if running.is_none_or(|running| running <= *left_at) => "failed",
         State::Failed | State::Done | State::RolledBack => return None,
     };

@@ -1,17 +1,20 @@
 //! Runs a roll's job in a transient systemd unit, so that it continues if the SSH connection drops.
 
+use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use super::protocol::{Job, JobResult, STATUS_PREFIX};
+use super::protocol::{AnyJob, JobResult, Maintenance, MaintenanceJob, OUTPUT_PREFIX, STATUS_PREFIX};
 use crate::error::{Context, Error, Result};
 use crate::host::{Disk, system};
+use crate::kubeadm::short_digest;
 use crate::model::paths;
 use crate::report;
 
-const UNIT: &str = "kubewinch-roll.service";
+pub const UNIT: &str = "kubewinch-roll.service";
 const JOB: &str = "/var/lib/kubewinch/roll/job.json";
 const RESULT: &str = "/var/lib/kubewinch/roll/result.json";
 /// Holds what the running job is waiting for.
@@ -23,10 +26,34 @@ fn read<T: DeserializeOwned>(path: &str) -> Option<T> {
     serde_json::from_str(&Disk::system().read(path).ok()??).ok()
 }
 
-/// Waits until no job is running, and prints each new status for the coordinator meanwhile.
+/// The file that holds the output of this job's hook.
+pub fn output_path(job: &str) -> PathBuf {
+    format!("{}/output-{}", paths::ROLL, short_digest(job)).into()
+}
+
+/// Returns a function that prints the lines which a hook has written since it was last called.
+fn output_printer(job: &str) -> impl FnMut() {
+    let (path, mut file, mut line, mut number) = (output_path(job), None, String::new(), 0);
+    move || {
+        if file.is_none() {
+            file = std::fs::File::open(&path).ok().map(BufReader::new);
+        }
+        while file.as_mut().is_some_and(|file| file.read_line(&mut line).is_ok()) && line.ends_with('\n') {
+            number += 1;
+            report::result(format!("{OUTPUT_PREFIX}{number}:{}", std::mem::take(&mut line).trim_end()));
+        }
+    }
+}
+
 pub async fn await_idle() -> Result<()> {
+    wait_while_busy(JOB_TIMEOUT, &mut || {}).await
+}
+
+/// Waits until no job is running, and prints each new status for the coordinator meanwhile.
+async fn wait_while_busy(timeout: Duration, print_output: &mut dyn FnMut()) -> Result<()> {
     let (began, mut printed) = (Instant::now(), String::new());
     while system::is_busy(UNIT).await? {
+        print_output();
         if let Ok(status) = std::fs::read_to_string(STATUS)
             && !status.is_empty()
             && status != printed
@@ -34,19 +61,32 @@ pub async fn await_idle() -> Result<()> {
             report::result(format!("{STATUS_PREFIX}{status}"));
             printed = status;
         }
-        if began.elapsed() > JOB_TIMEOUT {
+        if began.elapsed() > timeout {
             return Err(Error::failed(format!("{UNIT} does not end")).hint(format!("see `journalctl -u {UNIT}`")));
         }
         sleep(Duration::from_millis(200)).await;
     }
+    print_output();
     Ok(())
 }
 
 /// Starts the job, unless an earlier connection already did, and waits for its result.
-pub async fn submit(job: &Job) -> Result<JobResult> {
-    let result = || read::<JobResult>(RESULT).filter(|result| result.id == job.id);
-    await_idle().await?;
+pub async fn submit(job: &AnyJob) -> Result<JobResult> {
+    let (id, timeout) = match job {
+        AnyJob::Upgrade(job) => (&job.id, JOB_TIMEOUT),
+        AnyJob::Maintenance(job) => (&job.id, JOB_TIMEOUT + job.timeout),
+    };
+    let (result, mut print_output) =
+        (|| read::<JobResult>(RESULT).filter(|result| result.id == *id), output_printer(id));
+    wait_while_busy(timeout, &mut print_output).await?;
     if result().is_none() {
+        // If the hook itself has rebooted the node, starting it again would reboot the node again.
+        if let Some(AnyJob::Maintenance(MaintenanceJob { id: begun, work: Maintenance::Hook { .. }, .. })) = read(JOB)
+            && begun == *id
+        {
+            return Err(Error::failed("hook on-node was cut off, as by a reboot")
+                .hint("a hook must not reboot its node; it can create /run/reboot-required for --reboot=if-required"));
+        }
         Disk::system().write(JOB, &serde_json::to_string(job).context(JOB)?, 0o600)?;
         // The job must be able to report that it failed because the disk filled.
         Disk::system().reserve(RESULT, 64 << 10, 1)?;
@@ -56,7 +96,7 @@ pub async fn submit(job: &Job) -> Result<JobResult> {
         // The unit starts `env`, because SELinux does not let systemd itself execute a file in /var/lib.
         let arguments = ["--quiet", "--collect", description, "--unit", UNIT, "env", &agent, "agent", "work"];
         system::run("systemd-run", &arguments, Duration::from_secs(30)).await?;
-        await_idle().await?;
+        wait_while_busy(timeout, &mut print_output).await?;
     }
     result().ok_or_else(|| {
         Error::failed(format!("{UNIT} ended with no result")).hint(format!("see `journalctl -u {UNIT}` there"))
@@ -64,7 +104,7 @@ pub async fn submit(job: &Job) -> Result<JobResult> {
 }
 
 /// Reads the submitted job inside the unit, and starts publishing this process's status.
-pub fn take_job() -> Result<Job> {
+pub fn take_job() -> Result<AnyJob> {
     report::copy_status_to(STATUS);
     read(JOB).ok_or_else(|| Error::failed("there is no job"))
 }

@@ -121,7 +121,7 @@ async fn execute(
     let mut journal = Journal::new(access, from, to, plan.steps.clone());
     if let Caller::Roll { run, previewed } = caller {
         previewed.map_or(Ok(()), |previewed| changes::require_previewed(&plan.steps, previewed))?;
-        journal.run = Some(run.to_owned());
+        (journal.run, journal.sync) = (Some(run.to_owned()), upgrade.request.goal.is_sync());
     }
     readiness::prepare(upgrade, plan, discovery.api()?).await?;
     let mut journal = journal.begin(&Disk::system())?;

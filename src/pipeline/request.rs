@@ -8,7 +8,7 @@ use crate::checks::Allowances;
 use crate::kubeadm::config_file::{ConfigFile, PullPolicy, Section};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::patches::Patches;
-use crate::model::{Binary, Version, paths};
+use crate::model::{Binary, Goal, Version, paths};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Command {
@@ -49,6 +49,7 @@ pub enum KubeadmChoice {
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     pub command: Command,
+    pub goal: Goal,
     pub version: Option<Version>,
     /// The first release on the way to `version`, if it is not the newest known patch of its minor.
     pub via: Option<Version>,

@@ -11,12 +11,16 @@ use crate::kubeadm::skew;
 use crate::model::{Component, Version};
 
 /// The cluster's configuration, parsed.
+#[derive(Default)]
 pub struct Settings {
     /// The ClusterConfiguration in effect: the one in ConfigMap kubeadm-config, or with `--reconfigure` the one in
     /// `--config`.
     pub cluster: ClusterConfig,
     pub stored: Option<ClusterConfig>,
+    /// The KubeletConfiguration in effect: the one in ConfigMap kubelet-config, or the one that a sync will store.
     pub kubelet: Value,
+    /// The stored KubeletConfiguration, if a sync replaces it.
+    pub replaced_kubelet: Option<Value>,
     pub warnings: Vec<String>,
 }
 

@@ -4,6 +4,7 @@
 //! etcd reads both at each TLS handshake. Replacing only the certificate is one atomic rename, which is safe at any
 //! time and never needs a rollback.
 
+pub mod names;
 mod sign;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,9 @@ pub struct Summary {
     pub serial: String,
     pub common_name: String,
     pub organizations: Vec<String>,
+    /// The Subject Alternative Names. A capture from an older kubewinch does not have them.
+    #[serde(default)]
+    pub alt_names: Option<Vec<String>>,
     pub not_before: Timestamp,
     pub not_after: Timestamp,
 }
@@ -93,11 +97,12 @@ impl Summary {
 }
 
 impl LeafState {
-    pub fn renewal_step(&self, valid_for: SignedDuration) -> Step {
+    pub fn renewal_step(&self, valid_for: SignedDuration, added_names: Vec<String>) -> Step {
         Step::RenewCertificate {
             leaf: self.leaf.clone(),
             serial: self.summary.serial.clone(),
             valid_for_seconds: valid_for.as_secs(),
+            added_names,
         }
     }
 }
@@ -207,20 +212,22 @@ pub fn summarise(der: &[u8]) -> Result<Summary> {
         serial: certificate.raw_serial_as_string(),
         common_name: subject.iter_common_name().find_map(|name| name.as_str().ok()).unwrap_or_default().to_owned(),
         organizations: subject.iter_organization().filter_map(|name| Some(name.as_str().ok()?.to_owned())).collect(),
+        alt_names: Some(names::of(&certificate)),
         not_before: moment(certificate.validity().not_before),
         not_after: moment(certificate.validity().not_after),
     })
 }
 
 /// Replaces the leaf's certificate, and nothing else in its file.
-pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration) -> Result<()> {
+pub fn renew(disk: &Disk, leaf: &Leaf, valid_for: SignedDuration, added_names: &[String]) -> Result<()> {
     const END: &str = "-----END CERTIFICATE-----";
     let text = disk.require(&leaf.path)?;
     let mut pem = pem_in(leaf, &text)?;
     let signer = Signer::load(disk, &leaf.authority)?
         .ok_or_else(|| Error::failed(format!("the private key of {} no longer exists", leaf.authority.display())))?;
-    let renewed =
-        signer.reissue(&first_certificate(&pem, &leaf.path)?, valid_for).map_err(|e| e.within(leaf.path.display()))?;
+    let renewed = signer
+        .reissue(&first_certificate(&pem, &leaf.path)?, valid_for, added_names)
+        .map_err(|e| e.within(leaf.path.display()))?;
     if let (Some(start), Some(end)) = (pem.find("-----BEGIN CERTIFICATE-----"), pem.find(END))
         && start < end
     {

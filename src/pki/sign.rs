@@ -1,4 +1,4 @@
-//! Signing a certificate again, with its subject, key and extensions exactly as they were.
+//! Signing a certificate again, with its subject, key and extensions exactly as they were, except for added SANs.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -11,12 +11,13 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::sign::SigningKey;
 use x509_cert::builder::profile::BuilderProfile;
 use x509_cert::builder::{Builder, CertificateBuilder};
-use x509_cert::der::asn1::{Any, BitString, ObjectIdentifier, OctetString};
+use x509_cert::der::asn1::{Any, BitString, Ia5String, ObjectIdentifier, OctetString};
 use x509_cert::der::oid::AssociatedOid;
 use x509_cert::der::pem::LineEnding;
 use x509_cert::der::{Decode, Document, Encode, EncodePem};
 use x509_cert::ext::Extension;
-use x509_cert::ext::pkix::{AuthorityKeyIdentifier, SubjectKeyIdentifier};
+use x509_cert::ext::pkix::name::GeneralName;
+use x509_cert::ext::pkix::{AuthorityKeyIdentifier, SubjectAltName, SubjectKeyIdentifier};
 use x509_cert::name::Name;
 use x509_cert::serial_number::SerialNumber;
 use x509_cert::spki::{self, AlgorithmIdentifierOwned, SubjectPublicKeyInfoRef};
@@ -76,17 +77,18 @@ impl Signer {
     }
 
     /// The new certificate as PEM.
-    pub fn reissue(&self, leaf: &[u8], valid_for: SignedDuration) -> Result<String> {
-        self.try_reissue(leaf, valid_for).map_err(|error| Error::failed(format!("cannot sign it: {error}")))
+    pub fn reissue(&self, leaf: &[u8], valid_for: SignedDuration, added_names: &[String]) -> Result<String> {
+        self.try_reissue(leaf, valid_for, added_names)
+            .map_err(|error| Error::failed(format!("cannot sign it: {error}")))
     }
 
-    fn try_reissue(&self, leaf: &[u8], valid_for: SignedDuration) -> Result<String, AnyError> {
+    fn try_reissue(&self, leaf: &[u8], valid_for: SignedDuration, added_names: &[String]) -> Result<String, AnyError> {
         let old = Certificate::from_der(leaf)?;
         let old = old.tbs_certificate();
         let profile = ExactProfile {
             issuer: self.certificate.tbs_certificate().subject().clone(),
             subject: old.subject().clone(),
-            extensions: self.extensions_for(old)?,
+            extensions: with_names(self.extensions_for(old)?, added_names)?,
         };
         let now = Timestamp::now();
         let time = |offset| Ok::<_, AnyError>(Time::try_from(SystemTime::from(now.checked_add(offset)?))?);
@@ -121,6 +123,25 @@ impl Signer {
         }
         Ok(extensions)
     }
+}
+
+/// Appends DNS names and IP addresses to the Subject Alternative Name extension, which is created if need be.
+fn with_names(mut extensions: Vec<Extension>, added: &[String]) -> Result<Vec<Extension>, AnyError> {
+    if added.is_empty() {
+        return Ok(extensions);
+    }
+    let present = extensions.extract_if(.., |extension| extension.extn_id == SubjectAltName::OID).next();
+    let names = present.as_ref().map(|extension| SubjectAltName::from_der(extension.extn_value.as_bytes()));
+    let mut names = names.transpose()?.unwrap_or_default();
+    for name in added {
+        names.0.push(match name.parse::<std::net::IpAddr>() {
+            Ok(address) => address.into(),
+            Err(_) => GeneralName::DnsName(Ia5String::new(name)?),
+        });
+    }
+    let (critical, extn_value) = (present.is_some_and(|old| old.critical), OctetString::new(names.to_der()?)?);
+    extensions.push(Extension { extn_id: SubjectAltName::OID, critical, extn_value });
+    Ok(extensions)
 }
 
 /// A builder profile that uses exactly these fields, so that the builder adds no extensions of its own.

@@ -54,7 +54,7 @@ impl Fixture {
     }
 
     fn renew_first(&self) {
-        renew(&self.disk, &self.first().leaf, YEAR).unwrap();
+        renew(&self.disk, &self.first().leaf, YEAR, &[]).unwrap();
     }
 }
 
@@ -178,4 +178,18 @@ fn only_a_component_that_reads_its_certificate_once_is_restarted() {
         ]
     ));
     assert!(reload_steps(&renewed, &[Component::ApiServer, Component::Scheduler]).is_empty());
+}
+
+#[test]
+fn added_names_join_those_that_the_certificate_has() {
+    let fixture = Fixture::new(EC);
+    let added = ["*.Apps.example", "192.0.2.7", "2001:DB8:0::1"].map(|name| names::normalised(name).unwrap());
+    renew(&fixture.disk, &fixture.first().leaf, YEAR, &added).unwrap();
+    for check in ["hostname api.example", "hostname a.apps.example", "ip 10.0.0.1", "ip 192.0.2.7", "ip 2001:db8::1"] {
+        fixture.sh(&format!("openssl verify -CAfile ca.crt -purpose sslserver -verify_{check} apiserver.crt"));
+    }
+    assert!(fixture.first().summary.alt_names.unwrap().ends_with(&added));
+    for name in ["", "a b", "https://a", "a..b", "-a.b", "a.*.b", "é.example", "a_b"] {
+        assert_eq!(names::normalised(name), None, "{name}");
+    }
 }

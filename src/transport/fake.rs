@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use serde_json::json;
+use serde_json::{Value, json};
+use tokio::time::Instant;
 
-use super::{Host, Probe, Status, Transport};
+use super::{Boot, Host, Probe, Status, Transport};
 use crate::api::fake::FakeServer;
 use crate::assets::Asset;
 use crate::checks::Finding;
@@ -16,7 +17,8 @@ use crate::error::{Error, Result};
 use crate::model::{ObjectRef, Version, paths};
 use crate::node::inputs::Action;
 use crate::node::protocol::{
-    ControlPlaneState, InspectRequest, Job, JobResult, KubeletState, NodeReport, PlannedChange, StageRequest,
+    ControlPlaneState, InspectRequest, Job, JobResult, KubeletState, Maintenance, MaintenanceJob, NodeReport,
+    PlannedChange, StageRequest,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +79,15 @@ pub struct FakeNode {
     pub is_unreachable: bool,
     /// Its jobs end with this error, and change nothing.
     pub job_error: Option<Error>,
+    /// Its pending kubelet configuration can affect running pods.
+    pub config_needs_drain: bool,
+    /// How often it has rebooted, and when the last reboot ends.
+    pub reboots: usize,
+    pub is_up_at: Option<Instant>,
+    pub reboot_takes: Duration,
+    pub requires_reboot: bool,
+    pub hook_runs: usize,
+    pub hook_error: Option<Error>,
 }
 
 pub struct FakeTransport {
@@ -106,7 +117,18 @@ impl FakeNode {
             has_upload: false,
             is_unreachable: false,
             job_error: None,
+            config_needs_drain: true,
+            reboots: 0,
+            is_up_at: None,
+            reboot_takes: Duration::from_secs(20),
+            requires_reboot: false,
+            hook_runs: 0,
+            hook_error: None,
         }
+    }
+
+    fn boot_id(&self, host: &Host) -> String {
+        format!("{}-{}", host.name, self.reboots)
     }
 
     pub fn report(&self, hop: &Version, kubelet: &Version, addons: &Version, run: Option<&String>) -> NodeReport {
@@ -127,6 +149,7 @@ impl FakeNode {
                 unpackaged: vec!["kubelet".into()],
                 needs_binaries,
                 needs_restart,
+                needs_drain: self.config_needs_drain,
                 is_half_upgraded: self.is_half_upgraded,
             },
             changes,
@@ -139,7 +162,8 @@ impl FakeNode {
 
 impl FakeTransport {
     fn on<T>(&self, host: &Host, effect: impl FnOnce(&mut FakeNode) -> T) -> Result<T> {
-        if self.nodes.borrow()[&host.name].is_unreachable {
+        let FakeNode { is_unreachable, is_up_at, .. } = self.nodes.borrow()[&host.name];
+        if is_unreachable || is_up_at > Some(Instant::now()) {
             return Err(Error::failed("no route to host"));
         }
         self.calls.make(|| effect(self.nodes.borrow_mut().get_mut(&host.name).unwrap()))
@@ -167,6 +191,7 @@ impl FakeTransport {
         let version = job.version.clone();
         let has_changed = match job.action {
             Action::ControlPlane => node.control_plane.replace(version.clone()).as_ref() != Some(&version),
+            Action::StoreConfig => true,
             Action::Addons => self.addons.replace(version.clone()) != version,
             Action::Kubelet => {
                 (node.kubelet, node.is_half_upgraded, node.has_pending_config) = (version.clone(), false, false);
@@ -197,7 +222,12 @@ impl Transport for FakeTransport {
     async fn inspect(&self, host: &Host, _: &Probe, request: InspectRequest, _: Status<'_>) -> Result<NodeReport> {
         self.on(host, |node| {
             node.has_roll_files = true;
-            node.report(&request.hops[0], &request.kubelet, &self.addons.borrow(), request.run.as_ref())
+            let mut report =
+                node.report(&request.hops[0], &request.kubelet, &self.addons.borrow(), request.run.as_ref());
+            if request.inputs.stores_config_last() {
+                report.changes.insert(Action::StoreConfig, vec![change("ConfigMap kubelet-config", "+a".into(), true)]);
+            }
+            NodeReport { boot_id: Some(node.boot_id(host)), ..report }
         })
     }
 
@@ -215,6 +245,47 @@ impl Transport for FakeTransport {
         tokio::time::sleep(Duration::from_millis(300)).await;
         let error = self.on(host, |node| self.finish(node, &job))?;
         Ok(JobResult { id: job.id, error, kubelet_is_intact: true, stopped: Vec::new() })
+    }
+
+    /// A hook and a reboot fail the test unless the node is cordoned and has no pod of a ReplicaSet.
+    async fn maintain(
+        &self,
+        host: &Host,
+        job: MaintenanceJob,
+        _: Status<'_>,
+        _: &dyn for<'line> Fn(&'line str),
+    ) -> Result<JobResult> {
+        let assert_drained = || {
+            let is_left =
+                |pod: &Value| pod["spec"]["nodeName"] == host.name && pod["metadata"]["labels"]["app"] == "web";
+            assert_eq!(self.server.object(&ObjectRef::node(&host.name)).unwrap()["spec"]["unschedulable"], true);
+            assert!(!self.server.all("Pod").iter().any(is_left), "{} is not drained", host.name);
+        };
+        let error = self.on(host, |node| match &job.work {
+            Maintenance::Hook { .. } => {
+                assert_drained();
+                assert!(node.has_upload);
+                node.hook_runs += 1;
+                node.hook_error.clone()
+            }
+            Maintenance::Reboot { boot_id } if *boot_id == node.boot_id(host) => {
+                assert_drained();
+                (node.reboots, node.is_up_at) = (node.reboots + 1, Some(Instant::now() + node.reboot_takes));
+                let status = json!({"status": {"nodeInfo": {"bootID": node.boot_id(host)}}});
+                self.server.edit(&ObjectRef::node(&host.name), &status);
+                None
+            }
+            Maintenance::Reboot { .. } | Maintenance::AwaitStaticPods => None,
+        })?;
+        Ok(JobResult { id: job.id, error, ..JobResult::default() })
+    }
+
+    async fn boot(&self, host: &Host) -> Result<Boot> {
+        self.on(host, |node| Boot { id: node.boot_id(host), is_busy: false })
+    }
+
+    async fn reboot_reason(&self, host: &Host) -> Result<Option<String>> {
+        self.on(host, |node| node.requires_reboot.then(|| "a new kernel".to_owned()))
     }
 
     async fn clean(&self, host: &Host) -> Result<()> {

@@ -15,7 +15,7 @@ pub use self::addresses::read_addresses;
 use crate::assets::Asset;
 use crate::checks::Finding;
 use crate::error::Result;
-use crate::node::protocol::{InspectRequest, Job, JobResult, NodeReport, StageRequest};
+use crate::node::protocol::{InspectRequest, Job, JobResult, MaintenanceJob, NodeReport, StageRequest};
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
@@ -35,6 +35,14 @@ pub struct Probe {
     pub uploads: BTreeSet<String>,
     /// An earlier roll left files here. They may be needed to finish or undo its work.
     pub has_leftovers: bool,
+}
+
+/// Which boot a host is in.
+#[derive(Clone, Debug, Default)]
+pub struct Boot {
+    pub id: String,
+    /// It is shutting down, or runs a job that may be about to reboot it.
+    pub is_busy: bool,
 }
 
 /// Receives what a node is waiting for.
@@ -59,6 +67,18 @@ pub trait Transport {
     /// Submits a job, or attaches to it if it is running, and waits for its result. An error means that the job
     /// may or may not have run.
     async fn submit(&self, host: &Host, job: Job, status: Status<'_>) -> Result<JobResult>;
+    /// As `submit`, for a hook or a reboot. `output` gets each line that a hook prints.
+    async fn maintain(
+        &self,
+        host: &Host,
+        job: MaintenanceJob,
+        status: Status<'_>,
+        output: &dyn for<'line> Fn(&'line str),
+    ) -> Result<JobResult>;
+    /// Needs no agent, and is not retried.
+    async fn boot(&self, host: &Host) -> Result<Boot>;
+    /// Says why the host needs a reboot, if it does.
+    async fn reboot_reason(&self, host: &Host) -> Result<Option<String>>;
     /// Removes the agent and the uploads.
     async fn clean(&self, host: &Host) -> Result<()>;
 }

@@ -1,5 +1,6 @@
 //! The transport over SSH. A node needs only sshd, a shell, coreutils and systemd.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -10,15 +11,18 @@ use tokio::time::sleep;
 
 use super::agent_binary::architecture_of;
 use super::ssh_command::{Fault, Input, SshCommand, last_lines};
-use super::{Host, Probe, Status, Transport};
+use super::{Boot, Host, Probe, Status, Transport};
 use crate::assets::Asset;
 use crate::checks::Finding;
 use crate::error::{Context, Error, Result};
+use crate::host::reboot::BOOT_ID;
 use crate::kubeadm::short_digest;
 use crate::model::paths;
 use crate::node::protocol::{
-    Call, InspectRequest, Job, JobResult, NodeReport, REPLY_PREFIX, STATUS_PREFIX, StageRequest,
+    AnyJob, Call, InspectRequest, Job, JobResult, Maintenance, MaintenanceJob, NodeReport, OUTPUT_PREFIX, REPLY_PREFIX,
+    STATUS_PREFIX, StageRequest,
 };
+use crate::node::unit::UNIT;
 use crate::report;
 
 const TOOLS: &str = "cat chmod env mkdir mv rm rmdir sha256sum uname systemctl systemd-run";
@@ -83,12 +87,31 @@ impl Ssh {
     }
 
     async fn call<T: DeserializeOwned>(&self, host: &Host, call: Call, status: Status<'_>) -> Result<T> {
-        let on_line = |line: &str| line.strip_prefix(STATUS_PREFIX).into_iter().for_each(status);
+        self.call_with(host, call, (LONG_TIMEOUT, RECONNECTIONS), status, &|_| {}).await
+    }
+
+    async fn call_with<T: DeserializeOwned>(
+        &self,
+        host: &Host,
+        call: Call,
+        limits: (Duration, usize),
+        status: Status<'_>,
+        output: &dyn Fn(&str),
+    ) -> Result<T> {
+        let shown = Cell::new(0);
+        let on_line = |line: &str| {
+            line.strip_prefix(STATUS_PREFIX).into_iter().for_each(status);
+            if let Some((number, text)) = line.strip_prefix(OUTPUT_PREFIX).and_then(|rest| rest.split_once(':'))
+                && number.parse() == Ok(shown.get() + 1)
+            {
+                shown.update(|count: usize| count + 1);
+                output(text);
+            }
+        };
         let (script, request) = (format!("exec {}/agent agent serve", self.folder), serde_json::to_string(&call));
-        let request = request.context("a call")?;
-        let output = self.run(host, &script, Input::Text(&request), (LONG_TIMEOUT, RECONNECTIONS), &on_line).await?;
+        let output = self.run(host, &script, Input::Text(&request.context("a call")?), limits, &on_line).await?;
         // The reply is searched for, because a login script may have printed something first.
-        let reply = output.lines().find_map(|line| Some(line.split_once(REPLY_PREFIX)?.1)).unwrap_or_default();
+        let reply = output.lines().rev().find_map(|line| Some(line.split_once(REPLY_PREFIX)?.1)).unwrap_or_default();
         serde_json::from_str(reply).context("the node's reply")?
     }
 }
@@ -161,7 +184,41 @@ impl Transport for Ssh {
     }
 
     async fn submit(&self, host: &Host, job: Job, status: Status<'_>) -> Result<JobResult> {
-        self.call(host, Call::Run(job), status).await
+        self.call(host, Call::Run { job: AnyJob::Upgrade(job.into()) }, status).await
+    }
+
+    async fn maintain(
+        &self,
+        host: &Host,
+        job: MaintenanceJob,
+        status: Status<'_>,
+        output: &dyn for<'line> Fn(&'line str),
+    ) -> Result<JobResult> {
+        // A reboot is expected to end the connection.
+        let limits = match job.work {
+            Maintenance::Reboot { .. } => (job.timeout, 0),
+            _ => (LONG_TIMEOUT + job.timeout, RECONNECTIONS),
+        };
+        self.call_with(host, Call::Run { job: AnyJob::Maintenance(job) }, limits, status, output).await
+    }
+
+    async fn boot(&self, host: &Host) -> Result<Boot> {
+        let script = format!(
+            "set -e; job=$(systemctl show --property=ActiveState {UNIT}); system=$(systemctl show --property=SystemState); \
+             echo boot $(cat {BOOT_ID}) $job $system"
+        );
+        let output = self.run(host, &script, Input::Text(""), (SHORT_TIMEOUT, 0), &|_| {}).await?;
+        match output.lines().last().unwrap_or_default().split(' ').collect::<Vec<_>>()[..] {
+            ["boot", id, job, system] => {
+                let is_idle = ["ActiveState=inactive", "ActiveState=failed"].contains(&job);
+                Ok(Boot { id: id.to_owned(), is_busy: !is_idle || system == "SystemState=stopping" })
+            }
+            _ => Err(Error::failed(format!("its boot id cannot be read: {}", last_lines(&output)))),
+        }
+    }
+
+    async fn reboot_reason(&self, host: &Host) -> Result<Option<String>> {
+        self.call(host, Call::RebootReason, &|_| {}).await
     }
 
     async fn clean(&self, host: &Host) -> Result<()> {

@@ -396,3 +396,26 @@ fn an_expired_certificate_blocks_and_an_expiring_one_warns_unless_it_is_renewed(
         facts["node"]["kubelet"]["credential"]["leaf"]["format"] = "kubeconfig".into();
     });
 }
+
+#[test]
+fn a_change_that_old_and_new_servers_cannot_share_is_named() {
+    let check = Check::named("UnrollableChange");
+    for flag in ["encryption-provider-config", "service-account-signing-key-file", "etcd-prefix", "etcd-servers"] {
+        check.finds("warning", flag, |facts| store_arg(facts, "/apiServer", flag, "/other"));
+    }
+    let key = "service-account-private-key-file";
+    check.finds("warning", key, |facts| store_arg(facts, "/controllerManager", key, "/other"));
+    check.accepts(|facts| store_arg(facts, "/apiServer", "etcd-prefix", "/registry"));
+    check.accepts(|facts| store_arg(facts, "/apiServer", "event-ttl", "2h"));
+}
+
+#[test]
+fn pods_that_mount_a_renewed_file_are_named_unless_the_run_restarts_them() {
+    let mounts = |pod: &str, file: &str| {
+        set("/node/system/fileMounts", json!({"Ok": [{"pod": pod, "path": format!("/etc/kubernetes/{file}")}]}))
+    };
+    let check = Check::named("CertificateMounts");
+    check.finds("warning", "kube-system/kube-vip", mounts("kube-system/kube-vip", "admin.conf"));
+    check.accepts(mounts("kube-system/kube-scheduler-cp1.corp.example", "scheduler.conf"));
+    check.finds("unchecked", "no answer", set("/node/system/fileMounts", json!({"Err": "no answer"})));
+}

@@ -70,6 +70,7 @@ SINGLE = Base(
 )
 HA = Base("test-ha", Shape(OLD, control_planes=3, workers=0), (NEW,))
 HA_WITH_WORKERS = Base("test-ha-workers", Shape(OLD, control_planes=3, workers=2), (NEW,))
+SIX_NODES = Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,))
 EXTERNAL_ETCD = Base(
     "test-external-etcd",
     Shape(OLD, workers=0, cluster_config={"etcd": {"external": EXTERNAL}}),

@@ -30,7 +30,7 @@ KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 APPLY = ("upgrade", "apply", f"v{NEW}", "--yes")
 DRY_RUN = ("upgrade", "apply", f"v{NEW}", "--dry-run")
-FAILED, REFUSED, INVALID = 1, 2, 3
+FAILED, REFUSED, INVALID, WORK_LEFT = 1, 2, 3, 4
 RUN_LIMIT_S = 420
 
 
@@ -149,6 +149,23 @@ class Lab(Cluster):
         words = (*([f"v{version}"] if version else []), *([] if asks else ["--yes"]))
         flags = (*roll_flags(self), f"--node-binary={binary}", *more)
         return self.spawn("", *before, str(binary), "upgrade", "cluster", *words, *flags)
+
+    def start_sync(self, *more: str, before: tuple[str, ...] = ()) -> Run:
+        flags = (*roll_flags(self), f"--node-binary={self.binary}", *more)
+        return self.spawn("", *before, str(self.binary), "cluster", "sync", "--yes", *flags)
+
+    def sync(self, *more: str) -> Result:
+        return self.start_sync(*more).wait()
+
+    def hooks(self, **scripts: str) -> str:
+        """Writes shell scripts as hooks, such as `on_node`, and returns the `--hooks` flag."""
+        folder = self.state / "hooks"
+        folder.mkdir(exist_ok=True)
+        for name, script in scripts.items():
+            file = folder / name.replace("_", "-")
+            file.write_text(script if script.startswith("#!") else f"#!/bin/sh\n{script}\n")
+            file.chmod(0o755)
+        return f"--hooks={folder}"
 
     def roll_record(self, command: str = "status", *flags: str) -> Result:
         """Runs `cluster status` or `cluster history` on the workstation."""

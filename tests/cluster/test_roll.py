@@ -162,7 +162,7 @@ def test_gates_between_nodes_and_nodes_that_come_and_go(lab: Lab) -> None:
 def test_three_control_planes_serve_throughout(lab: Lab) -> None:
     lab.fresh(HA_WITH_WORKERS)
     deploy(lab, "web", replicas=2, min_available=1)
-    with calling(lab, "w1") as calls:
+    with calling(lab, address("w1")) as calls:
         report = probe(lab, lambda: lab.start_roll(LAB_ETCD).wait().succeeded().status)
     assert (report.lost_writes, calls.missed) == (0, [])
     assert report.longest_write_s <= 2

@@ -1,4 +1,4 @@
-"""A control plane with its own kernel: cgroup v2, and power cuts that drop unsynced data."""
+"""A control plane with its own kernel: cgroup v2, a reboot, and power cuts that drop writes."""
 
 import json
 import subprocess
@@ -12,6 +12,7 @@ from driver import APPLY, COMPONENTS, MANIFESTS, Lab
 from kubelab.base import VIRTUAL_MACHINE
 from kubelab.probe import probe
 from kubelab.vm import NODE, VirtualMachine
+from kubelab.workstation import roll_flags
 
 pytestmark = pytest.mark.vm
 
@@ -48,6 +49,18 @@ def test_upgrade_and_rollback_on_cgroup_v2(vm: VirtualMachine) -> None:
         print(report)
         assert (report.writes > 0, report.lost_writes) == (True, 0)
         assert_runs(vm, version)
+
+
+def test_lone_control_plane_reboots_inside_its_drain(vm: VirtualMachine, lab: Lab) -> None:
+    def boot_id() -> str:
+        return vm.on(NODE, "cat", "/proc/sys/kernel/random/boot_id")
+
+    flags = ("--yes", "--all-nodes", "--reboot=always", f"--node-binary={lab.binary}")
+    argv = vm.net_argv(lab.binary, "cluster", "sync", *roll_flags(vm), *flags)
+    before, report = boot_id(), probe(vm, partial(subprocess.call, argv, timeout=1800))
+    print(report)
+    assert (report.status, report.lost_writes, boot_id() != before) == (0, 0, True)
+    assert_runs(vm, OLD)
 
 
 def test_same_command_finishes_after_three_power_cuts(vm: VirtualMachine) -> None:

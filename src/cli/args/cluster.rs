@@ -1,12 +1,13 @@
-//! `upgrade cluster`.
+//! `upgrade cluster` and `cluster sync`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
+use jiff::Timestamp;
 
 use super::shared::{Checks, Kubeconfig, ReleaseSource, Side, duration};
-use crate::cluster::options::MaxUnavailable;
+use crate::cluster::options::{MaxUnavailable, Reboot, StopAfter};
 use crate::model::Version;
 
 #[derive(Args)]
@@ -14,18 +15,39 @@ pub struct Cluster {
     /// The target, which may be several minors away
     #[arg(required_unless_present = "plan")]
     pub version: Option<Version>,
-    /// Do not ask first
-    #[arg(short, long)]
-    pub yes: bool,
-    /// Check every node and show every change and the order of the roll; change nothing
-    #[arg(long)]
-    pub dry_run: bool,
     /// Write the dry run's plan to this file, for approval
     #[arg(long, value_name = "FILE", requires = "dry_run", conflicts_with = "plan")]
     pub save_plan: Option<PathBuf>,
     /// Run a saved plan, or refuse if the cluster has drifted from it
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
+    #[command(flatten)]
+    pub roll: Roll,
+}
+
+#[derive(Args)]
+pub struct Sync {
+    /// Only list the drift, by node, and exit with status 4 if there is any
+    #[arg(long, conflicts_with_all = ["renew_certs", "all_nodes"])]
+    pub check: bool,
+    /// Renew the certificates of every control plane
+    #[arg(long)]
+    pub renew_certs: bool,
+    /// Drain every node, even with nothing to change, so that each gets its hooks and its reboot
+    #[arg(long)]
+    pub all_nodes: bool,
+    #[command(flatten)]
+    pub roll: Roll,
+}
+
+#[derive(Args)]
+pub struct Roll {
+    /// Do not ask first
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Check every node and show every change and the order of the roll; change nothing
+    #[arg(long)]
+    pub dry_run: bool,
     /// The form of the output: lines, or one JSON event a line
     #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
     pub output: Stream,
@@ -69,6 +91,28 @@ pub struct Cluster {
     /// A wait after each node [default: 0s]
     #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Pace")]
     pub pause: Option<Duration>,
+    /// The labels of the Nodes that go first, one at a time [default: one worker]
+    #[arg(long, value_name = "SELECTOR", help_heading = "Pace")]
+    pub canary: Option<String>,
+    /// Pause there, with status 4
+    #[arg(long, value_enum, value_name = "POINT", help_heading = "Pace")]
+    pub stop_after: Option<StopAfter>,
+    /// Start no node after this, and pause with status 4: 3h, 04:00Z, 04:00+02:00 or '04:00 Europe/Berlin'
+    #[arg(long, value_name = "TIME", value_parser = deadline, help_heading = "Pace")]
+    pub deadline: Option<Timestamp>,
+
+    /// A folder of executables named before-roll, before-drain, on-node, before-uncordon, after-uncordon, after-roll or on-failure
+    #[arg(long, value_name = "DIR", help_heading = "Hooks and reboots")]
+    pub hooks: Option<PathBuf>,
+    /// The limit for each run of a hook [default: 30m]
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Hooks and reboots")]
+    pub hook_timeout: Option<Duration>,
+    /// Reboot each node while it is drained [default: never]
+    #[arg(long, value_enum, value_name = "WHEN", help_heading = "Hooks and reboots")]
+    pub reboot: Option<Reboot>,
+    /// The limit for a node to be Ready again after its reboot [default: 15m]
+    #[arg(long, value_name = "TIME", value_parser = duration, help_heading = "Hooks and reboots")]
+    pub reboot_timeout: Option<Duration>,
 
     /// The releases of the minors on the way [default: the source's newest]
     #[arg(long, value_name = "VERSIONS", value_delimiter = ',', help_heading = "Releases")]
@@ -90,6 +134,10 @@ pub struct Cluster {
     /// Who wins where a local edit and the configuration disagree [default: stop and show both]
     #[arg(long, value_enum, value_name = "SIDE")]
     pub on_conflict: Option<Side>,
+}
+
+fn deadline(text: &str) -> Result<Timestamp, &'static str> {
+    crate::cluster::deadline::parse(text, Timestamp::now())
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]

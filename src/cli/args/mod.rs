@@ -19,7 +19,8 @@ use crate::model::Version;
   kubewinch upgrade apply v1.34.3     upgrade the first control plane
   kubewinch upgrade cluster v1.34.3   upgrade every node, over SSH
 
-Exit status: 0 done, 1 failed or bad usage, 2 refused by a check, 3 invalid configuration.")]
+Exit status: 0 done, 1 failed or bad usage, 2 refused by a check, 3 invalid configuration,
+4 paused as asked, or drift found.")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -49,7 +50,7 @@ pub enum Command {
     /// Plan, preview, carry out or undo an upgrade
     #[command(subcommand, after_help = "Example:\n  kubewinch upgrade apply v1.34.3 --dry-run")]
     Upgrade(Box<upgrade::Command>),
-    /// Show the roll in progress and past ones; needs only the API
+    /// Apply configuration changes to every node, or show the roll in progress and past ones
     #[command(subcommand, after_help = "Example:\n  kubewinch cluster status --context production")]
     Cluster(Cluster),
     /// Show or renew a control plane's certificates; works while the API is down
@@ -105,6 +106,15 @@ pub enum Cluster {
     /// List the recorded rolls, with who ran each and when
     #[command(after_help = "Example:\n  kubewinch cluster history", next_line_help = true)]
     History(Records),
+    /// Bring every node to the cluster's configuration at the running version, over SSH
+    #[command(
+        next_line_help = true,
+        after_help = "Examples:
+  kubewinch cluster sync --check
+  kubewinch cluster sync --config kubeadm.yaml --reconfigure
+  kubewinch cluster sync --all-nodes --hooks ./hooks --reboot if-required"
+    )]
+    Sync(Box<cluster::Sync>),
 }
 
 #[derive(Args)]

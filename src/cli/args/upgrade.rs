@@ -36,7 +36,7 @@ pub enum Command {
   kubewinch upgrade cluster v1.34.3 --ssh-user ubuntu --dry-run --save-plan plan.yaml
   kubewinch upgrade cluster --plan plan.yaml --ssh-user ubuntu")]
     #[command(next_line_help = true)]
-    Cluster(super::cluster::Cluster),
+    Cluster(Box<super::cluster::Cluster>),
     /// Show how the last run on this node went; works while the API is down
     #[command(after_help = "Example:\n  kubewinch upgrade status -o json")]
     Status(Output),

@@ -1,72 +1,133 @@
-//! `upgrade cluster`: turns its flags into a roll.
+//! `upgrade cluster` and `cluster sync`: turn their flags into a roll.
 
 mod preview;
 mod printer;
+mod summary;
 
-use std::time::Instant;
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
 use self::printer::Printer;
-use super::args::cluster::{Blocked, Cluster, Stream};
+use super::args::cluster::{self as args, Blocked, Stream};
 use super::request;
 use crate::api::Api;
 use crate::cluster::Context;
 use crate::cluster::events::Reporter;
 use crate::cluster::health_check::{HealthCheck, ShellCommand};
-use crate::cluster::options::Options;
+use crate::cluster::hooks::{self, ChildProcess, Hooks};
+use crate::cluster::options::{Options, Reboot};
 use crate::cluster::roll::{self, Roll};
 use crate::cluster::saved_plan::SavedPlan;
 use crate::error::{Error, Result};
-use crate::host::Disk;
+use crate::host::{Disk, reboot};
+use crate::kubeadm::release::Release;
+use crate::model::Goal;
 use crate::report;
 use crate::transport::ssh::Ssh;
 use crate::transport::{agent_binary, read_addresses};
 
-pub async fn run(args: Cluster) -> Result<()> {
-    let (began, saved) = (Instant::now(), args.plan.as_deref().map(SavedPlan::read).transpose()?);
-    let options = options(&args, saved.as_ref())?;
-    let (inputs, warnings) = options.read_inputs(args.dry_run)?;
-    warnings.iter().for_each(report::warn);
-    request::warn_of_misspelt_checks(&inputs.ignored_checks);
-    let (transport, source) = (ssh(&args)?, args.source.open()?);
-    let api = roll::prepare_api(Api::connect(&args.kubeconfig.resolve()).await?, args.dry_run).await?;
-
-    let (printer, health_check) =
-        (Printer::new(args.output == Stream::Json), args.health_check.clone().map(ShellCommand));
-    let context = Context {
-        options: &options,
-        inputs: &inputs,
-        health_check: health_check.as_ref().map(|check| check as &dyn HealthCheck),
-        api,
-        transport: &transport,
-        source: &source,
-        cache: &args.source.cache(),
-        reporter: Reporter::new(&printer),
-    };
-    let is_empty = std::cell::Cell::new(false);
-    let show = |preview: &crate::cluster::preview::Preview| {
-        is_empty.set(preview.plan.batches.is_empty());
-        printer.preview(preview, &inputs);
-    };
-    let roll = Roll { context, saved: saved.as_ref(), show: &show };
-    if args.dry_run {
-        roll.dry_run(args.save_plan.as_deref()).await?;
-        printer.dry_run_summary(is_empty.get(), args.save_plan.as_deref());
-        return Ok(());
-    }
-    let outcome = roll.run(!args.yes).await?;
-    printer.summary(&roll.context.reporter.summary.take(), &options.target, began.elapsed(), outcome.as_ref().err());
-    outcome
+enum Mode<'a> {
+    Run,
+    DryRun { save_to: Option<&'a Path> },
+    Check,
 }
 
-/// Takes each option from its flag, or else from the saved plan or the defaults.
-fn options(args: &Cluster, saved: Option<&SavedPlan>) -> Result<Options> {
-    let base = saved.map(|saved| saved.options.clone()).or(args.version.clone().map(Options::new));
-    let base = base.ok_or_else(|| Error::failed("no target version was given"))?;
+/// One invocation: its flags, and the words that they were parsed from.
+struct Invocation<'a> {
+    args: &'a args::Roll,
+    words: &'a [OsString],
+    mode: Mode<'a>,
+    saved: Option<&'a SavedPlan>,
+}
+
+pub async fn upgrade(args: args::Cluster, words: &[OsString]) -> Result<()> {
+    let saved = args.plan.as_deref().map(SavedPlan::read).transpose()?;
+    let base = saved.as_ref().map(|saved| saved.options.clone()).or(args.version.clone().map(Options::new));
+    let mut base = base.ok_or_else(|| Error::failed("no target version was given"))?;
+    base.target = args.version.unwrap_or(base.target);
+    let mode = if args.roll.dry_run { Mode::DryRun { save_to: args.save_plan.as_deref() } } else { Mode::Run };
+    Invocation { args: &args.roll, words, mode, saved: saved.as_ref() }.run(base).await
+}
+
+pub async fn sync(args::Sync { check, renew_certs, all_nodes, roll }: args::Sync, words: &[OsString]) -> Result<()> {
+    let mode = match (check, roll.dry_run) {
+        (true, _) => Mode::Check,
+        (false, true) => Mode::DryRun { save_to: None },
+        (false, false) => Mode::Run,
+    };
+    // The input files are checked before the cluster is asked for its version, which then replaces this one.
+    let base = Options::new(Release::newest().version);
+    let base = Options { goal: Goal::Sync { renew_certs, all_nodes }, ..base };
+    Invocation { args: &roll, words, mode, saved: None }.run(base).await
+}
+
+impl Invocation<'_> {
+    async fn run(&self, base: Options) -> Result<()> {
+        let (began, args, is_preview) = (Instant::now(), self.args, !matches!(self.mode, Mode::Run));
+        let mut options = options(args, base);
+        let (inputs, warnings) = options.read_inputs(is_preview)?;
+        warnings.iter().for_each(report::warn);
+        request::warn_of_misspelt_checks(&inputs.ignored_checks);
+        let hooks: Hooks = options.hooks.as_deref().map(hooks::read).transpose()?.unwrap_or_default();
+        if let Some(folder) = options.hooks.as_ref().filter(|_| hooks.is_empty()) {
+            report::warn(format!("{} holds no hook", folder.display()));
+        }
+        let (transport, source) = (ssh(args, is_preview)?, args.source.open()?);
+        let reboot_timeout = if options.reboot == Reboot::Never { Duration::ZERO } else { options.reboot_timeout };
+        let api =
+            roll::prepare_api(Api::connect(&args.kubeconfig.resolve()).await?, is_preview, reboot_timeout).await?;
+        if options.goal.is_sync() {
+            options.target = Release::target(&api.version().await?)?.version;
+        }
+
+        let printer = Printer::new(args.output == Stream::Json, options.goal);
+        let health_check = args.health_check.clone().map(ShellCommand);
+        let context = Context {
+            options: &options,
+            inputs: &inputs,
+            health_check: health_check.as_ref().map(|check| check as &dyn HealthCheck),
+            hooks: &hooks,
+            hook_runner: &ChildProcess,
+            boot_id: reboot::boot_id(),
+            api,
+            transport: &transport,
+            source: &source,
+            cache: &args.source.cache(),
+            reporter: Reporter::new(&printer),
+        };
+        let is_empty = std::cell::Cell::new(false);
+        let show = |preview: &crate::cluster::preview::Preview| {
+            is_empty.set(preview.plan.batches.is_empty());
+            let shows_order = !matches!(self.mode, Mode::Check);
+            printer.preview(&preview::View { preview, options: &options, inputs: &inputs, hooks: &hooks, shows_order });
+        };
+        let roll = Roll { context, saved: self.saved, show: &show };
+        match self.mode {
+            Mode::DryRun { save_to } => {
+                roll.dry_run(save_to).await.map(|()| summary::of_dry_run(&printer, is_empty.get(), save_to))
+            }
+            Mode::Check => {
+                let drift = roll.check().await?;
+                summary::of_check(&printer, &drift, &roll.context.reporter.summary.take());
+                if drift.is_empty() { Ok(()) } else { Err(Error::work_left("there is drift")) }
+            }
+            Mode::Run => {
+                let outcome = roll.run(!args.yes).await?;
+                let (done, error) = (roll.context.reporter.summary.take(), outcome.as_ref().err());
+                summary::of_run(&printer, &done, &options, (began.elapsed(), error), self.words);
+                outcome
+            }
+        }
+    }
+}
+
+/// Takes each option from its flag, or else from `base`, which is the saved plan's or the defaults.
+fn options(args: &args::Roll, base: Options) -> Options {
     fn given_or<T: Clone>(given: &[T], base: Vec<T>) -> Vec<T> {
         if given.is_empty() { base } else { given.to_vec() }
     }
-    Ok(Options {
-        target: args.version.clone().unwrap_or(base.target),
+    Options {
         via: args
             .via
             .iter()
@@ -87,13 +148,21 @@ fn options(args: &Cluster, saved: Option<&SavedPlan>) -> Result<Options> {
         reconfigure: args.reconfigure || base.reconfigure,
         on_conflict: args.on_conflict.map_or(base.on_conflict, Into::into),
         ignore_preflight_errors: given_or(&args.checks.ignore_preflight_errors, base.ignore_preflight_errors),
-    })
+        hooks: args.hooks.clone().or(base.hooks),
+        hook_timeout: args.hook_timeout.unwrap_or(base.hook_timeout),
+        reboot: args.reboot.unwrap_or(base.reboot),
+        reboot_timeout: args.reboot_timeout.unwrap_or(base.reboot_timeout),
+        canary: args.canary.clone().or(base.canary),
+        stop_after: args.stop_after,
+        deadline: args.deadline,
+        ..base
+    }
 }
 
-fn ssh(args: &Cluster) -> Result<Ssh> {
+fn ssh(args: &args::Roll, is_preview: bool) -> Result<Ssh> {
     args.ssh_config.as_ref().map(|file| Disk::system().require(file)).transpose()?;
     let addresses = args.node_addresses.as_deref().map(read_addresses).transpose()?.unwrap_or_default();
     let ssh =
         Ssh::new(args.ssh_config.clone(), args.ssh_user.clone(), addresses, agent_binary::collect(&args.node_binary)?);
-    Ok(if args.dry_run { ssh.for_dry_run() } else { ssh })
+    Ok(if is_preview { ssh.for_dry_run() } else { ssh })
 }

@@ -1,18 +1,102 @@
 //! A roll's preview as text, and as the fields of the `plan` event.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use jiff::Timestamp;
 use serde_json::{Value, json};
 
 use crate::cluster::events::Stage;
+use crate::cluster::hooks::Hooks;
+use crate::cluster::options::{Options, Reboot};
 use crate::cluster::plan::{self, Batch, Task};
 use crate::cluster::preview::{ChangeGroup, Preview};
 use crate::kubeadm::release::Release;
+use crate::model::Goal;
 use crate::node::inputs::Inputs;
 use crate::report::diff::coloured;
 use crate::report::{count, edits, fold, printable, section, some_of};
 
-pub fn json(preview: &Preview) -> Value {
+/// A preview, with the settings that it was made for.
+pub struct View<'a> {
+    pub preview: &'a Preview,
+    pub options: &'a Options,
+    pub inputs: &'a Inputs,
+    pub hooks: &'a Hooks,
+    /// False for a drift check, which runs nothing.
+    pub shows_order: bool,
+}
+
+impl View<'_> {
+    pub fn json(&self) -> Value {
+        let mut fields = json(self.preview);
+        let more = json!({
+            "goal": self.options.goal.name(), "hooks": self.hooks.keys().collect::<Vec<_>>(), "reboot": self.options.reboot,
+            "deadline": self.options.deadline, "continues": self.preview.continues,
+        });
+        json_patch::merge(&mut fields, &more);
+        fields
+    }
+
+    pub fn text(&self) -> String {
+        let Self { preview, options, inputs, .. } = self;
+        let (plan, has_work) = (&preview.plan, !preview.plan.batches.is_empty());
+        let listed =
+            |title: &str, lines: Vec<String>| section(title, lines.iter().map(|line| fold(&printable(line), 2, 4)));
+        let with_nodes = |lines: &BTreeMap<String, Vec<String>>| {
+            lines.iter().map(|(line, nodes)| format!("{line} (on {})", some_of(nodes))).collect()
+        };
+        let mut sections = vec![fold(&state(preview), 0, 2)];
+        if has_work {
+            let patches = inputs.patches.iter().chain(&inputs.worker_patches).flat_map(|patches| &patches.files);
+            let files = inputs.config.iter().chain(patches).map(|file| file.name.clone()).collect();
+            sections.extend(preview.changes.iter().filter_map(|group| changes(group, options.goal)));
+            if plan.hops.len() > 1 {
+                let note =
+                    format!("Changes to the control plane after {} can be known only once it runs that.", plan.hops[0]);
+                sections.push(format!("\n{}", fold(&note, 0, 2)));
+            }
+            sections.extend(listed("Images besides Kubernetes' own", preview.other_images.iter().cloned().collect()));
+            sections.extend(listed("Planned from", preview.sources.iter().cloned().collect()));
+            sections.extend(listed("Read from --config and --patches", files));
+        }
+        if has_work || options.goal.is_sync() {
+            sections.extend(listed(edits::KEPT, with_nodes(&preview.kept_edits)));
+            sections.extend(listed("Left alone", with_nodes(&preview.left_alone)));
+        }
+        if has_work && self.shows_order {
+            let hooks = self.hooks.iter().map(|(hook, found)| format!("{hook}: {}", found.file.path.display()));
+            sections.extend(listed("Hooks", hooks.collect()));
+            sections.extend(section("Order", self.order()));
+        }
+        sections.join("\n")
+    }
+
+    fn order(&self) -> Vec<String> {
+        let (plan, options) = (&self.preview.plan, self.options);
+        let (now, later) = plan.batches.split_at(plan.batches_to_run().len());
+        let mut lines = order(now, options);
+        lines.extend(plan.stop_before.map(|_| "  Pause, for --stop-after".to_owned()));
+        lines.extend(order(later, options));
+        lines.extend(options.deadline.map(|deadline| {
+            let left = Duration::try_from(deadline.duration_since(Timestamp::now()));
+            let when = left.map_or("has passed".to_owned(), |left| format!("is in {}", roughly(left)));
+            format!("  No node starts after {}, which {when}", deadline.strftime("%F %T UTC"))
+        }));
+        lines
+    }
+}
+
+/// A duration as an estimate reads: `40 s`, `12 min` or `2 h 5 min`.
+pub fn roughly(duration: Duration) -> String {
+    match (duration.as_secs(), (duration.as_secs() + 30) / 60) {
+        (seconds @ ..90, _) => format!("{seconds} s"),
+        (_, minutes @ ..60) => format!("{minutes} min"),
+        (_, minutes) => format!("{} h {} min", minutes / 60, minutes % 60),
+    }
+}
+
+fn json(preview: &Preview) -> Value {
     let plan = &preview.plan;
     let follows_control_planes = |addons: &Batch| {
         plan.batches.iter().any(|batch| batch.stage == Stage::ControlPlane && batch.version == addons.version)
@@ -24,6 +108,7 @@ pub fn json(preview: &Preview) -> Value {
             Stage::Addons if !follows_control_planes(batch) => {
                 json!({"stage": stage, "version": version, "nodes": [], "tasks": tasks})
             }
+            Stage::StoreConfig => json!({"stage": stage, "version": version, "nodes": [], "tasks": tasks}),
             Stage::Kubelet => {
                 json!({"stage": stage, "version": version, "wave": title, "atOnce": max_parallel, "nodes": nodes, "tasks": tasks})
             }
@@ -40,7 +125,7 @@ pub fn json(preview: &Preview) -> Value {
     })
 }
 
-pub fn text(preview: &Preview, inputs: &Inputs) -> String {
+fn state(preview: &Preview) -> String {
     let Preview { plan, kubelet_versions, .. } = preview;
     let mut state = if kubelet_versions.iter().all(|kubelet| *kubelet == plan.from) {
         format!("The cluster runs {}.", plan.from)
@@ -50,43 +135,25 @@ pub fn text(preview: &Preview, inputs: &Inputs) -> String {
     if let Some(target) = plan.hops.last().filter(|target| target.numbers() < plan.from.numbers()) {
         state += &format!(" Going to {target} is a downgrade, so the kubelets go first.");
     }
-    let mut sections = vec![fold(&state, 0, 2)];
-    if !plan.batches.is_empty() {
-        let listed =
-            |title: &str, lines: Vec<String>| section(title, lines.iter().map(|line| fold(&printable(line), 2, 4)));
-        let with_nodes = |lines: &BTreeMap<String, Vec<String>>| {
-            lines.iter().map(|(line, nodes)| format!("{line} (on {})", some_of(nodes))).collect()
-        };
-        let patches = inputs.patches.iter().chain(&inputs.worker_patches).flat_map(|patches| &patches.files);
-        let files = inputs.config.iter().chain(patches).map(|file| file.name.clone()).collect();
-        sections.extend(preview.changes.iter().filter_map(changes));
-        if plan.hops.len() > 1 {
-            let note =
-                format!("Changes to the control plane after {} can be known only once it runs that.", plan.hops[0]);
-            sections.push(format!("\n{}", fold(&note, 0, 2)));
-        }
-        sections.extend(listed("Images besides Kubernetes' own", preview.other_images.iter().cloned().collect()));
-        sections.extend(listed("Planned from", preview.sources.iter().cloned().collect()));
-        sections.extend(listed("Read from --config and --patches", files));
-        sections.extend(listed(edits::KEPT, with_nodes(&preview.kept_edits)));
-        sections.extend(listed("Left alone", with_nodes(&preview.left_alone)));
-        sections.extend(section("Order", order(&plan.batches)));
+    if let Some(run) = &preview.continues {
+        state += &format!(" This continues run {run}.");
     }
-    sections.join("\n")
+    state
 }
 
-fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup) -> Option<String> {
+fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup, goal: Goal) -> Option<String> {
     let place = match nodes.len() {
         1..=3 => some_of(nodes),
         many => format!("{} ({})", count(many, "node"), some_of(nodes)),
     };
     let title = match stage {
-        Stage::Addons if nodes.is_empty() => format!("Changes to the add-ons, for {version}"),
-        Stage::Addons => format!("Add-on images on {place}, for {version}"),
-        _ if nodes.is_empty() => format!("Changes to the cluster's objects, for {version}"),
-        Stage::Kubelet => format!("Changes to the kubelet on {place}, for {version}"),
-        _ => format!("Changes to the control plane on {place}, for {version}"),
+        Stage::Addons if nodes.is_empty() => "Changes to the add-ons".to_owned(),
+        Stage::Addons => format!("Add-on images on {place}"),
+        _ if nodes.is_empty() => "Changes to the cluster's objects".to_owned(),
+        Stage::Kubelet => format!("Changes to the kubelet on {place}"),
+        _ => format!("Changes to the control plane on {place}"),
     };
+    let title = if goal.is_sync() { title } else { format!("{title}, for {version}") };
     const RENEWAL: &str = "renew certificate ";
     let mut lines = Vec::new();
     for run in changes.chunk_by(|a, b| [a, b].iter().all(|change| change.description.starts_with(RENEWAL))) {
@@ -99,32 +166,36 @@ fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup) -> Opti
     section(&printable(title), lines)
 }
 
-fn order(batches: &[Batch]) -> Vec<String> {
+fn order(batches: &[Batch], options: &Options) -> Vec<String> {
     let mut lines = Vec::new();
     for group in batches.chunk_by(|a, b| a.stage == b.stage && a.version == b.version) {
-        let (version, nodes) = (Release::nearest(&group[0].version), some_of(&group[0].nodes));
+        let to =
+            if options.goal.is_sync() { String::new() } else { format!(" to {}", Release::nearest(&group[0].version)) };
         match group[0].stage {
             Stage::ControlPlane => {
-                lines.push(fold(&format!("Control planes to {version}, one at a time: {nodes}"), 2, 4))
+                lines.push(fold(&format!("Control planes{to}, one at a time: {}", some_of(&group[0].nodes)), 2, 4))
             }
-            Stage::Addons => lines.push(format!("  Add-ons to {version}")),
+            Stage::Addons => lines.push(format!("  Add-ons{to}")),
             Stage::Kubelet => {
-                lines.push(format!("  Kubelets to {version}"));
-                lines.extend(group.iter().map(|batch| fold(&kubelet_batch(batch), 4, 6)));
+                lines.push(format!("  Kubelets{to}"));
+                lines.extend(group.iter().map(|batch| fold(&kubelet_batch(batch, options.reboot), 4, 6)));
             }
+            Stage::StoreConfig => lines.push("  Store the new configuration".to_owned()),
             _ => {}
         }
     }
     lines
 }
 
-fn kubelet_batch(batch: &Batch) -> String {
+fn kubelet_batch(batch: &Batch, reboot: Reboot) -> String {
     let pace = match batch.nodes.len() {
         1 if batch.title == plan::CANARY => "alone, before the others; ".to_owned(),
         1 => String::new(),
         _ => format!("{} at a time; ", batch.max_parallel),
     };
     let treatment = match batch.tasks.first() {
+        _ if batch.has(Task::Reboot) && reboot == Reboot::IfRequired => "drained, and rebooted if required",
+        _ if batch.has(Task::Reboot) => "drained and rebooted",
         _ if batch.has(Task::Drain) => "drained",
         Some(Task::Cordon) => "cordoned but not drained",
         Some(Task::UpgradeKubelet) => "not restarted",

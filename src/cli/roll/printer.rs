@@ -2,38 +2,33 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::path::Path;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use console::style;
 use serde_json::{Value, json};
 
-use super::preview;
+use super::preview::{View, roughly};
 use crate::checks;
-use crate::cluster::events::{Activity, Event, Observer, Stage, Summary};
-use crate::cluster::preview::Preview;
-use crate::error::Error;
-use crate::model::Version;
-use crate::node::inputs::Inputs;
-use crate::report::{self, Task, count, some_of};
+use crate::cluster::events::{Activity, Event, Observer, Progress, Stage};
+use crate::model::Goal;
+use crate::report::{self, Task, printable};
 
 /// Stands for the node's name in a stage that belongs to no node.
 const WHOLE_CLUSTER: &str = "the cluster";
 
 pub struct Printer {
     as_json: bool,
+    goal: Goal,
     /// The progress line of each node that has a stage running.
     lines: RefCell<BTreeMap<String, Task>>,
 }
 
 impl Printer {
-    pub fn new(as_json: bool) -> Self {
-        Self { as_json, lines: RefCell::default() }
+    pub fn new(as_json: bool, goal: Goal) -> Self {
+        Self { as_json, goal, lines: RefCell::default() }
     }
 
     /// Prints the JSON event, or calls `text` to print the same for a person.
-    fn print(&self, event: &str, fields: Value, text: impl FnOnce()) {
+    pub fn print(&self, event: &str, fields: Value, text: impl FnOnce()) {
         if !self.as_json {
             return text();
         }
@@ -42,50 +37,10 @@ impl Printer {
         report::document(line, Value::to_string);
     }
 
-    pub fn preview(&self, preview: &Preview, inputs: &Inputs) {
-        self.print("plan", preview::json(preview), || {
-            report::result(preview::text(preview, inputs));
-            preview.findings.iter().for_each(checks::mention);
-        });
-    }
-
-    pub fn dry_run_summary(&self, has_no_work: bool, saved_to: Option<&Path>) {
-        self.print("summary", json!({"result": "dry-run", "savedPlan": saved_to.map(Path::to_string_lossy)}), || {
-            let next = match saved_to {
-                Some(path) => format!("Run the saved plan with --plan {}.", path.display()),
-                None if has_no_work => "Nothing to change.".to_owned(),
-                None => "Leave out --dry-run to roll the cluster.".to_owned(),
-            };
-            report::result(format!("\nDry run: nothing was changed. {next}"));
-        });
-    }
-
-    pub fn summary(&self, summary: &Summary, target: &Version, took: Duration, error: Option<&Error>) {
-        let Summary { control_planes, kubelets, addons, rechecked, skipped } = summary;
-        let fields = json!({
-            "result": if error.is_none() { "done" } else { "failed" },
-            "version": target, "seconds": took.as_secs(),
-            "controlPlanes": control_planes, "kubelets": kubelets, "skipped": skipped,
-            "error": error.map(|error| &error.cause),
-        });
-        let parts = [(control_planes.len(), "control plane"), (kubelets.len(), "kubelet")];
-        let parts: Vec<_> = parts.iter().filter(|(done, _)| *done > 0).map(|(done, noun)| count(*done, noun)).collect();
-        let did = format!("{} in {} s", parts.join(" and "), took.as_secs());
-        self.print("summary", fields, || {
-            match (error, parts.is_empty()) {
-                (None, false) => report::result(style(format!("\nUpgraded {did}, to {target}.")).green().bold()),
-                (None, true) if *addons => report::result(format!("\nUpgraded the add-ons to {target}.")),
-                (None, true) if !rechecked.is_empty() => {
-                    report::result(format!("\nPassed their gates: {}.", some_of(rechecked)))
-                }
-                (None, true) => report::result("\nNothing to change."),
-                (Some(_), false) => report::result(format!("\nStopped after {did}.")),
-                (Some(_), true) => {}
-            }
-            if !skipped.is_empty() {
-                let names = some_of(skipped.iter().map(|(node, reason)| format!("{node} ({reason})")));
-                report::result(format!("Skipped {names}. The same command takes them up later."));
-            }
+    pub fn preview(&self, view: &View) {
+        self.print("plan", view.json(), || {
+            report::result(view.text());
+            view.preview.findings.iter().for_each(checks::mention);
         });
     }
 }
@@ -99,9 +54,12 @@ fn fields_of(activity: Activity) -> Value {
 }
 
 /// Checking and staging get no line for each node, because they run on all nodes at once.
-fn label_of(Activity { stage, version, .. }: Activity) -> Option<String> {
+fn label_of(Activity { stage, version, .. }: Activity, goal: Goal) -> Option<String> {
     Some(match stage {
         Stage::Check | Stage::Files => return None,
+        Stage::ControlPlane if goal.is_sync() => "sync the control plane".into(),
+        Stage::Addons if goal.is_sync() => "sync the add-ons".into(),
+        Stage::Kubelet if goal.is_sync() => "sync the kubelet".into(),
         Stage::ControlPlane => format!("control plane to {version}"),
         Stage::Addons => format!("add-ons to {version}"),
         Stage::Rollout => "wait for the controllers and add-ons".into(),
@@ -110,6 +68,10 @@ fn label_of(Activity { stage, version, .. }: Activity) -> Option<String> {
         Stage::NodeReady => "wait for the Node and its DaemonSet pods".into(),
         Stage::Workloads => "wait for the evicted workloads".into(),
         Stage::HealthCheck => "health check".into(),
+        Stage::Reboot => "reboot".into(),
+        Stage::AwaitReboot => "wait for its reboot".into(),
+        Stage::StoreConfig => "store the configuration".into(),
+        Stage::Hook(hook) => format!("hook {hook}"),
     })
 }
 
@@ -118,13 +80,32 @@ impl Observer for Printer {
     fn event(&self, event: Event) {
         match event {
             Event::Started(activity) => self.print("started", fields_of(activity), || {
-                let (name, label) = (name_of(activity), label_of(activity));
+                let (name, label) = (name_of(activity), label_of(activity, self.goal));
                 self.lines
                     .borrow_mut()
                     .extend(label.map(|label| (name.to_owned(), Task::start(format!("{name}: {label}")))));
             }),
             Event::Waiting(activity, status) => {
                 _ = self.lines.borrow().get(name_of(activity)).inspect(|line| line.status(status))
+            }
+            Event::Output(activity, line) => {
+                let mut fields = fields_of(activity);
+                fields["line"] = line.into();
+                self.print("output", fields, || {
+                    let label = label_of(activity, self.goal).unwrap_or_default();
+                    report::note(format!("         {}: {label} | {}", name_of(activity), printable(line)));
+                });
+            }
+            Event::Progress(Progress { done, total, time_left }) => {
+                self.print(
+                    "progress",
+                    json!({"done": done, "total": total, "secondsLeft": time_left.as_secs()}),
+                    || {
+                        if done < total {
+                            report::note(format!("         {done} of {total} done, about {} left", roughly(time_left)));
+                        }
+                    },
+                );
             }
             Event::Ended { activity, took, error } => {
                 let mut fields = fields_of(activity);

@@ -2,8 +2,10 @@
 
 mod drains;
 mod interruptions;
+mod maintenance;
 mod planner;
 mod rolls;
 mod saved_plans;
 mod simulation;
+mod syncs;
 mod untried;

@@ -17,7 +17,8 @@ use crate::transport::Host;
 use crate::transport::fake::FakeNode;
 
 fn plan(inventory: &Inventory, options: &Options) -> ClusterPlan {
-    Planner { inventory, options, has_health_check: true, canaries: None }.plan().unwrap()
+    let (hooks, passed) = (&Default::default(), Default::default());
+    Planner { inventory, options, has_health_check: true, hooks, canaries: None, passed }.plan().unwrap()
 }
 
 /// An inventory whose nodes have reported as real ones would, for the route that their versions give.
@@ -25,8 +26,15 @@ fn inventory(nodes: Vec<(NodeEntry, FakeNode)>, target: &Version) -> Inventory {
     let served = nodes.iter().filter_map(|(_, node)| node.control_plane.clone()).min().unwrap();
     let releases = (served.minor() + 1..target.minor()).map(|minor| (minor, Version::kubernetes(minor, 9))).collect();
     let (stored, must_await_dns) = (Some(served.clone()), true);
-    let mut inventory =
-        Inventory { nodes: BTreeMap::new(), target: target.clone(), served, stored, releases, must_await_dns };
+    let mut inventory = Inventory {
+        nodes: BTreeMap::new(),
+        goal: Default::default(),
+        target: target.clone(),
+        served,
+        stored,
+        releases,
+        must_await_dns,
+    };
     for _ in 0..2 {
         let route = inventory.route().unwrap();
         for (entry, node) in &nodes {

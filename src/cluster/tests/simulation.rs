@@ -14,11 +14,12 @@ use serde_json::{Value, json};
 
 use crate::api::fake::FakeServer;
 use crate::api::transport::answer;
-use crate::assets::{Source, release_path};
+use crate::assets::{Asset, Source, release_path};
 use crate::checks::Finding;
 use crate::cluster::Context;
 use crate::cluster::events::{Event, Observer, Reporter, Summary};
 use crate::cluster::health_check::HealthCheck;
+use crate::cluster::hooks::{Environment, Hook, HookFile, HookRunner, Hooks};
 use crate::cluster::options::Options;
 use crate::cluster::preview::{ChangeGroup, Preview};
 use crate::cluster::roll::{Roll, prepare_api};
@@ -65,6 +66,9 @@ pub struct Simulation {
     pub transport: FakeTransport,
     pub options: Options,
     pub health: Health,
+    pub hooks: Hooks,
+    pub hook_log: HookLog,
+    pub boot_id: Option<String>,
     pub api_override: Arc<Mutex<Option<Override>>>,
     /// Each evicted pod's name, node, and that node's kubelet version at the time.
     pub evictions: Arc<Mutex<Vec<[String; 3]>>>,
@@ -93,6 +97,29 @@ impl HealthCheck for Health {
 
     fn command(&self) -> &str {
         "curl -H 'Authorization: s3cret' health"
+    }
+}
+
+/// Stands in for the hooks on the workstation. Each run is noted as the hook's name and its node or result.
+#[derive(Default)]
+pub struct HookLog {
+    pub fails_at: RefCell<Option<&'static str>>,
+    pub runs: RefCell<Vec<String>>,
+}
+
+#[async_trait(?Send)]
+impl HookRunner for HookLog {
+    async fn run(
+        &self,
+        (hook, _): (Hook, &HookFile),
+        environment: &Environment,
+        _: Duration,
+        _: &dyn for<'line> Fn(&'line str),
+    ) -> Result<()> {
+        let subject = environment.get("KUBEWINCH_NODE").or(environment.get("KUBEWINCH_RESULT"));
+        let run = subject.map_or(hook.to_string(), |subject| format!("{hook} {subject}"));
+        self.runs.borrow_mut().push(run.clone());
+        if *self.fails_at.borrow() == Some(&run) { Err(Error::failed(format!("{run} failed"))) } else { Ok(()) }
     }
 }
 
@@ -203,6 +230,9 @@ impl Simulation {
             transport,
             options: Options::new(new()),
             health: Health::default(),
+            hooks: Hooks::new(),
+            hook_log: HookLog::default(),
+            boot_id: None,
             api_override: Arc::default(),
             evictions: Arc::default(),
             findings: RefCell::default(),
@@ -266,12 +296,18 @@ impl Simulation {
         dry_run: bool,
         work: impl AsyncFnOnce(&Roll) -> Result<()>,
     ) -> Result<()> {
-        let (cache, inputs) = (self.file("cache"), Inputs::default());
+        let (cache, inputs) = (
+            self.file("cache"),
+            Inputs { goal: self.options.goal, reconfigure: self.options.reconfigure, ..Inputs::default() },
+        );
         let context = Context {
             options: &self.options,
             inputs: &inputs,
             health_check: Some(&self.health),
-            api: prepare_api(self.server.api(), dry_run).await?,
+            hooks: &self.hooks,
+            hook_runner: &self.hook_log,
+            boot_id: self.boot_id.clone(),
+            api: prepare_api(self.server.api(), dry_run, Duration::ZERO).await?,
             transport: &self.transport,
             source: &Source::open(&self.releases.path().to_string_lossy(), &cache)?,
             cache: &cache,
@@ -303,6 +339,27 @@ impl Simulation {
 
     pub async fn dry_run(&self) -> Result<()> {
         self.with_roll(None, true, async |roll| roll.dry_run(None).await).await
+    }
+
+    /// The nodes that `cluster sync --check` lists.
+    pub async fn drifted(&self) -> Result<Vec<String>> {
+        let nodes = RefCell::new(Vec::new());
+        let check =
+            async |roll: &Roll| roll.check().await.map(|drift| drop(nodes.replace(drift.nodes.into_keys().collect())));
+        self.with_roll(None, true, check).await.map(|()| nodes.take())
+    }
+
+    /// Gives the roll every hook. `checksum` stands for their content.
+    pub fn add_hooks(&mut self, checksum: &str) {
+        use Hook::*;
+        let file = HookFile { file: Asset { path: "hook".into(), sha256: checksum.into() }, interpreter: None };
+        let all = [BeforeRoll, BeforeDrain, OnNode, BeforeUncordon, AfterUncordon, AfterRoll, OnFailure];
+        self.hooks = all.map(|hook| (hook, file.clone())).into();
+    }
+
+    /// One number of each node, in the order of their names.
+    pub fn of_nodes(&self, number: fn(&FakeNode) -> usize) -> Vec<usize> {
+        self.transport.nodes.borrow().values().map(number).collect()
     }
 
     pub async fn save_plan(&self) -> PathBuf {

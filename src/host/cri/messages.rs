@@ -97,8 +97,18 @@ pub struct ContainerStatus {
     pub reason: String,
     #[prost(string, tag = "11")]
     pub message: String,
+    #[prost(map = "string, string", tag = "12")]
+    pub labels: HashMap<String, String>,
+    #[prost(message, repeated, tag = "14")]
+    pub mounts: Vec<MountedPath>,
     #[prost(string, tag = "15")]
     pub log_path: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct MountedPath {
+    #[prost(string, tag = "2")]
+    pub host_path: String,
 }
 
 #[derive(Clone, PartialEq, Message)]

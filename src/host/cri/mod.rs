@@ -88,6 +88,22 @@ impl Runtime {
         Ok(reply.status.unwrap_or_default())
     }
 
+    /// Each host path that a running container mounts, with its pod as `namespace/name`.
+    pub async fn host_mounts(&self) -> Result<std::collections::BTreeSet<(String, std::path::PathBuf)>> {
+        const RUNNING: i32 = 1;
+        let listed: Containers =
+            self.call("/runtime.v1.RuntimeService/ListContainers", Filtered { filter: None }, CALL_TIMEOUT).await?;
+        let mut mounts = std::collections::BTreeSet::new();
+        for container in listed.items.iter().filter(|container| container.state == RUNNING) {
+            // A container that has been removed since the listing mounts nothing.
+            let Ok(status) = self.status(&container.id).await else { continue };
+            let label = |name| status.labels.get(&format!("io.kubernetes.pod.{name}")).cloned().unwrap_or_default();
+            let pod = format!("{}/{}", label("namespace"), label("name"));
+            mounts.extend(status.mounts.iter().map(|mount| (pod.clone(), mount.host_path.clone().into())));
+        }
+        Ok(mounts)
+    }
+
     /// Whether a container runs this image. Runtimes may report the image by any of its tags, a digest or its ID.
     pub async fn runs_image(&self, container: &str, image: &str) -> Result<bool> {
         let status = self.status(container).await?;

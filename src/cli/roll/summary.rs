@@ -1,0 +1,120 @@
+//! The last lines of a roll, a dry run or a drift check, and the `summary` event.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::time::Duration;
+
+use console::style;
+use serde_json::json;
+
+use super::printer::Printer;
+use crate::cluster::drift::Drift;
+use crate::cluster::events::Summary;
+use crate::cluster::options::Options;
+use crate::error::{Error, Kind};
+use crate::report::{self, count, fold, printable, section, some_of};
+
+/// A longer list of drifted nodes is cut in the text, and whole in JSON.
+const MAX_NODES_LISTED: usize = 50;
+
+pub fn of_dry_run(printer: &Printer, has_no_work: bool, saved_to: Option<&Path>) {
+    printer.print("summary", json!({"result": "dry-run", "savedPlan": saved_to.map(Path::to_string_lossy)}), || {
+        let next = match saved_to {
+            Some(path) => format!("Run the saved plan with --plan {}.", path.display()),
+            None if has_no_work => "Nothing to change.".to_owned(),
+            None => "Leave out --dry-run to roll the cluster.".to_owned(),
+        };
+        report::result(format!("\nDry run: nothing was changed. {next}"));
+    });
+}
+
+pub fn of_check(printer: &Printer, drift: &Drift, Summary { skipped, .. }: &Summary) {
+    let result = if drift.is_empty() { "done" } else { "drift" };
+    printer.print("summary", json!({"result": result, "drift": drift, "skipped": skipped}), || {
+        let nodes = drift.nodes.iter().take(MAX_NODES_LISTED).map(|(node, lines)| (node.as_str(), lines));
+        let places = [("the cluster", &drift.cluster)].into_iter().chain(nodes);
+        let lines = places.flat_map(|(place, lines)| lines.iter().map(move |line| format!("{place}: {line}")));
+        section("Drift", lines.map(|line| fold(&printable(line), 2, 4))).into_iter().for_each(report::result);
+        let unchecked = some_of(skipped.keys());
+        report::result(match drift.nodes.len() {
+            _ if drift.is_empty() && skipped.is_empty() => "\nNo drift.".to_owned(),
+            _ if drift.is_empty() => format!("\nNo drift was found, but these nodes were not checked: {unchecked}."),
+            0 => "\nThe cluster's objects have drifted. Leave out --check to sync them.".to_owned(),
+            many => format!("\nDrift on {}. Leave out --check to sync the cluster.", count(many, "node")),
+        });
+    });
+}
+
+pub fn of_run(
+    printer: &Printer,
+    summary: &Summary,
+    Options { target, goal, .. }: &Options,
+    (took, error): (Duration, Option<&Error>),
+    words: &[OsString],
+) {
+    let Summary { control_planes, kubelets, addons, stored_config, rebooted, rechecked, skipped } = summary;
+    let (pause, error) =
+        (error.filter(|error| error.kind == Kind::WorkLeft), error.filter(|error| error.kind != Kind::WorkLeft));
+    let next = pause.map(|_| command_to_continue(words));
+    let fields = json!({
+        "result": if pause.is_some() { "paused" } else if error.is_some() { "failed" } else { "done" },
+        "version": target, "seconds": took.as_secs(),
+        "controlPlanes": control_planes, "kubelets": kubelets, "rebooted": rebooted, "skipped": skipped,
+        "error": error.map(|error| &error.cause), "continueWith": next,
+    });
+    let parts = [(control_planes.len(), "control plane"), (kubelets.len(), "kubelet")];
+    let parts: Vec<_> = parts.iter().filter(|(done, _)| *done > 0).map(|(done, noun)| count(*done, noun)).collect();
+    let did = format!("{} in {} s", parts.join(" and "), took.as_secs());
+    let (verb, to) = if goal.is_sync() { ("Synced", "at") } else { ("Upgraded", "to") };
+    printer.print("summary", fields, || {
+        match (error.or(pause), parts.is_empty()) {
+            (None, false) => report::result(style(format!("\n{verb} {did}, {to} {target}.")).green().bold()),
+            (None, true) if *addons => report::result(format!("\n{verb} the add-ons {to} {target}.")),
+            (None, true) if !rechecked.is_empty() => {
+                report::result(format!("\nPassed their gates: {}.", some_of(rechecked)))
+            }
+            (None, true) if *stored_config => {}
+            (None, true) => report::result("\nNothing to change."),
+            (Some(_), false) => report::result(format!("\nStopped after {did}.")),
+            (Some(_), true) => {}
+        }
+        if !rebooted.is_empty() {
+            report::result(format!("Rebooted {}.", some_of(rebooted)));
+        }
+        if *stored_config {
+            report::result("Stored the new configuration.");
+        }
+        if !skipped.is_empty() {
+            let names = some_of(skipped.iter().map(|(node, reason)| format!("{node} ({reason})")));
+            report::result(format!("Skipped {names}. The same command takes them up later."));
+        }
+        if let Some((pause, next)) = pause.zip(next.as_ref()) {
+            report::result(format!("The roll is {pause}. To continue:\n  {next}"));
+        }
+    });
+}
+
+/// This command line without the flags that pause it, quoted for a shell.
+fn command_to_continue(words: &[OsString]) -> String {
+    let (mut words, mut kept) = (words.iter().map(|word| word.to_string_lossy()), Vec::new());
+    let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
+    while let Some(word) = words.next() {
+        let (flag, value) = word.split_once('=').filter(|_| word.starts_with("--")).unzip();
+        match (flag.unwrap_or(&word), value) {
+            ("--stop-after" | "--deadline", None) => drop(words.next()),
+            ("--stop-after" | "--deadline", Some(_)) => {}
+            (flag, Some(value)) => kept.push(format!("{flag}={}", quoted(value))),
+            (word, None) => kept.push(quoted(word)),
+        }
+    }
+    kept.join(" ")
+}
+
+#[cfg(test)]
+#[test]
+fn the_command_that_continues_has_no_pause_and_keeps_its_text_quoted() {
+    let given =
+        "kubewinch upgrade cluster v1.34.3 --deadline '04:00 UTC' -y --stop-after=canary --health-check='a; $b'";
+    let words: Vec<_> = shlex::split(given).unwrap().into_iter().map(OsString::from).collect();
+    assert_eq!(command_to_continue(&words), "kubewinch upgrade cluster v1.34.3 -y --health-check='a; $b'");
+}

@@ -1,0 +1,66 @@
+//! Parses `--deadline`.
+
+use jiff::civil::Time;
+use jiff::fmt::temporal::DateTimeParser;
+use jiff::tz::TimeZone;
+use jiff::{Timestamp, ToSpan};
+
+use crate::kubeadm::go_duration;
+
+const FORMS: &str = "give a duration such as 3h, a time with its zone such as 04:00Z, 04:00+02:00 or \
+    '04:00 Europe/Berlin', or a date and time such as 2027-01-09T04:00Z";
+
+/// A duration counts from `now`, and a time of day is its next occurrence.
+pub fn parse(text: &str, now: Timestamp) -> Result<Timestamp, &'static str> {
+    let after_duration = || now.checked_add(go_duration(text).filter(|span| !span.is_negative())?).ok();
+    text.parse().ok().or_else(after_duration).or_else(|| next_time_of_day(text.trim(), now)).ok_or(FORMS)
+}
+
+fn next_time_of_day(text: &str, now: Timestamp) -> Option<Timestamp> {
+    let (time, zone) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != ':')?);
+    // Without the colon, the `5min` of a mistyped duration could be read as an hour and a zone.
+    let hour_digits = time.find(':')?;
+    let time: Time = format!("{}{time}", if hour_digits == 1 { "0" } else { "" }).parse().ok()?;
+    let zone = match zone.trim().trim_matches(['[', ']']) {
+        "Z" | "z" | "UTC" => TimeZone::UTC,
+        offset if offset.starts_with(['+', '-']) => DateTimeParser::new().parse_time_zone(offset).ok()?,
+        name => TimeZone::get(name).ok()?,
+    };
+    let today = zone.to_datetime(now).date();
+    let on = |days: i8| zone.to_timestamp(today.checked_add(days.days()).ok()?.to_datetime(time)).ok();
+    on(0).filter(|moment| *moment > now).or_else(|| on(1))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(text: &str) -> Result<String, &'static str> {
+        parse(text, "2027-03-27T22:00:00Z".parse().unwrap()).map(|moment| moment.to_string())
+    }
+
+    /// The expected values are those of GNU date.
+    #[test]
+    fn a_time_of_day_is_its_next_occurrence_in_its_zone() {
+        for (text, expected) in [
+            ("1h30m", "2027-03-27T23:30:00Z"),
+            ("23:15Z", "2027-03-27T23:15:00Z"),
+            ("4:00 UTC", "2027-03-28T04:00:00Z"),
+            ("04:00+02:00", "2027-03-28T02:00:00Z"),
+            ("18:00 -05:00", "2027-03-27T23:00:00Z"),
+            ("2027-01-09T04:00+01:00", "2027-01-09T03:00:00Z"),
+        ] {
+            assert_eq!(at(text).as_deref(), Ok(expected), "{text}");
+        }
+        // Summer time begins in that night. A host without tzdata refuses the name.
+        let berlin = TimeZone::get("Europe/Berlin").map(|_| "2027-03-28T02:00:00Z".to_owned());
+        assert_eq!(at("04:00 Europe/Berlin").ok(), berlin.ok());
+    }
+
+    #[test]
+    fn a_time_without_its_zone_is_refused() {
+        for text in ["04:00", "", "4", "25:00Z", "04:00 Mars/Base", "-1h", "2027-01-09T04:00", "5UTC", "4:0é"] {
+            assert_eq!(at(text), Err(FORMS), "{text}");
+        }
+    }
+}

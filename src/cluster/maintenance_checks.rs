@@ -1,0 +1,104 @@
+//! The findings that concern a sync, hooks, reboots and canaries.
+
+use super::checks::Findings;
+use super::context::Context;
+use super::history::{Run, RunState};
+use super::hooks::Hook;
+use super::inventory::{Inventory, NodeEntry};
+use super::options::Reboot;
+use super::plan::{ClusterPlan, Task};
+use crate::checks::{Finding, Severity};
+
+pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
+
+/// No flag ignores these.
+pub fn findings(context: &Context, inventory: &Inventory, plan: &ClusterPlan, last: Option<&Run>) -> Vec<Finding> {
+    let mut findings = Findings { ignored: &[], found: Vec::new() };
+    if inventory.goal.is_sync() {
+        of_unfinished_upgrade(inventory, last, &mut findings);
+    }
+    of_reboots(context, inventory, plan, &mut findings);
+    of_undrained_nodes(context, plan, &mut findings);
+    let can_be_canary = |node: &NodeEntry| node.is_canary && node.is_eligible();
+    if let Some(selector) = context.options.canary.as_ref().filter(|_| !inventory.nodes.values().any(can_be_canary)) {
+        let message = format!("--canary {selector:?} matches no Node that is Ready and selected");
+        findings.found.push(Finding::blocker("Canary", message, "check the selector, and the Nodes' labels"));
+    }
+    findings.found
+}
+
+/// A sync needs one running version, and must not take over the nodes that an upgrade has left half done.
+fn of_unfinished_upgrade(inventory: &Inventory, last: Option<&Run>, findings: &mut Findings) {
+    let (running, mut places) = (&inventory.target, Vec::new());
+    let upgrade = last.filter(|run| !run.goal.is_sync() && run.state != RunState::Done);
+    for node in inventory.nodes.values() {
+        let mut versions =
+            node.control_plane().into_iter().flat_map(|state| [&state.version].into_iter().chain(&state.unfinished));
+        if versions.any(|version| version.differs_from(running)) || (upgrade.is_some() && node.has_unfinished_kubelet())
+        {
+            places.push(node.name());
+        }
+    }
+    if inventory.stored.as_ref().is_some_and(|stored| stored.differs_from(running)) {
+        places.push("the version in kubeadm-config");
+    }
+    let target = upgrade.map_or("VERSION".to_owned(), |run| run.to.to_string());
+    findings.add(
+        UPGRADE_IN_PROGRESS,
+        Severity::Blocker,
+        &places,
+        &format!("the API server runs {running}, and an upgrade is not finished for"),
+        &format!("finish it with `kubewinch upgrade cluster {target}`"),
+    );
+}
+
+fn of_reboots(context: &Context, inventory: &Inventory, plan: &ClusterPlan, findings: &mut Findings) {
+    let rebooted = |is_in: &dyn Fn(&NodeEntry) -> bool| -> Vec<_> {
+        plan.nodes_with(Task::Reboot).map(|(_, name)| name).filter(|name| is_in(&inventory.nodes[*name])).collect()
+    };
+    // A container or a pod has its host's boot id, so this also finds a roll that runs in one.
+    let is_this_host = |node: &NodeEntry| {
+        context.boot_id.is_some() && node.report().is_some_and(|report| report.boot_id == context.boot_id)
+    };
+    findings.add(
+        "Reboot",
+        Severity::Blocker,
+        &rebooted(&is_this_host),
+        "this command runs on a node that it would reboot",
+        "run it on another machine, or leave that node out with --node-selector",
+    );
+    let hosts_etcd = |node: &NodeEntry| node.report().is_some_and(|report| report.hosts_etcd);
+    let members = inventory.nodes.values().filter(|node| hosts_etcd(node)).count();
+    let is_alone = inventory.control_planes().count() == 1;
+    findings.add(
+        "Reboot",
+        Severity::Warning,
+        &rebooted(&|node| (is_alone && node.is_control_plane()) || (members <= 2 && hosts_etcd(node))),
+        "the API will be away during the reboot of",
+        "running pods are not affected; three control planes keep the API up",
+    );
+}
+
+/// Hooks and reboots belong to a node's drain, so an operator who asks for them is told of nodes that get none.
+fn of_undrained_nodes(context: &Context, plan: &ClusterPlan, findings: &mut Findings) {
+    let options = context.options;
+    if options.reboot == Reboot::Never && !context.hooks.contains_key(&Hook::OnNode) {
+        return;
+    }
+    let fix = match options.goal.is_sync() {
+        true => "pass --all-nodes to drain every node",
+        false => "`kubewinch cluster sync --all-nodes` drains every node at the running version",
+    };
+    let restarted = plan.nodes_with(Task::Cordon).filter(|(batch, _)| !batch.has(Task::Drain));
+    let names: Vec<_> = restarted.map(|(_, name)| name).collect();
+    findings.add(
+        "NotDrained",
+        Severity::Warning,
+        &names,
+        "these nodes get no drain, and so no hook and no reboot",
+        fix,
+    );
+    if plan.nodes_with(Task::AwaitNode).next().is_none() && !options.goal.drains_all_nodes() {
+        findings.found.push(Finding::warning("NotDrained", "no node is drained, so none gets a hook or a reboot", fix));
+    }
+}

@@ -1,0 +1,168 @@
+//! Runs an operator's executable with a timeout, and passes its output on line by line.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+use std::process::Stdio;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::unix::pipe::Receiver;
+use tokio::process::Command;
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::error::{Context, Error, Result};
+
+const MAX_LINES: usize = 10_000;
+/// A longer line is split.
+const MAX_LINE_BYTES: u64 = 2000;
+const LINES_IN_ERROR: usize = 10;
+/// The time between SIGTERM and SIGKILL.
+const GRACE: Duration = Duration::from_secs(5);
+/// How long output is still read after the exit. A process left in the background may keep the pipe open for ever.
+const LAST_OUTPUT: Duration = Duration::from_millis(500);
+
+pub struct Script<'a> {
+    /// What errors call it.
+    pub name: &'a str,
+    pub path: &'a Path,
+    pub environment: &'a BTreeMap<String, String>,
+    pub timeout: Duration,
+}
+
+pub fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+}
+
+pub fn is_on_path(program: &str) -> bool {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    std::env::split_paths(&folders).any(|folder| is_executable(&folder.join(program)))
+}
+
+/// Returns the program that this host lacks for a script whose first line is `#!` and then `interpreter`.
+pub fn missing_interpreter(interpreter: &str) -> Option<&str> {
+    let mut words = interpreter.split_whitespace();
+    let first = words.next().unwrap_or_default();
+    if !is_executable(first.as_ref()) {
+        return Some(first);
+    }
+    let through_env = words.next().filter(|word| first.ends_with("/env") && !word.starts_with('-'));
+    through_env.filter(|program| !is_on_path(program))
+}
+
+impl Script<'_> {
+    /// Ends the script and its children once the time is up, or `stop` returns true.
+    pub async fn run(&self, on_line: &dyn Fn(&str), stop: &dyn Fn() -> bool) -> Result<()> {
+        let name = self.name;
+        // One pipe for both streams keeps their lines in order.
+        let (reader, writer) = std::io::pipe().context(name)?;
+        let mut command = Command::new(self.path);
+        command.envs(self.environment).stdin(Stdio::null()).stderr(writer.try_clone().context(name)?).stdout(writer);
+        let mut child = command.process_group(0).kill_on_drop(true).spawn().context(format!("cannot start {name}"))?;
+        drop(command);
+        let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+        let signal = |signal| _ = group.map(|group| kill_process_group(group, signal));
+
+        let end = async {
+            let began = Instant::now();
+            let fault = loop {
+                match timeout(Duration::from_millis(200), child.wait()).await {
+                    Ok(Ok(status)) => return (!status.success()).then(|| format!("failed ({status})")),
+                    Ok(Err(error)) => break format!("could not be waited for ({error})"),
+                    Err(_) if stop() => break "was interrupted".to_owned(),
+                    Err(_) if began.elapsed() > self.timeout => {
+                        break format!("did not end in {} s", self.timeout.as_secs());
+                    }
+                    Err(_) => {}
+                }
+            };
+            signal(Signal::TERM);
+            let _ = timeout(GRACE, child.wait()).await;
+            signal(Signal::KILL);
+            Some(fault)
+        };
+        let mut last = VecDeque::new();
+        let fault = {
+            let read = read_lines(Receiver::from_owned_fd(reader.into()).context(name)?, on_line, &mut last);
+            tokio::pin!(end, read);
+            tokio::select! {
+                () = &mut read => end.await,
+                fault = &mut end => {
+                    tokio::select! { () = read => {}, () = sleep(LAST_OUTPUT) => {} }
+                    fault
+                }
+            }
+        };
+        let Some(fault) = fault else { return Ok(()) };
+        // The output goes on lines of its own, which keeps it out of Events and the roll's record.
+        let lines: String = last.iter().map(|line| format!("\n  {line}")).collect();
+        Err(Error::failed(format!("{name} {fault}{lines}")))
+    }
+}
+
+async fn read_lines(pipe: Receiver, on_line: &dyn Fn(&str), last: &mut VecDeque<String>) {
+    let (mut pipe, mut bytes, mut count) = (BufReader::new(pipe), Vec::new(), 0);
+    while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
+        let line = String::from_utf8_lossy(&std::mem::take(&mut bytes)).trim_end().to_owned();
+        count += 1;
+        if count <= MAX_LINES {
+            on_line(&line);
+        } else if count == MAX_LINES + 1 {
+            on_line(&format!("(output after {MAX_LINES} lines is not shown)"));
+        }
+        last.push_back(line);
+        if last.len() > LINES_IN_ERROR {
+            last.pop_front();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::RefCell;
+
+    use super::*;
+
+    /// The script is given through `BASH_ENV`, because a file that a test has just written may still be open in
+    /// another test's child process, and then cannot be executed.
+    async fn run(text: &str, timeout: Duration) -> (Result<()>, Vec<String>) {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let environment = [("BASH_ENV".into(), file.path().display().to_string()), ("WORD".into(), "$(a); b".into())];
+        let script = Script { name: "hook x", path: "/bin/bash".as_ref(), environment: &environment.into(), timeout };
+        let lines = RefCell::new(Vec::new());
+        (script.run(&|line| lines.borrow_mut().push(line.to_owned()), &|| false).await, lines.take())
+    }
+
+    const LONG: Duration = Duration::from_secs(120);
+
+    #[tokio::test]
+    async fn a_failure_has_its_status_and_last_lines_and_values_stay_text() {
+        let (outcome, lines) = run("seq 20; echo \"$WORD\" >&2; printf '\\377end'; exit 3", LONG).await;
+        assert_eq!(lines[19..], ["20", "$(a); b", "\u{fffd}end"]);
+        let cause = outcome.unwrap_err().cause;
+        assert!(cause.starts_with("hook x failed (exit status: 3)\n  13\n") && cause.ends_with("end"), "{cause}");
+    }
+
+    #[tokio::test]
+    async fn a_script_that_hangs_is_ended_and_one_that_leaves_a_child_is_not_waited_for() {
+        let (outcome, _) = run("sleep 100", Duration::from_secs(1)).await;
+        assert_eq!(outcome.unwrap_err().cause, "hook x did not end in 1 s");
+        let (outcome, lines) = run("sleep 100 & echo $!", LONG).await;
+        let child = Pid::from_raw(lines[0].parse().unwrap()).unwrap();
+        assert_eq!((outcome, rustix::process::kill_process(child, Signal::KILL)), (Ok(()), Ok(())));
+    }
+
+    #[tokio::test]
+    async fn output_is_bounded() {
+        let (outcome, lines) = run("head -c 5000 /dev/zero | tr '\\0' x; seq 10500", LONG).await;
+        assert!(outcome.is_ok() && lines.len() == MAX_LINES + 1 && lines[0].len() == 2000);
+    }
+
+    #[test]
+    fn a_missing_interpreter_is_named() {
+        let missing = ["/bin/sh -e", "/usr/bin/env sh", "/usr/bin/env no-such", "/no/such -e"].map(missing_interpreter);
+        assert_eq!(missing, [None, None, Some("no-such"), Some("/no/such")]);
+    }
+}

@@ -1,0 +1,125 @@
+//! A node's side of the `on-node` hook and of a reboot.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::protocol::{Maintenance, MaintenanceJob, MaintenanceNeeds};
+use super::unit;
+use crate::api::kubeconfig::KubeconfigRef;
+use crate::checks::Finding;
+use crate::engine::machine::{Machine, ThisMachine};
+use crate::engine::{DEFAULT_TIMEOUT, ensure_etcd_quorum};
+use crate::error::{Context, Error, Result};
+use crate::facts::probe;
+use crate::host::script::{self, Script};
+use crate::host::{Disk, binaries, reboot, system};
+use crate::model::{Component, NodeAccess, Sandbox, paths};
+use crate::phases::preflight;
+use crate::report::Task;
+
+const HOOK: &str = "hook on-node";
+const SYSTEMCTL_TIMEOUT: Duration = Duration::from_secs(100);
+/// The order in which static pods stop before a reboot, each with its grace period in seconds. If etcd stopped under a
+/// running API server, as it can in a plain shutdown, that server's requests would hang instead of going to another.
+const STOP_ORDER: [(Component, u64); 4] =
+    [(Component::ControllerManager, 2), (Component::Scheduler, 2), (Component::ApiServer, 2), (Component::Etcd, 10)];
+
+/// Finds what would keep the hook from running here, or the node from coming back.
+pub async fn findings(needs: &MaintenanceNeeds) -> Vec<Finding> {
+    let mut found = Vec::new();
+    if let Some(program) = needs.interpreter.as_deref().and_then(script::missing_interpreter) {
+        let fix = "install it there, or change the hook's first line";
+        found.push(Finding::blocker("Hooks", format!("{HOOK} needs {program}, which is not installed"), fix));
+    }
+    if let Some(error) = reboot::require_detection().err().filter(|_| needs.reboot_detection) {
+        found.push(Finding::blocker("Reboot", error.cause, error.hint.unwrap_or_default()));
+    }
+    if needs.reboot && reboot::kubelet_is_disabled().await {
+        found.push(Finding::blocker("Reboot", "the kubelet would not start at boot", "run `systemctl enable kubelet`"));
+    }
+    found
+}
+
+pub async fn run(job: &MaintenanceJob) -> Result<()> {
+    match &job.work {
+        Maintenance::Hook { sha256, environment } => run_hook(job, sha256, environment).await,
+        Maintenance::Reboot { boot_id } if reboot::boot_id().as_ref() != Some(boot_id) => Ok(()),
+        Maintenance::Reboot { .. } => reboot(job).await,
+        Maintenance::AwaitStaticPods => await_static_pods(job.timeout).await,
+    }
+}
+
+/// Proves that etcd keeps its quorum without this node, if the node has a member.
+async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
+    if !Component::ALL.iter().any(|component| Disk::system().exists(component.manifest())) {
+        return Ok(None);
+    }
+    let cri_socket = preflight::read_node().await?.cri_socket;
+    let access = NodeAccess { name: job.node.clone(), cri_socket, kubeconfig: paths::ADMIN_CONF.into(), context: None };
+    let machine = ThisMachine::new(&access)?;
+    if machine.disk().exists(Component::Etcd.manifest()) {
+        ensure_etcd_quorum(&machine, &probe::etcd_access(&probe::manifest(machine.disk(), Component::Etcd)?)).await?;
+    }
+    Ok(Some(machine))
+}
+
+async fn run_hook(job: &MaintenanceJob, sha256: &str, environment: &BTreeMap<String, String>) -> Result<()> {
+    let path = binaries::verified(paths::UPLOADS.as_ref(), sha256, HOOK)?;
+    // The hook may restart the container runtime, and with it etcd.
+    machine_that_may_go_down(job).await?;
+    let mut environment = environment.clone();
+    environment.insert("HOME".into(), "/root".into());
+    let output = unit::output_path(&job.id);
+    let file = std::fs::File::create(&output).context(output.display())?;
+    let script = Script { name: HOOK, path: &path, environment: &environment, timeout: job.timeout };
+    script.run(&|line| drop((&file).write_all(format!("{line}\n").as_bytes())), &|| false).await?;
+    await_static_pods(DEFAULT_TIMEOUT).await.map_err(|error| error.within(format!("after {HOOK}")))
+}
+
+async fn reboot(job: &MaintenanceJob) -> Result<()> {
+    let _lock = preflight::lock_host("reboot").await?;
+    let systemctl = async |words: &[&str]| system::run("systemctl", words, SYSTEMCTL_TIMEOUT).await.map(drop);
+    let machine = machine_that_may_go_down(job).await?;
+    let stop_and_reboot = async {
+        if let Some(machine) = &machine {
+            // A running kubelet would start the containers again.
+            systemctl(&["stop", "kubelet"]).await?;
+            for (component, seconds) in STOP_ORDER {
+                for container in machine.sandboxes(component).await?.iter().filter_map(Sandbox::running) {
+                    machine.stop_container(&container.id, Duration::from_secs(seconds)).await?;
+                }
+            }
+        }
+        systemctl(&["reboot"]).await
+    };
+    let Err(error) = stop_and_reboot.await else { return Ok(()) };
+    // The shutdown may have ended `systemctl` itself.
+    if system::is_shutting_down().await {
+        return Ok(());
+    }
+    systemctl(&["start", "kubelet"]).await.map_err(|second| second.within(format!("{error}; and then")))?;
+    Err(error)
+}
+
+/// Waits until each control plane component on this node says that it is healthy. It restarts nothing.
+async fn await_static_pods(timeout: Duration) -> Result<()> {
+    let (began, task, disk) = (Instant::now(), Task::start("wait for the static pods"), Disk::system());
+    for component in Component::ALL.into_iter().filter(|component| disk.exists(component.manifest())) {
+        let manifest = probe::manifest(&disk, component)?;
+        while let Err(error) = probe::health(&manifest, &KubeconfigRef::at(paths::ADMIN_CONF)).await {
+            if began.elapsed() > timeout {
+                return Err(Error::failed(format!(
+                    "{component} was not healthy after {} s: {error}",
+                    timeout.as_secs()
+                ))
+                .hint("see `journalctl -u kubelet`, and its log under /var/log/pods"));
+            }
+            task.status(&format!("{component}: {error}"));
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+    Ok(())
+}
