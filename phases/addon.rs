@@ -102,6 +102,11 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
         let is_custom = Image::parse(addon.container(live).text("/image")).is_custom_build();
         let reason = if tag_version(addon, live) > Version::from_tag(upgrade.target.coredns_tag()) {
             Some("is newer than this release's")
+        } else if upgrade.request.goal.is_sync()
+            && tag_version(addon, live) < Version::from_tag(upgrade.target.coredns_tag())
+        {
+            Some("is older than this release's; an upgrade or dns.imageTag moves it")
+                .filter(|_| !running_tag.is_empty())
         } else {
             (is_custom && upgrade.request.policy != Policy::Reset)
                 .then_some("is a custom build; dns.imageTag replaces it")
@@ -113,6 +118,12 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
     }
     let mut unpatched = render(&config, &upgrade.target);
     addons::keep_scale(&mut unpatched, live);
+    let is_behind = tag_version(addon, live).is_some_and(|version| version.differs_from(&upgrade.target.version));
+    if addon == Addon::KubeProxy && upgrade.request.goal.is_sync() && is_behind {
+        plan.notes.push(format!("kube-proxy's version: {running_tag} changes only in an upgrade"));
+        let image = format!("{}:{running_tag}", Image::parse(addon.container(&unpatched).text("/image")).repository);
+        addons::set_image(&mut unpatched, &image);
+    }
     let target = upgrade.request.patches.apply(addon.patch_target(), &unpatched)?;
 
     // Renders the add-on for every release and uses the closest match as the merge base, because an add-on can be
@@ -144,6 +155,8 @@ fn workload(upgrade: &Upgrade, addon: Addon, live: &Value, plan: &mut Plan) -> R
 fn configuration(upgrade: &Upgrade, addon: Addon, config_map: &Value, minor_changes: bool) -> Option<Value> {
     let (config, target) = (upgrade.config(), &upgrade.target);
     match addon {
+        // The release's Corefile may not suit the CoreDNS that a sync leaves in place.
+        Addon::CoreDns if upgrade.request.goal.is_sync() => None,
         Addon::CoreDns => {
             let (text, wanted) = (config_map.text("/data/Corefile"), addons::corefile(config, target));
             let mut updated = config_map.clone();

@@ -8,7 +8,8 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     let (Some(node), Some(binaries)) = (upgrade.node(), &upgrade.request.kubelet_binaries) else { return Ok(()) };
     let (version, kubelet) = (upgrade.target.version.clone(), &node.kubelet);
     // `installed` is set if the file on disk is not the running one. A restart would start that file.
-    let installs = kubelet.reported.iter().chain(&kubelet.installed).any(|found| found.differs_from(&version));
+    let installs = upgrade.request.kubelet_was_replaced
+        || kubelet.reported.iter().chain(&kubelet.installed).any(|found| found.differs_from(&version));
     let files_change = plan.steps.iter().any(|step| matches!(step, Step::WriteFile { .. }) && step.is_change());
     if !installs && !files_change {
         return Ok(());

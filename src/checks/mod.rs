@@ -42,6 +42,7 @@ use crate::error::{Error, Result};
 use crate::report;
 
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
+pub const CERTIFICATE_EXPIRY: &str = "CertificateExpiry";
 pub const COMPONENT_FLAGS: &str = "ComponentFlags";
 pub const DISK_SPACE: &str = "DiskSpace";
 pub const FEATURE_GATES: &str = "FeatureGates";
@@ -76,7 +77,7 @@ const CHECKS: [(&str, Check); 28] = [
     ("AdvertiseAddress", advertise_address::check),
     (DISK_SPACE, disk_space::check),
     ("Clock", clock::check),
-    ("CertificateExpiry", certificate_expiry::check),
+    (CERTIFICATE_EXPIRY, certificate_expiry::check),
     ("CertificateMounts", certificate_mounts::check),
     ("KubeletCredential", kubelet_credential::check),
     ("KubeletConfiguration", kubelet_configuration::check),

@@ -72,6 +72,7 @@ pub fn of_cluster(inventory: &Inventory, plan: &ClusterPlan, options: &Options, 
     let names = |is_in: &dyn Fn(&NodeEntry) -> bool| -> Vec<_> {
         inventory.nodes.values().filter(|node| is_in(node)).map(NodeEntry::name).collect()
     };
+    let before_hook = |node: &NodeEntry| node.info.marks.gates.as_ref()?.kubelet.clone();
     let kubelet = |node: &NodeEntry| node.info.kubelet.clone().unwrap_or_else(|| target.clone());
     findings.add(
         "KubeletVersionSkew",
@@ -83,7 +84,7 @@ pub fn of_cluster(inventory: &Inventory, plan: &ClusterPlan, options: &Options, 
     findings.add(
         "KubeletVersionSkew",
         Severity::Blocker,
-        &names(&|node| kubelet(node).minor() > target.minor()),
+        &names(&|node| before_hook(node).unwrap_or_else(|| kubelet(node)).minor() > target.minor()),
         "these kubelets are a minor newer than the target",
         "choose a later target",
     );

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::inventory::Inventory;
 use super::preview::Preview;
-use crate::checks::LOCAL_EDITS;
+use crate::checks::{CERTIFICATE_EXPIRY, LOCAL_EDITS};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Drift {
@@ -16,7 +16,8 @@ pub struct Drift {
 }
 
 impl Drift {
-    /// A kept local edit is not drift. One that conflicts with the configuration is.
+    /// A kept local edit is not drift. One that conflicts with the configuration is, and so is a certificate that
+    /// expires soon, even if a sync could not renew it.
     pub fn of(inventory: &Inventory, preview: &Preview) -> Self {
         let mut drift = Self::default();
         for group in &preview.changes {
@@ -26,9 +27,11 @@ impl Drift {
         }
         for (name, node) in &inventory.nodes {
             let findings = node.report().into_iter().flat_map(|report| &report.findings);
-            let conflicts = findings.filter(|found| found.check == LOCAL_EDITS).map(|found| found.message.clone());
+            let faults = findings
+                .filter(|found| [LOCAL_EDITS, CERTIFICATE_EXPIRY].contains(&&*found.check))
+                .map(|found| found.message.clone());
             let is_unfinished = node.selected && (node.has_unfinished_kubelet() || node.has_unfinished_control_plane());
-            for line in conflicts.chain(is_unfinished.then(|| "pass the gates of an earlier roll".to_owned())) {
+            for line in faults.chain(is_unfinished.then(|| "pass the gates of an earlier roll".to_owned())) {
                 drift.nodes.entry(name.clone()).or_default().insert(line);
             }
         }

@@ -134,7 +134,11 @@ impl Route {
         let (mut info, mut versions) = (node.info.clone(), Vec::new());
         let kubelet = info.kubelet.clone().unwrap_or_else(|| self.running.clone());
         if self.keeps_kubelets {
-            return vec![(if node.has_unfinished_kubelet() { 0 } else { self.hops.len() }, kubelet)];
+            let before_hook = info.marks.gates.and_then(|gates| gates.kubelet);
+            return vec![(
+                if node.has_unfinished_kubelet() { 0 } else { self.hops.len() },
+                before_hook.unwrap_or(kubelet),
+            )];
         }
         let goes_back_first = kubelet.numbers() > target.numbers() && target.minor() <= self.running.minor();
         for (index, (hop, reached)) in self.hops.iter().zip([&self.running].into_iter().chain(&self.hops)).enumerate() {

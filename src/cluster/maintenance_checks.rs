@@ -8,10 +8,12 @@ use super::inventory::{Inventory, NodeEntry};
 use super::options::Reboot;
 use super::plan::{ClusterPlan, Task};
 use crate::checks::{Finding, Severity};
+use crate::model::ObjectRef;
+use crate::node::inputs::Action;
+use crate::phases::config_fetch;
 
 pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
 
-/// No flag ignores these.
 pub fn findings(context: &Context, inventory: &Inventory, plan: &ClusterPlan, last: Option<&Run>) -> Vec<Finding> {
     let mut findings = Findings { ignored: &[], found: Vec::new() };
     if inventory.goal.is_sync() {
@@ -24,7 +26,25 @@ pub fn findings(context: &Context, inventory: &Inventory, plan: &ClusterPlan, la
         let message = format!("--canary {selector:?} matches no Node that is Ready and selected");
         findings.found.push(Finding::blocker("Canary", message, "check the selector, and the Nodes' labels"));
     }
+    findings.ignored = &context.inputs.ignored_checks;
+    of_kubelets_left_out(inventory, &mut findings);
     findings.found
+}
+
+/// Once the new KubeletConfiguration is stored, a node that missed it could not tell the old values from local edits.
+fn of_kubelets_left_out(inventory: &Inventory, findings: &mut Findings) {
+    let kubelet_config = ObjectRef::config_map(config_fetch::KUBELET.0).to_string();
+    let mut stored = inventory.control_planes().flat_map(|(node, _)| node.changes(Action::StoreConfig));
+    if stored.any(|change| change.subject == kubelet_config) {
+        let left_out = inventory.nodes.values().filter(|node| node.info.linux && !node.is_eligible());
+        findings.add(
+            "KubeletsLeftOut",
+            Severity::Blocker,
+            &left_out.map(NodeEntry::name).collect::<Vec<_>>(),
+            "the new KubeletConfiguration would be stored, but these nodes would not get it",
+            "make them Ready, reachable and selected; a later sync may take their old values for local edits",
+        );
+    }
 }
 
 /// A sync needs one running version, and must not take over the nodes that an upgrade has left half done.

@@ -35,6 +35,12 @@ pub struct Gates {
     /// The DaemonSets that had a ready pod on the node before the cordon, as `namespace/name`.
     pub daemon_sets: BTreeSet<String>,
     pub workloads: Vec<Workload>,
+    /// The `after-uncordon` hook is due, because `before-drain` has had its turn.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_after_uncordon: bool,
+    /// The kubelet's version from before the `on-node` hook, which a sync keeps even if the hook has moved it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kubelet: Option<Version>,
     /// The checksum of the `on-node` hook that has succeeded.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub on_node: Option<String>,

@@ -65,8 +65,6 @@ struct NodeProgress<'a> {
     live: NodeInfo,
     /// The node's kubelet is as it was before any roll began on it, so a failure may remove all our marks.
     can_clear_marks: bool,
-    /// The node's `before-drain` hook, if it has one, has succeeded.
-    has_left_service: bool,
 }
 
 impl NodeTasks<'_> {
@@ -97,7 +95,7 @@ impl NodeTasks<'_> {
         let can_clear_marks = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
             && !node.is_kubelet_half_upgraded()
             && batch.has(Task::Cordon);
-        let mut progress = NodeProgress { node, batch, live, can_clear_marks, has_left_service: false };
+        let mut progress = NodeProgress { node, batch, live, can_clear_marks };
         for task in &batch.tasks {
             if let Err(stop) = self.run_task(*task, &mut progress).await {
                 return Err(self.after_failure(&progress, stop).await);
@@ -133,7 +131,7 @@ impl NodeTasks<'_> {
             Task::Hook(hook) => self.hooks().run(hook, Some(progress.node), &[]).await?,
             Task::Reboot => self.reboot(progress, gates.pending_reboot()).await?,
             Task::Cordon => {
-                progress.has_left_service = progress.batch.has(Task::Drain);
+                let needs_after_uncordon = progress.batch.has(Task::Hook(Hook::AfterUncordon));
                 let is_half_upgraded = progress.node.is_kubelet_half_upgraded();
                 let ready = gates::ready_daemon_sets(api, name).await?;
                 self.mark(progress, |marks| {
@@ -144,6 +142,7 @@ impl NodeTasks<'_> {
                     marks.cordon();
                     let gates = marks.gates.get_or_insert_default();
                     gates.control_plane = None;
+                    gates.needs_after_uncordon |= needs_after_uncordon;
                     gates.daemon_sets.extend(ready.iter().cloned());
                 })
                 .await?;
@@ -224,8 +223,11 @@ impl NodeTasks<'_> {
     }
 
     async fn run_on_node_hook(&self, progress: &mut NodeProgress<'_>) -> Result<(), Stop> {
+        let planned = self.context.options.goal.is_sync().then(|| progress.batch.version.clone());
         // A reboot from before this run of the hook does not count.
-        self.begin_maintenance(progress, |gates| (gates.boot_id, gates.reboot_done) = (None, false)).await?;
+        let begin =
+            |gates: &mut Gates| (gates.boot_id, gates.reboot_done, gates.kubelet) = (None, false, planned.clone());
+        self.begin_maintenance(progress, begin).await?;
         self.hooks().run(Hook::OnNode, Some(progress.node), &[]).await?;
         let checksum = self.context.hooks.get(&Hook::OnNode).map(|hook| &hook.file.sha256);
         self.mark_changed(progress, |gates| gates.on_node = checksum.cloned()).await
@@ -358,7 +360,8 @@ impl NodeTasks<'_> {
         )
         .await;
         // The node is back in service, so what `before-drain` did is reversed too.
-        if progress.can_clear_marks && progress.has_left_service && matches!(updated, Ok(Some(_))) {
+        let needs_hook = progress.live.marks.gates.as_ref().is_some_and(|gates| gates.needs_after_uncordon);
+        if progress.can_clear_marks && needs_hook && matches!(updated, Ok(Some(_))) {
             self.hooks().run_or_warn(Hook::AfterUncordon, Some(progress.node), &[]).await;
         }
         let is_cordoned = match updated {

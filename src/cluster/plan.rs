@@ -14,7 +14,7 @@ use super::hooks::{Hook, Hooks};
 use super::inventory::{Inventory, NodeEntry};
 use super::options::{Options, Reboot, StopAfter};
 use crate::error::Result;
-use crate::model::Version;
+use crate::model::{Goal, Version};
 use crate::node::inputs::Action;
 
 /// The most nodes in flight, whatever `--max-unavailable` allows. Each holds an ssh process and polls the API.
@@ -241,8 +241,10 @@ impl Planner<'_> {
         let restarts =
             from.differs_from(to) || state.is_some_and(|state| state.needs_restart || state.is_half_upgraded);
         let Options { goal, reboot, skip_patch_drains, .. } = self.options;
-        let skips_drain = (*skip_patch_drains && from.minor() == to.minor())
-            || (goal.is_sync() && state.is_some_and(|state| !state.needs_drain));
+        let skips_drain = match goal {
+            Goal::Upgrade => *skip_patch_drains && from.minor() == to.minor(),
+            Goal::Sync { .. } => !from.differs_from(to) && state.is_some_and(|state| !state.needs_drain),
+        };
 
         // What an earlier attempt has done within this drain is not done again.
         let marks = &node.info.marks;
@@ -271,7 +273,7 @@ impl Planner<'_> {
             (Task::AwaitNode, has_gates),
             (Task::Hook(Hook::BeforeUncordon), drains || (earlier.drained && marks.unschedulable)),
             (Task::Uncordon, has_gates),
-            (Task::Hook(Hook::AfterUncordon), drains || earlier.drained),
+            (Task::Hook(Hook::AfterUncordon), drains || earlier.needs_after_uncordon),
             (Task::AwaitWorkloads, has_gates),
         ];
         let exists = |task: &Task| !matches!(task, Task::Hook(hook) if !self.hooks.contains_key(hook));

@@ -7,7 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{ObjectMeta, PostParams};
@@ -24,6 +24,8 @@ use crate::model::Version;
 use crate::{redact, report};
 
 const KEPT_ATTEMPTS: usize = 20;
+/// An older sync is not continued, since the patches and renewals that it made are out of date themselves.
+const SYNC_CONTINUES_FOR: SignedDuration = SignedDuration::from_hours(14 * 24);
 const MAX_MESSAGE_CHARS: usize = 500;
 /// A record or an Event is not worth a long wait for an API that is down.
 const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,7 +43,11 @@ pub struct Recorder {
 
 /// The run that a roll to this target continues: the newest one, if it did not finish.
 pub fn unfinished<'a>(runs: &'a [Run], inventory: &Inventory) -> Option<&'a Run> {
-    runs.first().filter(|run| run.state != RunState::Done && run.to == inventory.target && run.goal == inventory.goal)
+    let is_recent = |attempt: &Attempt| Timestamp::now().duration_since(attempt.started) < SYNC_CONTINUES_FOR;
+    let run = runs
+        .first()
+        .filter(|run| run.state != RunState::Done && (&run.to, run.goal) == (&inventory.target, inventory.goal));
+    run.filter(|run| run.goal.is_upgrade() || run.attempts.last().is_some_and(is_recent))
 }
 
 /// Keeps only the first line, because later ones quote logs and a health check's output, which may hold secrets.

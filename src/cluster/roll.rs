@@ -1,7 +1,7 @@
 //! The sequence of a roll: lock, inventory, plan, checks, preview, staging and execution.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::Path;
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::context::Context;
 use super::drift::Drift;
-use super::events::Event;
+use super::events::{Event, Stage};
 use super::executor::Executor;
 use super::history::{self, NodeState, Run};
 use super::hook_runs::HookRuns;
@@ -320,7 +320,8 @@ impl Roll<'_> {
     /// Removes the taint that a killed roll left on nodes with no work, and the cordon from a node that went down
     /// in the middle of its drain.
     async fn remove_stale_marks(&self, inventory: &Inventory, plan: &ClusterPlan) -> Result<()> {
-        let planned = plan.nodes();
+        let kubelets = plan.batches_to_run().iter().filter(|batch| batch.stage == Stage::Kubelet);
+        let planned: BTreeSet<_> = kubelets.flat_map(|batch| &batch.nodes).map(String::as_str).collect();
         for node in inventory.nodes.values() {
             if node.info.skip_reason().is_some() && node.info.has_unfinished_kubelet() {
                 marks::update(&self.context.api, node.name(), Marks::clear).await?;

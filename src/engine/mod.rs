@@ -109,7 +109,7 @@ impl Engine<'_> {
                     let was_refused = error.kind == Kind::Refused && progress == Progress::Pending;
                     let undo = match journal.kubelet_upgrade() {
                         None if journal.sync && !broken.is_empty() => match undo::of_run(self.machine, journal).await {
-                            Ok(whole_run) => whole_run,
+                            Ok(whole_run) => undo::with_reloads(whole_run, journal),
                             Err(changed_by_others) => {
                                 report::warn(changed_by_others);
                                 journal.sync = false;

@@ -6,7 +6,7 @@ use super::{files, quorum};
 use crate::error::{Error, Result};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, PodSwap, Step};
-use crate::report;
+use crate::{pki, report};
 
 /// Returns the steps that restore what a failed swap broke. The API server and etcd are restored together, since
 /// the new API server never became ready. Of the other components, only one that failed is restored.
@@ -63,6 +63,17 @@ pub async fn of_run(machine: &dyn Machine, journal: &Journal) -> Result<Vec<Step
     }
     steps.sort_by_key(|step| matches!(step, Step::PutObject { .. }));
     Ok(steps)
+}
+
+/// Adds the restarts that the run's renewals still need. Renewed certificates stay, so no later run would plan them.
+pub(super) fn with_reloads(mut undo: Vec<Step>, journal: &Journal) -> Vec<Step> {
+    let done = journal.steps.iter().filter(|entry| entry.progress == Progress::Done);
+    for component in done.filter_map(|entry| pki::reader_at_startup(entry.step.renews()?)) {
+        if !undo.iter().flat_map(Step::swaps).any(|pod| pod.component == component) {
+            undo.push(Step::RestartPod { component });
+        }
+    }
+    undo
 }
 
 /// Removes etcd from an undo step if rolling it back is unsafe. Once all members run the new minor, it is.

@@ -202,7 +202,7 @@ async fn etcd_of(node: &Node) -> Option<Etcd> {
 }
 
 /// Reads the status of an external etcd's members, using the API server's etcd URLs and client certificate.
-async fn external_etcd(api_server: &Manifest) -> Etcd {
+pub async fn external_etcd(api_server: &Manifest) -> Etcd {
     let file = |flag| api_server.flag(flag).and_then(|file| api_server.host_path(&file)).unwrap_or_default();
     let tls = TlsFiles { ca: file("etcd-cafile"), certificate: file("etcd-certfile"), key: file("etcd-keyfile") };
     let urls = api_server.flag("etcd-servers").unwrap_or_default();

@@ -67,6 +67,12 @@ pub async fn is_busy(unit: &str) -> Result<bool> {
     }
 }
 
+pub fn runs_process(name: &str) -> bool {
+    let mut processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+    processes
+        .any(|process| std::fs::read_to_string(process.path().join("comm")).is_ok_and(|found| found.trim() == name))
+}
+
 pub async fn is_shutting_down() -> bool {
     let shown = run("systemctl", &["show", "--property=SystemState"], QUERY_TIMEOUT).await;
     shown.is_ok_and(|state| state == "SystemState=stopping")

@@ -13,8 +13,8 @@ use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
 use crate::engine::journal::Journal;
 use crate::error::{Context, Error, Result};
 use crate::host::cri::Runtime;
-use crate::host::{Disk, binaries, reboot};
-use crate::model::{Binary, Component, ContainerState, paths};
+use crate::host::{Disk, binaries, reboot, system};
+use crate::model::{Binary, Component, ContainerState, Version, paths};
 use crate::phases::{preflight, readiness};
 use crate::report;
 
@@ -120,12 +120,29 @@ async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String
     found
 }
 
+/// Stages the planned version if the installed kubelet is of another, as after an `on-node` hook that upgraded its
+/// package. A sync has staged nothing for a kubelet that was at its version.
+async fn stage_if_replaced(binaries: &[Binary], planned: &Version) -> Result<bool> {
+    let installed = system::kubelet_version(system::KubeletUnit::read().await?.binary()).await?;
+    if !installed.differs_from(planned) {
+        return Ok(false);
+    }
+    let context = format!("the installed kubelet is now {installed}, and {planned} cannot be put back");
+    binaries::stage(binaries, planned).await.map(|()| true).map_err(|error| error.within(context))
+}
+
 async fn run_job(job: &Job) -> Result<()> {
     let inputs = inspect::without_repeated_renewal(job.inputs.clone(), Some(&job.run))?;
     let mut request = inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
     request.kubeadm = inspect::uploaded(&job.untried)?;
     if job.action == Action::Kubelet {
-        request.kubelet_binaries = Some(binaries_with(&job.uploads).await?);
+        let binaries = binaries_with(&job.uploads).await?;
+        if job.inputs.goal.is_sync() && stage_if_replaced(&binaries, &job.version).await? {
+            request.kubelet_was_replaced = true;
+            // The checks would object to the very kubelet that this job takes away.
+            request.selection.skipped.push("preflight".into());
+        }
+        request.kubelet_binaries = Some(binaries);
     }
     upgrade::run(&request, Caller::Roll { run: &job.run, previewed: job.previewed.as_deref() }).await
 }

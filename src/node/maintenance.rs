@@ -13,12 +13,12 @@ use crate::checks::Finding;
 use crate::engine::machine::{Machine, ThisMachine};
 use crate::engine::{DEFAULT_TIMEOUT, ensure_etcd_quorum};
 use crate::error::{Context, Error, Result};
-use crate::facts::probe;
+use crate::facts::{self, probe};
 use crate::host::script::{self, Script};
 use crate::host::{Disk, binaries, reboot, system};
-use crate::model::{Component, NodeAccess, Sandbox, paths};
+use crate::model::{Component, EtcdMember, NodeAccess, Sandbox, paths};
 use crate::phases::preflight;
-use crate::report::Task;
+use crate::report::{Task, some_of};
 
 const HOOK: &str = "hook on-node";
 const SYSTEMCTL_TIMEOUT: Duration = Duration::from_secs(100);
@@ -62,8 +62,21 @@ async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMac
     let machine = ThisMachine::new(&access)?;
     if machine.disk().exists(Component::Etcd.manifest()) {
         ensure_etcd_quorum(&machine, &probe::etcd_access(&probe::manifest(machine.disk(), Component::Etcd)?)).await?;
+    } else if system::runs_process("etcd") {
+        require_external_etcd().await.map_err(|error| error.within("[EtcdQuorum] this node runs an etcd member"))?;
     }
     Ok(Some(machine))
+}
+
+/// Fails unless every endpoint of an external etcd is healthy. Which of them runs on this node is not known.
+async fn require_external_etcd() -> Result<()> {
+    let api_server = probe::manifest(&Disk::system(), Component::ApiServer)?;
+    let members = facts::node::external_etcd(&api_server).await.members.map_err(Error::failed)?;
+    match some_of(EtcdMember::faults(&members).into_iter().map(|(_, fault)| fault)) {
+        none if none.is_empty() => Ok(()),
+        faults => Err(Error::failed(format!("not every etcd endpoint is healthy: {faults}"))
+            .hint("bring that member back, and run the same command")),
+    }
 }
 
 async fn run_hook(job: &MaintenanceJob, sha256: &str, environment: &BTreeMap<String, String>) -> Result<()> {
@@ -107,19 +120,23 @@ async fn reboot(job: &MaintenanceJob) -> Result<()> {
 /// Waits until each control plane component on this node says that it is healthy. It restarts nothing.
 async fn await_static_pods(timeout: Duration) -> Result<()> {
     let (began, task, disk) = (Instant::now(), Task::start("wait for the static pods"), Disk::system());
-    for component in Component::ALL.into_iter().filter(|component| disk.exists(component.manifest())) {
-        let manifest = probe::manifest(&disk, component)?;
-        while let Err(error) = probe::health(&manifest, &KubeconfigRef::at(paths::ADMIN_CONF)).await {
-            if began.elapsed() > timeout {
-                return Err(Error::failed(format!(
-                    "{component} was not healthy after {} s: {error}",
-                    timeout.as_secs()
-                ))
-                .hint("see `journalctl -u kubelet`, and its log under /var/log/pods"));
-            }
-            task.status(&format!("{component}: {error}"));
-            sleep(Duration::from_millis(500)).await;
+    let check = async || {
+        for component in Component::ALL.into_iter().filter(|component| disk.exists(component.manifest())) {
+            let health =
+                probe::health(&probe::manifest(&disk, component)?, &KubeconfigRef::at(paths::ADMIN_CONF)).await;
+            health.map_err(|error| error.within(format!("{component} is not healthy")))?;
         }
+        let has_external_etcd =
+            disk.exists(Component::ApiServer.manifest()) && !disk.exists(Component::Etcd.manifest());
+        if has_external_etcd && system::runs_process("etcd") { require_external_etcd().await } else { Ok(()) }
+    };
+    while let Err(error) = check().await {
+        if began.elapsed() > timeout {
+            return Err(Error::failed(format!("after {} s {error}", timeout.as_secs()))
+                .hint("see `journalctl -u kubelet`, and its log under /var/log/pods"));
+        }
+        task.status(&error.cause);
+        sleep(Duration::from_millis(500)).await;
     }
     Ok(())
 }

@@ -78,6 +78,8 @@ pub struct Request {
     pub parallel_pulls: usize,
     /// Set by a roll that has drained the node: the run also installs these binaries and restarts the kubelet.
     pub kubelet_binaries: Option<Vec<Binary>>,
+    /// The installed kubelet is known to be of another version, even if its Node does not say so yet.
+    pub kubelet_was_replaced: bool,
     /// Set by a roll, which upgrades every API server before the add-ons and need not look at mirror pods for that.
     pub api_servers_are_upgraded: bool,
 }

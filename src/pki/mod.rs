@@ -107,6 +107,15 @@ impl LeafState {
     }
 }
 
+/// The component that reads this kubeconfig only as it starts.
+pub fn reader_at_startup(leaf: &Leaf) -> Option<Component> {
+    match leaf.name.as_str() {
+        "controller-manager.conf" => Some(Component::ControllerManager),
+        "scheduler.conf" => Some(Component::Scheduler),
+        _ => None,
+    }
+}
+
 /// Returns the steps that make components use their renewed certificates. Components in `restarted` need none.
 pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step> {
     let step = |LeafState { leaf, .. }: &&LeafState| {
@@ -114,9 +123,7 @@ pub fn reload_steps(renewed: &[&LeafState], restarted: &[Component]) -> Vec<Step
         let (component, rereads) = match leaf.name.as_str() {
             "apiserver" => (Component::ApiServer, true),
             "etcd-server" => (Component::Etcd, true),
-            "controller-manager.conf" => (Component::ControllerManager, false),
-            "scheduler.conf" => (Component::Scheduler, false),
-            _ => return None,
+            _ => (reader_at_startup(leaf)?, false),
         };
         let step = if rereads {
             Step::AwaitCertificate { component, path: leaf.path.clone() }

@@ -225,7 +225,10 @@ impl Transport for FakeTransport {
             let mut report =
                 node.report(&request.hops[0], &request.kubelet, &self.addons.borrow(), request.run.as_ref());
             if request.inputs.stores_config_last() {
-                report.changes.insert(Action::StoreConfig, vec![change("ConfigMap kubelet-config", "+a".into(), true)]);
+                report.changes.insert(
+                    Action::StoreConfig,
+                    vec![change("ConfigMap kube-system/kubelet-config", "+a".into(), true)],
+                );
             }
             NodeReport { boot_id: Some(node.boot_id(host)), ..report }
         })

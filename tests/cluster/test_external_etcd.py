@@ -1,7 +1,7 @@
 """External etcd is checked and never changed."""
 
 from bases import ETCD_CLIENT_PORTS, EXTERNAL_ETCD, NEW
-from driver import APPLY, MANIFESTS, PKI, Lab
+from driver import APPLY, FAILED, MANIFESTS, PKI, Lab
 
 
 def test_upgrade_with_one_endpoint_down_leaves_etcd_alone(lab: Lab) -> None:
@@ -24,3 +24,7 @@ def test_upgrade_with_one_endpoint_down_leaves_etcd_alone(lab: Lab) -> None:
     assert etcd() == before
     assert not lab.path("cp1", f"{MANIFESTS}/etcd.yaml").exists()
     assert not lab.path("cp1", f"{PKI}/etcd").exists()
+
+    error = lab.start_roll("--reboot=always").wait().failed(FAILED, within=300)
+    assert "it was not rebooted: [EtcdQuorum]" in error
+    assert etcd() == before

@@ -9,6 +9,7 @@ import pytest
 
 from bases import NEW, OLD, SIX_NODES, SUFFIX, TWO_WORKERS
 from driver import FAILED, REFUSED, WORK_LEFT, Lab
+from kubelab.kubeadm import LAB_ETCD
 from kubelab.layout import GATEWAY, address
 from kubelab.packages import install_on_host
 from kubelab.probe import probe
@@ -59,7 +60,7 @@ def test_one_command_upgrades_patches_and_reboots_six_nodes(lab: Lab) -> None:
     variable, before, results = start_ingress(lab), boot_ids(lab), []
 
     def roll() -> int:
-        flags = (hooks, "--reboot=always", *JSON)
+        flags = (hooks, "--reboot=always", LAB_ETCD, *JSON)
         results.append(lab.start_roll(*flags, before=("env", variable)).wait(900))
         return results[0].status
 
@@ -195,3 +196,6 @@ def test_kubelet_that_a_hook_replaced_is_noticed_before_the_reboot(fresh: Lab) -
     assert NEW in result.failed(FAILED, REFUSED, within=ROLL_LIMIT_S)
     assert started(result, "reboot") == []
     assert (fresh.kubelets(), fresh.marks()) == ({"cp1": OLD, "w1": OLD}, {"w1": "ours"})
+    fresh.sync(fresh.hooks(on_node="true"), "--all-nodes").succeeded()
+    assert OLD in fresh.on("w1", "kubelet", "--version")
+    assert (fresh.kubelets(), fresh.marks()) == ({"cp1": OLD, "w1": OLD}, {})

@@ -201,3 +201,17 @@ def test_packages_are_staged_rolled_back_and_upgraded(fresh: Lab, manager: Apt |
     fresh.start_roll().wait().succeeded()
     assert fresh.kubelets()["w1"] == NEW
     assert_at(NEW)
+
+
+def test_sync_puts_back_a_kubelet_package_that_the_hook_has_moved(fresh: Lab) -> None:
+    apt, served = Apt(), ("--bind", GATEWAY, "--directory", fresh.state / "repositories")
+    fresh.daemon("repositories", sys.executable, "-m", "http.server", PORT, *served)
+    apt.set_up(fresh, f"http://{GATEWAY}:{PORT}/v1.{minor(OLD)}/")
+    apt.publish(fresh, NEW)
+    url = f"http://{GATEWAY}:{PORT}/v1.{minor(NEW)}/kubelet.deb"
+    move = f"curl -fsSo /tmp/k.deb {url} && dpkg -i /tmp/k.deb && apt-mark hold kubelet"
+    hooks = fresh.hooks(on_node=f"{move} && systemctl restart kubelet")
+    only_w1 = "--node-selector=!node-role.kubernetes.io/control-plane"
+    fresh.sync(hooks, "--all-nodes", only_w1).succeeded()
+    apt.assert_holds(fresh, OLD)
+    assert (fresh.kubelets()["w1"], fresh.marks()) == (OLD, {})

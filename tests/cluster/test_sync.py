@@ -15,6 +15,7 @@ from observe import nothing_changes
 from roll_events import ROLL_LIMIT_S, drained, events, started
 
 JSON = ("-o", "json")
+HOSTS = ("--hosts-dir", "/etc/containerd/certs.d")
 SAN = "api.corp.example"
 
 
@@ -91,10 +92,21 @@ def test_reconfigure_stores_last_and_keeps_local_edits(fresh: Lab) -> None:
     fresh.sync("--check").succeeded()
 
 
-def test_setting_that_can_affect_pods_drains(fresh: Lab) -> None:
+def test_setting_that_can_affect_pods_drains_and_add_ons_keep_their_versions(fresh: Lab) -> None:
+    tags = {"coredns": "v1.11.3", "kube-proxy": "v1.33.0"}
+    for workload, name, image in (("deploy", "coredns", "coredns/"), ("ds", "kube-proxy", "")):
+        image = f"registry.k8s.io/{image}{name}"
+        for node in fresh.nodes():
+            current = f"{image}:{fresh.addon_tags()[name]}"
+            fresh.on(node, "ctr", "-n", "k8s.io", "images", "pull", *HOSTS, current)
+            fresh.on(node, "ctr", "-n", "k8s.io", "images", "tag", current, f"{image}:{tags[name]}")
+        change = (f"{workload}/{name}", f"{name}={image}:{tags[name]}")
+        fresh.kubectl("set", "image", "-n", "kube-system", *change)
+    fresh.settle()
     fresh.edit_kubelet_config(maxPods=50)
     assert drained(fresh.sync(*JSON).succeeded()) == ["w1", "cp1"]
     assert fresh.pod_capacities() == [50, 50]
+    assert fresh.addon_tags() == tags
 
 
 def test_crashing_component_leaves_the_cluster_as_it_was(fresh: Lab) -> None:
@@ -146,7 +158,7 @@ def test_renewal_names_pods_that_mount_a_file_and_apply_issues_a_san(fresh: Lab)
     named = f"until they restart: kube-system/vip-cp1{SUFFIX} (/etc/kubernetes/admin.conf)\n"
     assert named in result.stderr
     new = certificates.read_all(fresh)
-    assert [name for name in old if old[name].serial == new[name].serial] == []
+    assert [name for name in old if old[name].pem == new[name].pem] == []
     assert named in fresh.kubewinch("certs", "renew", "admin.conf").succeeded().stderr
 
     config = fresh.stored_config()

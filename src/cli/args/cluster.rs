@@ -82,7 +82,7 @@ pub struct Roll {
     /// Evict pods that have no controller, although nothing replaces them
     #[arg(long, help_heading = "Pace")]
     pub evict_unmanaged_pods: bool,
-    /// Do not drain a node whose kubelet stays in its minor
+    /// Do not drain a node whose kubelet stays in its minor; a sync ignores this
     #[arg(long, help_heading = "Pace")]
     pub skip_patch_drains: bool,
     /// A shell command that must succeed at the start and after each node, which is in $KUBEWINCH_NODE

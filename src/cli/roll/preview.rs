@@ -46,7 +46,7 @@ impl View<'_> {
         let with_nodes = |lines: &BTreeMap<String, Vec<String>>| {
             lines.iter().map(|(line, nodes)| format!("{line} (on {})", some_of(nodes))).collect()
         };
-        let mut sections = vec![fold(&state(preview), 0, 2)];
+        let mut sections = vec![fold(&state(preview, has_work && self.shows_order), 0, 2)];
         if has_work {
             let patches = inputs.patches.iter().chain(&inputs.worker_patches).flat_map(|patches| &patches.files);
             let files = inputs.config.iter().chain(patches).map(|file| file.name.clone()).collect();
@@ -125,7 +125,7 @@ fn json(preview: &Preview) -> Value {
     })
 }
 
-fn state(preview: &Preview) -> String {
+fn state(preview: &Preview, continues: bool) -> String {
     let Preview { plan, kubelet_versions, .. } = preview;
     let mut state = if kubelet_versions.iter().all(|kubelet| *kubelet == plan.from) {
         format!("The cluster runs {}.", plan.from)
@@ -135,7 +135,7 @@ fn state(preview: &Preview) -> String {
     if let Some(target) = plan.hops.last().filter(|target| target.numbers() < plan.from.numbers()) {
         state += &format!(" Going to {target} is a downgrade, so the kubelets go first.");
     }
-    if let Some(run) = &preview.continues {
+    if let Some(run) = preview.continues.as_ref().filter(|_| continues) {
         state += &format!(" This continues run {run}.");
     }
     state

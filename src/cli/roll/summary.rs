@@ -86,7 +86,11 @@ pub fn of_run(
         }
         if !skipped.is_empty() {
             let names = some_of(skipped.iter().map(|(node, reason)| format!("{node} ({reason})")));
-            report::result(format!("Skipped {names}. The same command takes them up later."));
+            let later = match goal.drains_all_nodes() && error.or(pause).is_none() {
+                true => "To take only them later, add --node-selector; the same command would drain every node again",
+                false => "The same command takes them up later",
+            };
+            report::result(format!("Skipped {names}. {later}."));
         }
         if let Some((pause, next)) = pause.zip(next.as_ref()) {
             report::result(format!("The roll is {pause}. To continue:\n  {next}"));

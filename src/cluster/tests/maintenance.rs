@@ -8,6 +8,7 @@ use serde_json::json;
 use super::simulation::{Simulation, old, releases};
 use crate::api::transport::refuse;
 use crate::cluster::history::{self, RunState};
+use crate::cluster::marks;
 use crate::cluster::options::{Reboot, StopAfter};
 use crate::error::{Error, Kind};
 use crate::model::{Goal, ObjectRef};
@@ -164,6 +165,9 @@ async fn a_reboot_is_neither_forgotten_nor_repeated_wherever_the_coordinator_die
 async fn a_pause_leaves_no_mark_and_repeating_it_goes_no_further() {
     let mut cluster = Simulation::new(2, 3);
     cluster.add_hooks("first");
+    marks::update(&cluster.server.api(), "w3", |left_by_a_killed_roll| left_by_a_killed_roll.tainted = true)
+        .await
+        .unwrap();
     for (point, upgraded) in [(StopAfter::ControlPlanes, &[][..]), (StopAfter::Canary, &["w1"])] {
         cluster.options.stop_after = Some(point);
         for _ in 0..2 {

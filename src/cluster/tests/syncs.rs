@@ -1,6 +1,7 @@
 //! `cluster sync` on a simulated cluster.
 
 use super::simulation::{Simulation, new, old};
+use crate::cluster::history;
 use crate::cluster::options::{Reboot, StopAfter};
 use crate::error::{Error, Kind};
 use crate::model::{Goal, Version};
@@ -14,7 +15,8 @@ fn syncing(workers: usize, all_nodes: bool) -> Simulation {
 
 #[tokio::test(start_paused = true)]
 async fn a_sync_restarts_what_has_drifted_drains_only_where_needed_and_changes_no_version() {
-    let (cluster, behind) = (syncing(3, false), Version::kubernetes(32, 0));
+    let (mut cluster, behind) = (syncing(3, false), Version::kubernetes(32, 0));
+    cluster.options.skip_patch_drains = true;
     cluster.add_node("w4", false, &behind);
     assert_eq!(cluster.drifted().await.unwrap(), [""; 0]);
     cluster.edit_node("w1", |node| (node.has_pending_config, node.config_needs_drain) = (true, false));
@@ -38,6 +40,9 @@ async fn a_new_configuration_is_stored_only_after_every_node_runs_it() {
     let mut cluster = syncing(2, false);
     cluster.options.reconfigure = true;
     ["w1", "w2"].into_iter().for_each(|name| cluster.edit_node(name, |node| node.has_pending_config = true));
+    cluster.options.node_selector = Some("pool=w1".into());
+    assert!(cluster.roll().await.unwrap_err().cause.contains("would not get it: cp1, w2"));
+    cluster.options.node_selector = None;
     cluster.edit_node("w2", |node| node.job_error = Some(Error::failed("the kubelet exits")));
     assert!(cluster.roll().await.unwrap_err().hint.unwrap().contains("The stored configuration is unchanged"));
     cluster.edit_node("w2", |node| node.job_error = None);
@@ -56,6 +61,15 @@ async fn a_paused_patch_night_continues_and_the_next_one_starts_over() {
         assert_eq!(cluster.of_nodes(|node| node.reboots), reboots);
     }
     assert_eq!(*cluster.transport.jobs.borrow(), []);
+
+    cluster.options.stop_after = Some(StopAfter::Canary);
+    cluster.roll().await.unwrap_err();
+    let mut paused = history::read(&cluster.server.api()).await.unwrap().remove(0);
+    paused.attempts[0].started -= jiff::SignedDuration::from_hours(30 * 24);
+    paused.store(&cluster.server.api()).await.unwrap();
+    cluster.options.stop_after = None;
+    cluster.roll().await.unwrap();
+    assert_eq!(cluster.of_nodes(|node| node.reboots), [3, 4, 3]);
 }
 
 #[tokio::test(start_paused = true)]

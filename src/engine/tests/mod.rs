@@ -314,3 +314,14 @@ async fn a_sync_is_undone_whole_and_shares_no_journal_with_the_upgrade_before_it
     // Only etcd may stay, since all its members run a new minor.
     assert_eq!(tags(&machine)[1..], before[1..]);
 }
+
+#[test]
+fn the_undo_of_a_sync_restarts_the_components_whose_kubeconfigs_were_renewed() {
+    let journal: Journal = serde_json::from_str(STORED).unwrap();
+    assert_eq!(
+        undo::with_reloads(Vec::new(), &journal),
+        Component::ELECTED.map(|component| Step::RestartPod { component })
+    );
+    let swaps: Vec<_> = steps_of(&journal).filter(|step| !step.swaps().is_empty()).collect();
+    assert_eq!(undo::with_reloads(swaps.clone(), &journal), swaps);
+}
