@@ -46,13 +46,17 @@ pub async fn history(args: Records) -> Result<()> {
             run.to.to_string(),
             started,
             ended,
+            run.attempts.len().to_string(),
             users.join(", "),
         ]
         .map(printable)
     };
     let text = || match runs.is_empty() {
         true => NO_ROLL.into(),
-        false => table::render(["RUN", "GOAL", "STATE", "FROM", "TO", "STARTED", "ENDED", "BY"], runs.iter().map(row)),
+        false => table::render(
+            ["RUN", "GOAL", "STATE", "FROM", "TO", "STARTED", "ENDED", "ATTEMPTS", "BY"],
+            runs.iter().map(row),
+        ),
     };
     output::print(args.output.form, &json!({"runs": runs.iter().map(document).collect::<Vec<_>>()}), text);
     Ok(())
@@ -64,7 +68,7 @@ fn document(run: &Run) -> Value {
         "state": run.state, "run": run.run, "goal": run.goal.name(), "from": run.from, "to": run.to,
         "user": first.map(|first| &first.user), "started": first.map(|first| first.started),
         "ended": last.and_then(|last| last.ended), "error": last.and_then(|last| last.error.as_ref()),
-        "plan": run.plan, "attempts": run.attempts, "nodes": run.nodes,
+        "plan": run.plan, "flags": run.flags, "attempts": run.attempts, "nodes": run.nodes,
     })
 }
 
@@ -92,6 +96,7 @@ fn describe(run: &Run) -> String {
         lines.extend(attempt.ended.map(|ended| format!("Ended:   {}", time(Some(ended)))));
         lines.extend(attempt.error.iter().map(|error| format!("Error:   {error}")));
     }
+    lines.extend((!run.flags.is_empty()).then(|| format!("With:    {}", run.flags.join(" "))));
     if run.state == RunState::Paused {
         lines.push("Next:    run the same command without --stop-after, or with a later --deadline".into());
     }

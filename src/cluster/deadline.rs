@@ -3,14 +3,17 @@
 use jiff::civil::Time;
 use jiff::fmt::temporal::DateTimeParser;
 use jiff::tz::TimeZone;
-use jiff::{Timestamp, ToSpan};
+use jiff::{SignedDuration, Timestamp, ToSpan};
 
 use crate::kubeadm::go_duration;
 
 const FORMS: &str = "give a duration such as 3h, a time with its zone such as 04:00Z, 04:00+02:00 or \
     '04:00 Europe/Berlin', or a date and time such as 2027-01-09T04:00Z";
 
-/// A duration counts from `now`, and a time of day is its next occurrence.
+/// A time of day that was this recent means a window that has closed, and not tomorrow's.
+const JUST_MISSED: SignedDuration = SignedDuration::from_hours(6);
+
+/// A duration counts from `now`. A time of day is its next occurrence, unless it was just missed.
 pub fn parse(text: &str, now: Timestamp) -> Result<Timestamp, &'static str> {
     let after_duration = || now.checked_add(go_duration(text).filter(|span| !span.is_negative())?).ok();
     text.parse().ok().or_else(after_duration).or_else(|| next_time_of_day(text.trim(), now)).ok_or(FORMS)
@@ -28,7 +31,7 @@ fn next_time_of_day(text: &str, now: Timestamp) -> Option<Timestamp> {
     };
     let today = zone.to_datetime(now).date();
     let on = |days: i8| zone.to_timestamp(today.checked_add(days.days()).ok()?.to_datetime(time)).ok();
-    on(0).filter(|moment| *moment > now).or_else(|| on(1))
+    [-1, 0, 1].into_iter().filter_map(on).find(|moment| now.duration_since(*moment) < JUST_MISSED)
 }
 
 #[cfg(test)]
@@ -39,12 +42,14 @@ mod tests {
         parse(text, "2027-03-27T22:00:00Z".parse().unwrap()).map(|moment| moment.to_string())
     }
 
-    /// The expected values are those of GNU date.
     #[test]
-    fn a_time_of_day_is_its_next_occurrence_in_its_zone() {
+    fn a_time_of_day_is_its_next_occurrence_in_its_zone_unless_it_was_just_missed() {
         for (text, expected) in [
             ("1h30m", "2027-03-27T23:30:00Z"),
             ("23:15Z", "2027-03-27T23:15:00Z"),
+            ("21:30Z", "2027-03-27T21:30:00Z"),
+            ("23:00+03:00", "2027-03-27T20:00:00Z"),
+            ("15:00Z", "2027-03-28T15:00:00Z"),
             ("4:00 UTC", "2027-03-28T04:00:00Z"),
             ("04:00+02:00", "2027-03-28T02:00:00Z"),
             ("18:00 -05:00", "2027-03-27T23:00:00Z"),

@@ -13,13 +13,15 @@ pub struct Drift {
     pub nodes: BTreeMap<String, BTreeSet<String>>,
     /// Changes to the objects that the whole cluster shares.
     pub cluster: BTreeSet<String>,
+    #[serde(skip)]
+    pub kept_edits: usize,
 }
 
 impl Drift {
     /// A kept local edit is not drift. One that conflicts with the configuration is, and so is a certificate that
     /// expires soon, even if a sync could not renew it.
     pub fn of(inventory: &Inventory, preview: &Preview) -> Self {
-        let mut drift = Self::default();
+        let mut drift = Self { kept_edits: preview.kept_edits.len(), ..Self::default() };
         for group in &preview.changes {
             let lines = || group.changes.iter().map(|change| change.description.clone());
             drift.cluster.extend(lines().filter(|_| group.nodes.is_empty()));

@@ -43,6 +43,9 @@ pub struct Run {
     pub to: Version,
     /// The checksum of the saved plan that it runs.
     pub plan: Option<String>,
+    /// The `--hooks` and `--reboot` of the last attempt that had any.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub flags: Vec<String>,
     /// The canaries that kubewinch chose.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub canaries: BTreeSet<String>,

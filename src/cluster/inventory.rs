@@ -106,6 +106,8 @@ pub struct Inventory {
     pub served: Version,
     /// The version in ConfigMap kubeadm-config.
     pub stored: Option<Version>,
+    /// The stored settings that the file of `--reconfigure` does not have.
+    pub dropped_settings: Vec<String>,
     /// The release to use for each minor between `served` and `target`.
     pub releases: BTreeMap<u64, Version>,
     /// A drain must wait for CoreDNS to finish rolling out.
@@ -229,6 +231,7 @@ impl Inventory {
             nodes: list_nodes(context).await?,
             goal: options.goal,
             target: options.target.clone(),
+            dropped_settings: settings.dropped(),
             stored: settings.stored.and_then(|stored| stored.kubernetes_version.parse().ok()),
             must_await_dns: controllers::must_await_dns(api).await?,
             served,

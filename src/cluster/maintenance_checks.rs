@@ -7,6 +7,7 @@ use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry};
 use super::options::Reboot;
 use super::plan::{ClusterPlan, Task};
+use super::record;
 use crate::checks::{Finding, Severity};
 use crate::model::ObjectRef;
 use crate::node::inputs::Action;
@@ -14,11 +15,28 @@ use crate::phases::config_fetch;
 
 pub const UPGRADE_IN_PROGRESS: &str = "UpgradeInProgress";
 
-pub fn findings(context: &Context, inventory: &Inventory, plan: &ClusterPlan, last: Option<&Run>) -> Vec<Finding> {
+pub fn findings(context: &Context, inventory: &Inventory, plan: &ClusterPlan, runs: &[Run]) -> Vec<Finding> {
     let mut findings = Findings { ignored: &[], found: Vec::new() };
     if inventory.goal.is_sync() {
-        of_unfinished_upgrade(inventory, last, &mut findings);
+        of_unfinished_upgrade(inventory, runs.first(), &mut findings);
     }
+    let given = context.options.maintenance_flags();
+    let is_given = |flag: &&String| given.iter().any(|now| now.split('=').next() == flag.split('=').next());
+    let earlier = record::unfinished(runs, inventory).into_iter().flat_map(|run| &run.flags);
+    findings.add(
+        "FlagsLeftOut",
+        Severity::Warning,
+        &earlier.filter(|flag| !is_given(flag)).collect::<Vec<_>>(),
+        "the remaining nodes would be rolled without what this run had so far",
+        "pass those flags again, unless that is what you want",
+    );
+    findings.add(
+        "SettingsLeftOut",
+        Severity::Warning,
+        &inventory.dropped_settings,
+        "--config replaces the stored configuration whole, and leaves out",
+        "unless you mean to remove them, start from the stored one; docs/sync.md has the command",
+    );
     of_reboots(context, inventory, plan, &mut findings);
     of_undrained_nodes(context, plan, &mut findings);
     let can_be_canary = |node: &NodeEntry| node.is_canary && node.is_eligible();
@@ -61,6 +79,11 @@ fn of_unfinished_upgrade(inventory: &Inventory, last: Option<&Run>, findings: &m
     }
     if inventory.stored.as_ref().is_some_and(|stored| stored.differs_from(running)) {
         places.push("the version in kubeadm-config");
+    }
+    if let Some(run) = upgrade.filter(|run| places.is_empty() && !run.to.differs_from(running)) {
+        let message =
+            format!("the upgrade to {running} (run {}) is not finished, and a sync changes no version", run.run);
+        findings.found.push(Finding::warning(UPGRADE_IN_PROGRESS, message, "see `kubewinch cluster status`"));
     }
     let target = upgrade.map_or("VERSION".to_owned(), |run| run.to.to_string());
     findings.add(

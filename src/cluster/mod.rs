@@ -27,6 +27,7 @@ mod node_info;
 mod node_tasks;
 pub mod options;
 pub mod plan;
+mod planner;
 mod pods;
 pub mod preview;
 mod reboot;

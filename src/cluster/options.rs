@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::{Error, Result};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::release::Release;
+use crate::model::json::JsonExt;
 use crate::model::{Goal, Version};
 use crate::node::inputs::Inputs;
 
@@ -116,6 +117,13 @@ impl Options {
             deadline: None,
             goal: Goal::Upgrade,
         }
+    }
+
+    /// The flags that add work to each drain. A rerun that leaves one out is warned.
+    pub fn maintenance_flags(&self) -> Vec<String> {
+        let hooks = self.hooks.iter().map(|folder| format!("--hooks={}", folder.display()));
+        let reboot = (!self.reboot.is_never()).then(|| format!("--reboot={}", serde_json::json!(self.reboot).text("")));
+        hooks.chain(reboot).collect()
     }
 
     /// Validates the versions, and reads the files that the options name. Also returns warnings about the files.

@@ -72,6 +72,7 @@ impl Recorder {
             run: format!("{}-{}", started.strftime("%Y%m%d-%H%M%S"), &short_digest(format!("{holder}{started}"))[..4]),
             sequence: runs.first().map_or(1, |last| last.sequence.saturating_add(1)),
             goal: inventory.goal,
+            flags: Vec::new(),
             canaries: Default::default(),
             from: plan.from.clone(),
             to: inventory.target.clone(),
@@ -101,6 +102,12 @@ impl Recorder {
             changed: Notify::new(),
             storing: Mutex::new(()),
             has_ended: Cell::new(false),
+        }
+    }
+
+    pub fn set_flags(&self, flags: Vec<String>) {
+        if !flags.is_empty() {
+            self.run.borrow_mut().flags = flags;
         }
     }
 

@@ -19,7 +19,8 @@ use super::marks::{self, Marks};
 use super::node_cache::NodeCache;
 use super::node_tasks::NodeTasks;
 use super::options::StopAfter;
-use super::plan::{ClusterPlan, Planner};
+use super::plan::ClusterPlan;
+use super::planner::Planner;
 use super::preview::Preview;
 use super::record::{self, Recorder};
 use super::saved_plan::SavedPlan;
@@ -159,6 +160,7 @@ impl Roll<'_> {
         if !plan.batches.is_empty() || record::unfinished(&runs, &inventory).is_some() {
             let checksum = self.saved.map(|saved| saved.checksum.as_str());
             let recorder = Recorder::start(&context.api, &runs, &inventory, &plan, lease.holder(), checksum).await;
+            recorder.set_flags(context.options.maintenance_flags());
             recorder.plan(&inventory, &plan).await?;
             let pauses_at_once =
                 plan.stop_before.is_some() && plan.batches_to_run().iter().all(|batch| batch.nodes.is_empty());
@@ -219,7 +221,7 @@ impl Roll<'_> {
         let plan = self.plan(inventory, unfinished)?;
         let mut findings = self.findings(inventory, &plan).await?;
         findings.extend(checks::of_cluster(inventory, &plan, context.options, &context.inputs.ignored_checks));
-        findings.extend(maintenance_checks::findings(context, inventory, &plan, runs.first()));
+        findings.extend(maintenance_checks::findings(context, inventory, &plan, runs));
         let preview =
             Preview { continues: unfinished.map(|run| run.run.clone()), ..Preview::new(inventory, plan, findings) };
         self.saved.map_or(Ok(()), |saved| saved.require_no_drift(inventory, &preview, resumed.is_some()))?;

@@ -122,11 +122,12 @@ async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String
 
 /// Stages the planned version if the installed kubelet is of another, as after an `on-node` hook that upgraded its
 /// package. A sync has staged nothing for a kubelet that was at its version.
-async fn stage_if_replaced(binaries: &[Binary], planned: &Version) -> Result<bool> {
+async fn stage_if_replaced(binaries: &mut Vec<Binary>, planned: &Version) -> Result<bool> {
     let installed = system::kubelet_version(system::KubeletUnit::read().await?.binary()).await?;
     if !installed.differs_from(planned) {
         return Ok(false);
     }
+    binaries.retain(|binary| binary.name == "kubelet" || binary.package.is_some() || binary.sha256.is_some());
     let context = format!("the installed kubelet is now {installed}, and {planned} cannot be put back");
     binaries::stage(binaries, planned).await.map(|()| true).map_err(|error| error.within(context))
 }
@@ -136,8 +137,8 @@ async fn run_job(job: &Job) -> Result<()> {
     let mut request = inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
     request.kubeadm = inspect::uploaded(&job.untried)?;
     if job.action == Action::Kubelet {
-        let binaries = binaries_with(&job.uploads).await?;
-        if job.inputs.goal.is_sync() && stage_if_replaced(&binaries, &job.version).await? {
+        let mut binaries = binaries_with(&job.uploads).await?;
+        if job.inputs.goal.is_sync() && stage_if_replaced(&mut binaries, &job.version).await? {
             request.kubelet_was_replaced = true;
             // The checks would object to the very kubelet that this job takes away.
             request.selection.skipped.push("preflight".into());

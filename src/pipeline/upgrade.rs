@@ -7,7 +7,7 @@ use crate::error::{Error, Result};
 use crate::facts::{Facts, Node};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::release::Release;
-use crate::kubeadm::skew;
+use crate::kubeadm::{kubelet_config, skew};
 use crate::model::{Component, Version};
 
 /// The cluster's configuration, parsed.
@@ -22,6 +22,25 @@ pub struct Settings {
     /// The stored KubeletConfiguration, if a sync replaces it.
     pub replaced_kubelet: Option<Value>,
     pub warnings: Vec<String>,
+}
+
+impl Settings {
+    /// The paths of the stored settings that the configuration in effect lacks. A kubelet setting that kubeadm
+    /// fills in again does not count.
+    pub fn dropped(&self) -> Vec<String> {
+        fn missing(path: &str, old: &Value, new: &Value) -> Vec<String> {
+            match old {
+                Value::Object(fields) => {
+                    fields.iter().flat_map(|(name, old)| missing(&format!("{path}.{name}"), old, &new[name])).collect()
+                }
+                _ => new.is_null().then(|| path[1..].to_owned()).into_iter().collect(),
+            }
+        }
+        let cluster =
+            self.stored.iter().flat_map(|stored| missing("", &stored.comparable(), &self.cluster.comparable()));
+        let given = || kubelet_config::defaulted(&self.kubelet, &self.cluster, &Release::newest());
+        cluster.chain(self.replaced_kubelet.iter().flat_map(|stored| missing("", stored, &given()))).collect()
+    }
 }
 
 pub struct Upgrade<'a> {
@@ -107,4 +126,18 @@ pub fn running_version(facts: &Facts) -> Option<Version> {
     });
     own.or_else(|| facts.api_server_versions().into_values().max())
         .or(facts.cluster.as_ref().map(|cluster| cluster.version.clone()))
+}
+
+#[cfg(test)]
+#[test]
+fn settings_that_a_given_file_lacks_are_named() {
+    use crate::kubeadm::cluster_config::config;
+    let settings = Settings {
+        stored: Some(config("controlPlaneEndpoint: lb\nnetworking: {podSubnet: 10.1.0.0/16}\nclusterName: a")),
+        cluster: config("clusterName: b"),
+        kubelet: serde_json::json!({"eventBurst": 1}),
+        replaced_kubelet: Some(serde_json::json!({"maxPods": 150, "cgroupDriver": "systemd"})),
+        ..Settings::default()
+    };
+    assert_eq!(settings.dropped(), ["controlPlaneEndpoint", "networking.podSubnet", "maxPods"]);
 }

@@ -76,6 +76,7 @@ def test_reconfigure_stores_last_and_keeps_local_edits(fresh: Lab) -> None:
     check = fresh.sync("--check").succeeded().stdout
     assert "eventBurst" in check
     assert "No drift." in check
+    assert fresh.sync("--check", "--reset-local-edits").status == WORK_LEFT
 
     kubelet = yaml.safe_load(fresh.get("cm/kubelet-config")["data"]["kubelet"]) | {"maxPods": 150}
     config = with_flag(fresh, "scheduler", "v", "2")

@@ -134,6 +134,9 @@ pub struct Roll {
     /// Who wins where a local edit and the configuration disagree [default: stop and show both]
     #[arg(long, value_enum, value_name = "SIDE")]
     pub on_conflict: Option<Side>,
+    /// Drop every local edit; with `cluster sync --check`, count them as drift
+    #[arg(long, conflicts_with = "on_conflict")]
+    pub reset_local_edits: bool,
 }
 
 fn deadline(text: &str) -> Result<Timestamp, &'static str> {

@@ -21,6 +21,7 @@ use crate::cluster::roll::{self, Roll};
 use crate::cluster::saved_plan::SavedPlan;
 use crate::error::{Error, Result};
 use crate::host::{Disk, reboot};
+use crate::kubeadm::merge::Policy;
 use crate::kubeadm::release::Release;
 use crate::model::Goal;
 use crate::report;
@@ -146,7 +147,11 @@ fn options(args: &args::Roll, base: Options) -> Options {
         config: args.config.clone().or(base.config),
         patches: args.patches.clone().or(base.patches),
         reconfigure: args.reconfigure || base.reconfigure,
-        on_conflict: args.on_conflict.map_or(base.on_conflict, Into::into),
+        on_conflict: if args.reset_local_edits {
+            Policy::Reset
+        } else {
+            args.on_conflict.map_or(base.on_conflict, Into::into)
+        },
         ignore_preflight_errors: given_or(&args.checks.ignore_preflight_errors, base.ignore_preflight_errors),
         hooks: args.hooks.clone().or(base.hooks),
         hook_timeout: args.hook_timeout.unwrap_or(base.hook_timeout),

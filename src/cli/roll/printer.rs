@@ -86,7 +86,11 @@ impl Observer for Printer {
                     .extend(label.map(|label| (name.to_owned(), Task::start(format!("{name}: {label}")))));
             }),
             Event::Waiting(activity, status) => {
-                _ = self.lines.borrow().get(name_of(activity)).inspect(|line| line.status(status))
+                _ = self
+                    .lines
+                    .borrow()
+                    .get(name_of(activity))
+                    .inspect(|line| line.status(&format!("in progress: {status}")))
             }
             Event::Output(activity, line) => {
                 let mut fields = fields_of(activity);

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use console::style;
+use jiff::Timestamp;
 use serde_json::json;
 
 use super::printer::Printer;
@@ -37,6 +38,12 @@ pub fn of_check(printer: &Printer, drift: &Drift, Summary { skipped, .. }: &Summ
         section("Drift", lines.map(|line| fold(&printable(line), 2, 4))).into_iter().for_each(report::result);
         let unchecked = some_of(skipped.keys());
         report::result(match drift.nodes.len() {
+            _ if drift.is_empty() && skipped.is_empty() && drift.kept_edits > 0 => {
+                format!(
+                    "\nNo drift. With --reset-local-edits, {} would count.",
+                    count(drift.kept_edits, "kept local edit")
+                )
+            }
             _ if drift.is_empty() && skipped.is_empty() => "\nNo drift.".to_owned(),
             _ if drift.is_empty() => format!("\nNo drift was found, but these nodes were not checked: {unchecked}."),
             0 => "\nThe cluster's objects have drifted. Leave out --check to sync them.".to_owned(),
@@ -48,14 +55,14 @@ pub fn of_check(printer: &Printer, drift: &Drift, Summary { skipped, .. }: &Summ
 pub fn of_run(
     printer: &Printer,
     summary: &Summary,
-    Options { target, goal, .. }: &Options,
+    Options { target, goal, deadline, .. }: &Options,
     (took, error): (Duration, Option<&Error>),
     words: &[OsString],
 ) {
     let Summary { control_planes, kubelets, addons, stored_config, rebooted, rechecked, skipped } = summary;
     let (pause, error) =
         (error.filter(|error| error.kind == Kind::WorkLeft), error.filter(|error| error.kind != Kind::WorkLeft));
-    let next = pause.map(|_| command_to_continue(words));
+    let next = pause.map(|_| command_to_continue(words, deadline.filter(|deadline| *deadline > Timestamp::now())));
     let fields = json!({
         "result": if pause.is_some() { "paused" } else if error.is_some() { "failed" } else { "done" },
         "version": target, "seconds": took.as_secs(),
@@ -98,8 +105,9 @@ pub fn of_run(
     });
 }
 
-/// This command line without the flags that pause it, quoted for a shell.
-fn command_to_continue(words: &[OsString]) -> String {
+/// This command line without the flags that pause it, quoted for a shell. A deadline that is still ahead stays, with its
+/// date, so that the command cannot run outside the window.
+fn command_to_continue(words: &[OsString], deadline: Option<Timestamp>) -> String {
     let (mut words, mut kept) = (words.iter().map(|word| word.to_string_lossy()), Vec::new());
     let quoted = |text: &str| shlex::try_quote(text).unwrap_or_default().into_owned();
     while let Some(word) = words.next() {
@@ -111,6 +119,7 @@ fn command_to_continue(words: &[OsString]) -> String {
             (word, None) => kept.push(quoted(word)),
         }
     }
+    kept.extend(deadline.map(|deadline| format!("--deadline={deadline:.0}")));
     kept.join(" ")
 }
 
@@ -120,5 +129,8 @@ fn the_command_that_continues_has_no_pause_and_keeps_its_text_quoted() {
     let given =
         "kubewinch upgrade cluster v1.34.3 --deadline '04:00 UTC' -y --stop-after=canary --health-check='a; $b'";
     let words: Vec<_> = shlex::split(given).unwrap().into_iter().map(OsString::from).collect();
-    assert_eq!(command_to_continue(&words), "kubewinch upgrade cluster v1.34.3 -y --health-check='a; $b'");
+    let rest = "kubewinch upgrade cluster v1.34.3 -y --health-check='a; $b'";
+    assert_eq!(command_to_continue(&words, None), rest);
+    let ahead = "2027-01-09T04:00:00.25Z".parse().ok();
+    assert_eq!(command_to_continue(&words, ahead), format!("{rest} --deadline=2027-01-09T04:00:00Z"));
 }

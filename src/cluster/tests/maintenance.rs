@@ -184,6 +184,18 @@ async fn a_pause_leaves_no_mark_and_repeating_it_goes_no_further() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rerun_without_the_reboots_of_its_run_is_warned() {
+    let mut cluster = Simulation::new(1, 2);
+    (cluster.options.reboot, cluster.options.stop_after) = (Reboot::IfRequired, Some(StopAfter::Canary));
+    cluster.roll().await.unwrap_err();
+    cluster.dry_run().await.unwrap();
+    assert_eq!(cluster.findings_of("FlagsLeftOut"), "");
+    cluster.options.reboot = Reboot::Never;
+    cluster.dry_run().await.unwrap();
+    assert!(cluster.findings_of("FlagsLeftOut").ends_with(": --reboot=if-required\n"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_operators_canaries_go_first_and_a_selector_that_matches_none_is_refused() {
     let mut cluster = Simulation::new(1, 4);
     (cluster.options.canary, cluster.options.stop_after) = (Some("tier=test".into()), Some(StopAfter::Canary));

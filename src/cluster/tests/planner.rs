@@ -11,7 +11,8 @@ use crate::cluster::inventory::{Inventory, NodeEntry};
 use crate::cluster::marks::{Gates, Marks};
 use crate::cluster::node_info::NodeInfo;
 use crate::cluster::options::{MaxUnavailable, Options};
-use crate::cluster::plan::{self, ClusterPlan, Planner, Task};
+use crate::cluster::plan::{self, ClusterPlan, Task};
+use crate::cluster::planner::Planner;
 use crate::model::Version;
 use crate::transport::Host;
 use crate::transport::fake::FakeNode;
@@ -29,6 +30,7 @@ fn inventory(nodes: Vec<(NodeEntry, FakeNode)>, target: &Version) -> Inventory {
     let mut inventory = Inventory {
         nodes: BTreeMap::new(),
         goal: Default::default(),
+        dropped_settings: Vec::new(),
         target: target.clone(),
         served,
         stored,
