@@ -1,6 +1,7 @@
 """`cluster sync`: drift, changes at the running version, and their undo."""
 
 import json
+from typing import Any
 
 import pytest
 import yaml
@@ -25,7 +26,7 @@ def reconfigure(lab: Lab, *documents: object) -> tuple[str, str]:
     return f"--config={file}", "--reconfigure"
 
 
-def with_flag(lab: Lab, component: str, name: str, value: str) -> dict:
+def with_flag(lab: Lab, component: str, name: str, value: str) -> Any:
     config = lab.stored_config()
     config[component].setdefault("extraArgs", []).append({"name": name, "value": value})
     return config
@@ -37,7 +38,7 @@ def serves_name(lab: Lab, node: str, name: str) -> str:
     return lab.net("curl", "-fsS", "--cacert", lab.path(node, f"{PKI}/ca.crt"), *route, url)
 
 
-def running_kubelet_config(lab: Lab, node: str) -> dict:
+def running_kubelet_config(lab: Lab, node: str) -> Any:
     answer = lab.kubectl("get", "--raw", f"/api/v1/nodes/{node}/proxy/configz")
     return json.loads(answer)["kubeletconfig"]
 
