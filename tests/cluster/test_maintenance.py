@@ -143,7 +143,7 @@ def test_deadline_and_canary_pause_and_the_printed_command_finishes(lab: Lab) ->
         lab.assert_runs(NEW)
     last = lab.spawn("", *shlex.split(summary["continueWith"])).wait().succeeded()
     assert drained(last) == ["cp1", "w1"]
-    assert [one["secondsLeft"] > 0 for one in events(last, "progress")] == [True, False]
+    assert "1 of 2 done, about" in last.stderr
     status = lab.roll_status()
     assert (status["state"], len(status["attempts"])) == ("done", 3)
 

@@ -100,17 +100,10 @@ impl Observer for Printer {
                     report::note(format!("         {}: {label} | {}", name_of(activity), printable(line)));
                 });
             }
-            Event::Progress(Progress { done, total, time_left }) => {
-                self.print(
-                    "progress",
-                    json!({"done": done, "total": total, "secondsLeft": time_left.as_secs()}),
-                    || {
-                        if done < total {
-                            report::note(format!("         {done} of {total} done, about {} left", roughly(time_left)));
-                        }
-                    },
-                );
+            Event::Progress(Progress { done, total, time_left }) if done < total => {
+                report::note(format!("         {done} of {total} done, about {} left", roughly(time_left)));
             }
+            Event::Progress(_) => {}
             Event::Ended { activity, took, error } => {
                 let mut fields = fields_of(activity);
                 fields["seconds"] = ((took.as_secs_f64() * 10.0).round() / 10.0).into();
