@@ -1,13 +1,15 @@
 //! Reads the cluster's configuration from the kubeadm-config and kubelet-config ConfigMaps, and from the `--config`
 //! file if it holds a ClusterConfiguration.
 
+use crate::api::Api;
 use crate::error::{Error, Result};
-use crate::facts::{Facts, cluster};
+use crate::facts::{Facts, MirrorPod, cluster};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::decode::Source;
-use crate::kubeadm::{kubelet_config, meaning};
-use crate::model::ObjectRef;
+use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::{kubelet_config, meaning, soak};
 use crate::model::json::JsonExt;
+use crate::model::{ObjectRef, Version};
 use crate::pipeline::{Discovery, Request, Settings};
 use crate::report::diff::Change;
 use crate::{report, yaml};
@@ -27,6 +29,28 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         node.ignore_local_etcd();
     }
     Ok(())
+}
+
+/// Reads only the version in kubeadm-config. It is `None` if that is absent or cannot be parsed.
+pub async fn stored_version(api: &Api) -> Result<Option<Version>> {
+    let version = |found: serde_json::Value| {
+        yaml::parse(found["data"][KUBEADM.1].as_str()?, "").ok()?.text("/kubernetesVersion").parse().ok()
+    };
+    Ok(api.get(&ObjectRef::config_map(KUBEADM.0)).await?.and_then(version))
+}
+
+/// The version that the cluster serves as. During a soak that is the old one, and not that of the binaries.
+pub async fn served_version(api: &Api) -> Result<Version> {
+    let old_version = |pod: MirrorPod| soak::old_version(&Manifest::of(pod.component, pod.pod));
+    if let Some(old) = cluster::mirror_pods(api).await?.into_iter().find_map(old_version) {
+        return Ok(old);
+    }
+    // Admission may have rejected the mirror pods.
+    let (binary, served_minor) = api.version_and_served_minor().await?;
+    if served_minor == binary.minor() {
+        return Ok(binary);
+    }
+    Ok(stored_version(api).await?.filter(|stored| stored.minor() == served_minor).unwrap_or(binary))
 }
 
 pub fn settings(facts: &Facts, request: &Request) -> Result<Settings> {

@@ -24,6 +24,12 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         etcd: etcd.clone(),
     });
     plan.steps.extend(installs.then(|| Step::InstallBinaries { version: version.clone(), binaries }));
-    plan.steps.push(Step::StartKubelet { components, etcd, node: node.name.clone(), version: Some(version) });
+    plan.steps.push(Step::StartKubelet {
+        components,
+        etcd,
+        node: node.name.clone(),
+        version: Some(version),
+        set_aside: Vec::new(),
+    });
     Ok(())
 }

@@ -36,6 +36,15 @@ pub async fn read_node() -> Result<Node> {
     facts::node::read(&disk).await
 }
 
+/// As [`read_node`], and refuses another node, so that a wrong SSH address changes nothing. It needs no API.
+pub async fn read_node_named(name: &str) -> Result<Node> {
+    match read_node().await? {
+        node if node.name == name => Ok(node),
+        node => Err(Error::refused(format!("this host is node {}, and not {name}", node.name))
+            .hint("correct its name or its address in --node-addresses")),
+    }
+}
+
 pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     let request = discovery.request;
     discovery.facts.now = Timestamp::now();

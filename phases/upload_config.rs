@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::config_fetch::{KUBEADM, KUBELET};
 use crate::error::Result;
-use crate::kubeadm::{kubelet_config, meaning, rbac, with_component_config};
+use crate::kubeadm::{PINNED_ETCD, kubelet_config, meaning, rbac, with_component_config};
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 use crate::pipeline::{Plan, Upgrade};
@@ -27,6 +27,9 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             wanted
                 .mapping(&["data"])
                 .insert(KUBEADM.1.into(), yaml::to_string(&settings.cluster.stored_form(target)).into());
+            if wanted["metadata"]["annotations"][PINNED_ETCD] != settings.cluster.etcd.local.image_tag {
+                wanted.drop_key("/metadata/annotations", PINNED_ETCD);
+            }
             plan.put(live, wanted);
         }
         plan.grant(upgrade, target.grants("upload-config/kubeadm", rbac::kubeadm_config()));

@@ -12,7 +12,7 @@ use crate::kubeadm::manifest::{Manifest, proxy_variables};
 use crate::kubeadm::merge::Sides;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::render::{CA_FOLDERS, Renderer, Site, keep_etcd_identity};
-use crate::kubeadm::{comments, meaning};
+use crate::kubeadm::{comments, meaning, soak};
 use crate::model::{Component, Goal, Image, PodSwap};
 use crate::pipeline::{Plan, Request, Upgrade, record};
 
@@ -24,7 +24,8 @@ pub struct Change {
 
 /// Plans the change to a component's manifest. Returns `None` if the current manifest is already equivalent.
 pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut Plan) -> Result<Option<Change>> {
-    let (live, patches) = (node.manifest(component)?, &upgrade.request.patches);
+    let on_disk = node.manifest(component)?;
+    let (live, patches) = (soak::without(on_disk.clone()), &upgrade.request.patches);
     let site = site(upgrade.request, upgrade.config(), node, &live)?;
     let (config, notes) = own_config(upgrade.config(), &upgrade.target, node, upgrade.request.goal);
     plan.notes.extend(notes.into_iter().filter(|(owner, _)| *owner == component).map(|(_, note)| note));
@@ -36,7 +37,14 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     };
     let sides = Sides { base, stock, local: live.pod.clone(), target, unpatched };
     let mut pod = plan.merge(component.manifest().display(), component.name(), sides.clone(), upgrade.request.policy);
-    if meaning::same(&pod, &live.pod) {
+    let unsoaked = Manifest::of(component, pod.clone());
+    if upgrade.request.begins_soak {
+        pod = soak::begin(&live, unsoaked.image())?;
+    } else if upgrade.request.goal.is_sync() && soak::old_version(&on_disk).is_some() {
+        let image = format!("{}{}", Image::parse(unsoaked.image()).repository, Image::parse(on_disk.image()).suffix);
+        pod = soak::begin(&unsoaked, &image)?;
+    }
+    if meaning::same(&pod, &on_disk.pod) {
         return Ok(None);
     }
     pod.sort_all_objects();
@@ -49,7 +57,7 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
         return Err(Error::invalid("a patch moves etcd's data directory, so etcd would start with no data")
             .hint("remove that from the patch; move the data by hand, separately from an upgrade"));
     }
-    Ok(Some(Change { image: merged.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
+    Ok(Some(Change { image: unsoaked.image().to_owned(), swap: PodSwap { component, before, after }, sides }))
 }
 
 /// Returns the ClusterConfiguration as it applies to this node's static pods, and a note on each difference.

@@ -42,9 +42,10 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             etcd,
             directory: request.backup_folder.clone(),
             keep: request.keep_backups,
+            before: is_first_of_a_roll(upgrade).then(|| upgrade.target.version.clone()),
         });
     }
-    let renewed = certificates::plan(upgrade, node, plan)?;
+    let renewed = if request.begins_soak { Vec::new() } else { certificates::plan(upgrade, node, plan)? };
 
     let is_alone = upgrade.facts.api_server_versions().len() <= 1;
     let drain_millis =
@@ -59,7 +60,8 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         }
         restarted.extend(pods.iter().map(|pod| pod.component));
         plan.steps.push(Step::SwapPods { pods, etcd, drain_millis });
-        for change in group {
+        // A soak keeps the old manifests but for their images, so it keeps their merge bases too.
+        for change in group.iter().filter(|_| !request.begins_soak) {
             record::write(plan, node, change.swap.component.name(), &change.image, &change.sides);
         }
     }
@@ -68,4 +70,13 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
         plan.steps.push(Step::Verify { components: restarted });
     }
     Ok(())
+}
+
+/// Whether a roll is about to replace the old version while no API server serves as the target yet.
+fn is_first_of_a_roll(Upgrade { request, facts, running, target, .. }: &Upgrade) -> bool {
+    let is_soaking = |node| facts.soaking_nodes().any(|soaking| soaking == node);
+    let mut servers = facts.api_server_versions().into_iter();
+    request.api_servers_are_upgraded
+        && running.version.differs_from(&target.version)
+        && servers.all(|(node, version)| version.differs_from(&target.version) || is_soaking(node))
 }

@@ -11,6 +11,7 @@ from .layout import FILES, HOME, REGISTRY, ROOTFS
 from .packages import compiled, conda, debian, kubernetes, trixie
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
+ETCD_TOOLS = ["etcdctl", "etcdutl"]
 ENTRYPOINTS = {"pause": ["/pause"], "busybox": ["/bin/busybox"], "coredns/coredns": ["/coredns"]}
 
 
@@ -62,14 +63,18 @@ def busybox() -> Descriptor:
 
 
 def etcd_layers(tag: str) -> list[Descriptor]:
-    """Debian has etcd 3.4.23 and 3.5.16. Tags from 3.6 on run 3.5.16 behind a flag translator."""
+    """Debian has etcd 3.4.23 and 3.5.16. Tags from 3.6 on run 3.5.16 behind a flag translator.
+
+    A tag that ends in the name of one of etcd's tools has only that one.
+    """
     if tag.startswith("3.4."):
         files = {"etcd": debian("etcd-3.4", "bookworm", "extract", "etcd-server") / "usr/bin/etcd"}
     elif tag.startswith("3.5."):
         files = {"etcd": trixie("etcd")}
     else:
         files = {"etcd": compiled("etcd-flags"), "etcd-3.5": trixie("etcd")}
-    tools = {name: trixie(name) for name in ("etcdctl", "etcdutl")}
+    names = [name for name in ETCD_TOOLS if tag.endswith(name)] or ETCD_TOOLS
+    tools = {name: trixie(name) for name in names}
     return [glibc(), programs(tools), programs(files)]
 
 

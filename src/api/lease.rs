@@ -49,6 +49,14 @@ pub async fn live_holder(api: &Api) -> Result<Option<String>> {
     Ok(holder_of(&lease).filter(|_| age < Some(DURATION_SECONDS.into())).map(str::to_owned))
 }
 
+/// Deletes the Lease, whoever holds it. This is for one that a restored snapshot has brought back.
+pub async fn remove(api: &Api) -> Result<()> {
+    match leases(api).delete(NAME, &DeleteParams::default()).await {
+        Err(error) if !typed::has_code(&error, 404) => Err(typed::error("delete the Lease", error)),
+        _ => Ok(()),
+    }
+}
+
 impl LeaseLock {
     pub fn new(holder: String) -> Self {
         Self { holder, expired: RefCell::default() }

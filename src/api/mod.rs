@@ -237,8 +237,16 @@ impl Api {
     }
 
     pub async fn version(&self) -> Result<Version> {
+        Ok(self.version_and_served_minor().await?.0)
+    }
+
+    /// Returns the version of the server's binary, and the minor whose APIs it serves, which is older if it emulates one.
+    pub async fn version_and_served_minor(&self) -> Result<(Version, u64)> {
         let info: Value = decode(&self.send(Method::GET, "/version", None).await?, "read the version")?;
-        info.text("/gitVersion").parse().context("the API server's version")
+        let version: Version = info.text("/gitVersion").parse().context("the API server's version")?;
+        // Before 1.33 a server does not tell what it emulates.
+        let served = info.text("/emulationMinor").parse().unwrap_or(version.minor());
+        Ok((version, served))
     }
 
     /// Checks that the server accepts this credential, and returns the server's time from the `Date` header.

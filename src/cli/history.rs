@@ -10,7 +10,10 @@ use super::args::Records;
 use super::output;
 use crate::api::Api;
 use crate::cluster::history::{self, NodeRecord, Run, RunState};
+use crate::cluster::way_back::{Closed, WayBack};
 use crate::error::Result;
+use crate::model::Goal;
+use crate::node::upgrade::END_SOAK;
 use crate::report::{self, printable, table};
 
 /// In a larger cluster the table shows the nodes that need attention first, and stops here.
@@ -24,9 +27,15 @@ async fn read(args: &Records) -> Result<Vec<Run>> {
 pub async fn status(args: Records) -> Result<()> {
     let runs = read(&args).await?;
     let none = || json!({"state": "none", "run": null, "from": null, "to": null, "nodes": []});
-    output::print(args.output.form, &runs.first().map_or_else(none, document), || {
-        runs.first().map_or(NO_ROLL.into(), describe)
-    });
+    let (run, way_back) = (history::current(&runs), WayBack::find(&runs));
+    let mut fields = run.map_or_else(none, document);
+    fields["wayBack"] = match &way_back {
+        Ok(WayBack { upgrade, needs_force, control_planes, drains, .. }) => {
+            json!({"open": true, "to": upgrade.target, "needsForce": needs_force, "controlPlanes": control_planes, "drains": drains})
+        }
+        Err(closed) => json!({"open": false, "reason": closed.reason()}),
+    };
+    output::print(args.output.form, &fields, || run.map_or(NO_ROLL.into(), |run| describe(run, &way_back)));
     Ok(())
 }
 
@@ -81,13 +90,29 @@ fn time(time: Option<Timestamp>) -> String {
     time.map_or("-".into(), |time| time.strftime("%F %T UTC").to_string())
 }
 
-fn describe(run: &Run) -> String {
+fn cost_of(way_back: &Result<WayBack, Closed>) -> String {
+    match way_back {
+        Ok(WayBack { upgrade, needs_force, control_planes, drains, .. }) => format!(
+            "`cluster rollback{}` goes to {}: it restarts {} and drains {}{}",
+            if *needs_force { " --force" } else { "" },
+            upgrade.target,
+            report::count(*control_planes, "control plane"),
+            report::count(*drains, "node"),
+            if *needs_force { "; what only the new minor can read is at risk" } else { "" },
+        ),
+        Err(closed) => format!("closed, since {}", closed.reason()),
+    }
+}
+
+fn describe(run: &Run, way_back: &Result<WayBack, Closed>) -> String {
     let mut counts = BTreeMap::<_, usize>::new();
     run.nodes.iter().for_each(|node| *counts.entry(node.state).or_default() += 1);
     let counts: Vec<_> = counts.into_iter().map(|(state, count)| format!("{count} {}", word(state))).collect();
-    let goal = match run.goal.is_sync() {
-        true => format!("a sync at {}", run.to),
-        false => report::version_change(&run.from, &run.to, &run.to),
+    let goal = match run.goal {
+        Goal::Sync { .. } => format!("a sync at {}", run.to),
+        Goal::Rollback => format!("a rollback from {} to {}", run.from, run.to),
+        Goal::Restore => format!("a restore of a snapshot of {}", run.to),
+        Goal::Upgrade => report::version_change(&run.from, &run.to, &run.to),
     };
     let mut lines = vec![format!("State:   {}", word(run.state)), format!("Run:     {}, {goal}", run.run)];
     if let Some(attempt) = run.attempts.last() {
@@ -99,6 +124,11 @@ fn describe(run: &Run) -> String {
     lines.extend((!run.flags.is_empty()).then(|| format!("With:    {}", run.flags.join(" "))));
     if run.state == RunState::Paused {
         lines.push("Next:    run the same command without --stop-after, or with a later --deadline".into());
+    }
+    lines.extend((run.state == RunState::Soaking).then(|| format!("Next:    {END_SOAK}")));
+    lines.push(format!("Back:    {}", cost_of(way_back)));
+    if run.nodes.is_empty() {
+        return printable(lines.join("\n"));
     }
     lines.push(format!("Nodes:   {}\n", counts.join(", ")));
 

@@ -7,10 +7,14 @@ use super::options::Options;
 use super::plan::{ClusterPlan, Task};
 use crate::checks::{self, Finding, Severity};
 use crate::error::Error;
+use crate::node::revert;
 use crate::report::some_of;
 
 /// The check that fails if a node cannot be reached or inspected.
 pub const NODE_ACCESS: &str = "NodeAccess";
+
+const CANNOT_GO_BACK: &str = "make them Ready and selected; a node that joined after the upgrade has no old kubelet, \
+                              so drain it and delete its Node, or install the old kubelet there by hand";
 
 pub fn node_access(error: &Error) -> Finding {
     Finding::blocker(NODE_ACCESS, &error.cause, error.hint.as_deref().unwrap_or("fix this on the node"))
@@ -34,7 +38,9 @@ pub fn of_nodes(inventory: &Inventory, plan: &ClusterPlan) -> Vec<Finding> {
     let (planned, mut found) = (plan.nodes(), Vec::new());
     for node in inventory.nodes.values() {
         let matters = |finding: &&Finding| {
-            node.is_control_plane() || planned.contains(node.name()) || finding.check == checks::LOCAL_EDITS
+            node.is_control_plane()
+                || planned.contains(node.name())
+                || [checks::LOCAL_EDITS, revert::CHECK].contains(&&*finding.check)
         };
         match &node.report {
             Some(Ok(report)) => {
@@ -73,7 +79,13 @@ pub fn of_cluster(inventory: &Inventory, plan: &ClusterPlan, options: &Options, 
         inventory.nodes.values().filter(|node| is_in(node)).map(NodeEntry::name).collect()
     };
     let before_hook = |node: &NodeEntry| node.info.marks.gates.as_ref()?.kubelet.clone();
-    let kubelet = |node: &NodeEntry| node.info.kubelet.clone().unwrap_or_else(|| target.clone());
+    let kubelet = |node: &NodeEntry| {
+        node.kubelet_after_rollback().or(node.info.kubelet.clone()).unwrap_or_else(|| target.clone())
+    };
+    let (too_new, stays_newer) = match inventory.goal.is_rollback() {
+        true => (CANNOT_GO_BACK, CANNOT_GO_BACK),
+        false => ("choose a later target", "make them Ready and selected"),
+    };
     findings.add(
         "KubeletVersionSkew",
         Severity::Blocker,
@@ -86,16 +98,18 @@ pub fn of_cluster(inventory: &Inventory, plan: &ClusterPlan, options: &Options, 
         Severity::Blocker,
         &names(&|node| before_hook(node).unwrap_or_else(|| kubelet(node)).minor() > target.minor()),
         "these kubelets are a minor newer than the target",
-        "choose a later target",
+        too_new,
     );
     findings.add(
         "KubeletVersionSkew",
         Severity::Warning,
         &names(&|node| {
-            !node.is_eligible() && kubelet(node).minor() == target.minor() && kubelet(node).patch() > target.patch()
+            (!node.is_eligible() || inventory.goal.is_rollback())
+                && kubelet(node).minor() == target.minor()
+                && kubelet(node).patch() > target.patch()
         }),
         "these kubelets would not be downgraded, and would stay newer than the API server",
-        "make them Ready and selected",
+        stays_newer,
     );
     findings.add(
         "NodeNotPassed",

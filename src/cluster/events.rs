@@ -12,6 +12,7 @@ use super::hooks::Hook;
 use crate::checks::Finding;
 use crate::error::{Error, Result};
 use crate::model::Version;
+use crate::node::protocol::RestorePhase;
 use crate::transport::Status;
 
 /// The serialised names are in JSON output and saved plans, so they are stable.
@@ -34,8 +35,11 @@ pub enum Stage {
     /// Waits for a reboot that an earlier attempt began.
     AwaitReboot,
     StoreConfig,
+    RestartKubelets,
     #[serde(untagged)]
     Hook(Hook),
+    #[serde(untagged)]
+    Restore(RestorePhase),
 }
 
 /// How far a roll is. A control plane counts twice: once for its components, and once for its kubelet.

@@ -13,8 +13,8 @@ use super::estimate::Estimate;
 use super::events::{Event, Stage};
 use super::node_tasks::{NodeTasks, Stop};
 use super::options::StopAfter;
-use super::plan::{Batch, Task, UNFINISHED};
-use super::{controllers, marks};
+use super::plan::{Batch, SKEW, Task, UNFINISHED};
+use super::{controllers, marks, soak, way_back};
 use crate::error::{Error, Kind, Result};
 use crate::report::{ProgressCount, some_of};
 use crate::transport::Status;
@@ -38,6 +38,12 @@ impl<'a> Executor<'a> {
     pub async fn run(&self) -> Result<()> {
         let are_kubelets = |a: &Batch, b: &Batch| a.stage == Stage::Kubelet && b.stage == Stage::Kubelet;
         for batches in self.tasks.plan.batches_to_run().chunk_by(are_kubelets) {
+            if batches[0].stage == Stage::ControlPlane
+                && self.tasks.inventory.goal.is_upgrade()
+                && !self.is_too_late(&batches[0])
+            {
+                self.tasks.recorder.begin_hop(&batches[0].version).await?;
+            }
             match batches[0].stage {
                 Stage::Kubelet => self.upgrade_kubelets(batches).await?,
                 Stage::Rollout => self.await_controllers_and_addons(&batches[0]).await?,
@@ -47,6 +53,7 @@ impl<'a> Executor<'a> {
         match self.tasks.context.options.stop_after.filter(|_| self.tasks.plan.stop_before.is_some()) {
             Some(StopAfter::ControlPlanes) => Err(Error::work_left("paused after the control planes")),
             Some(StopAfter::Canary) => Err(Error::work_left("paused after the canary")),
+            None if self.tasks.context.inputs.begins_soak => Err(soak::begun()),
             None => Ok(()),
         }
     }
@@ -60,6 +67,9 @@ impl<'a> Executor<'a> {
     async fn await_controllers_and_addons(&self, batch: &Batch) -> Result<()> {
         let context = self.tasks.context;
         let work = async |status: Status| {
+            if batch.title == SKEW {
+                return way_back::await_skew(&context.api, &batch.version, context.options.drain_timeout, status).await;
+            }
             self.tasks.await_leaders(status).await?;
             if self.tasks.inventory.must_await_dns {
                 controllers::await_dns(&context.api, context.options.drain_timeout, status).await?;

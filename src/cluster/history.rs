@@ -18,7 +18,8 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, lease, typed};
 use crate::error::{Context, Error, Result};
-use crate::model::{Goal, Version};
+use crate::kubeadm::short_digest;
+use crate::model::{Goal, SoakStep, Version};
 
 const FORMAT: u64 = 1;
 const LABEL: (&str, &str) = ("kubewinch.io/record", "roll");
@@ -49,10 +50,24 @@ pub struct Run {
     /// The canaries that kubewinch chose.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub canaries: BTreeSet<String>,
+    /// The last hop that an upgrade has begun.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hop: Option<Hop>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub soak: Option<SoakStep>,
     /// Who ran it and when: once for the first invocation, and once for each rerun.
     pub attempts: Vec<Attempt>,
     #[serde(skip)]
     pub nodes: Vec<NodeRecord>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Hop {
+    pub from: Version,
+    pub to: Version,
+    /// The built-in resources that `from` served, as `group/version/plural`, if the minor changes and they could be read.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub resources: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -61,8 +76,11 @@ pub enum RunState {
     Running,
     /// It stopped for `--stop-after` or `--deadline`.
     Paused,
+    Soaking,
     Failed,
     Done,
+    /// A rollback that is done, or an upgrade that it has taken back.
+    RolledBack,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -105,6 +123,35 @@ fn config_maps(api: &Api) -> kube::Api<ConfigMap> {
 }
 
 impl Run {
+    /// A run that follows these, with no attempt yet.
+    pub fn after(runs: &[Self], goal: Goal, (from, to): (Version, Version), holder: &str) -> Self {
+        let now = Timestamp::now();
+        Self {
+            state: RunState::Failed,
+            run: format!("{}-{}", now.strftime("%Y%m%d-%H%M%S"), &short_digest(format!("{holder}{now}"))[..4]),
+            sequence: runs.first().map_or(1, |last| last.sequence.saturating_add(1)),
+            goal,
+            from,
+            to,
+            plan: None,
+            flags: Vec::new(),
+            canaries: BTreeSet::new(),
+            hop: None,
+            soak: None,
+            attempts: Vec::new(),
+            nodes: Vec::new(),
+        }
+    }
+
+    pub fn is_finished(&self) -> bool {
+        matches!(self.state, RunState::Done | RunState::RolledBack)
+    }
+
+    /// Whether it is an upgrade or a rollback.
+    pub fn changes_versions(&self) -> bool {
+        matches!(self.goal, Goal::Upgrade | Goal::Rollback)
+    }
+
     fn name(&self) -> String {
         format!("kubewinch-roll-{}", self.run)
     }
@@ -158,9 +205,13 @@ impl Run {
 
     /// Marks a run whose coordinator died as failed.
     pub fn mark_interrupted(&mut self) {
+        self.mark_failed("the coordinator stopped before the roll ended");
+    }
+
+    pub fn mark_failed(&mut self, cause: &str) {
         self.state = RunState::Failed;
         if let Some(attempt) = self.attempts.last_mut() {
-            attempt.error = Some("the coordinator stopped before the roll ended".into());
+            attempt.error = Some(cause.to_owned());
         }
     }
 }
@@ -187,9 +238,33 @@ pub async fn read_current(api: &Api) -> Result<Vec<Run>> {
     Ok(runs)
 }
 
-/// Deletes the oldest of these records, to make room for one more.
+/// Returns the last upgrade, newest run first. It has several runs if rolls to the same version followed it, as for
+/// further node pools. It has none once it has been rolled back.
+pub fn last_upgrade(runs: &[Run]) -> Vec<&Run> {
+    let not_rolled_back = runs.iter().take_while(|run| run.state != RunState::RolledBack);
+    let upgrades: Vec<_> = not_rolled_back.filter(|run| run.goal.is_upgrade()).collect();
+    upgrades.iter().copied().take_while(|run| run.to == upgrades[0].to).collect()
+}
+
+/// Returns the run that `cluster status` shows: the newest, unless that is a finished sync during a soak.
+pub fn current(runs: &[Run]) -> Option<&Run> {
+    let soaking = runs.iter().find(|run| run.changes_versions()).filter(|run| run.state == RunState::Soaking);
+    soaking.filter(|_| runs[0].is_finished()).or(runs.first())
+}
+
+/// Marks the runs of the last upgrade as rolled back, after the rollback's own record says so.
+pub async fn mark_rolled_back(api: &Api, runs: &[Run]) -> Result<()> {
+    for run in last_upgrade(runs) {
+        Run { state: RunState::RolledBack, ..run.clone() }.store(api).await?;
+    }
+    Ok(())
+}
+
+/// Deletes the oldest of these records, to make room for one more. The one that a rollback needs stays.
 pub async fn prune(api: &Api, runs: &[Run]) {
-    for run in runs.iter().skip(KEPT_RUNS - 1) {
+    let upgrade = last_upgrade(runs);
+    let needed = upgrade.iter().rfind(|run| run.from != run.to).or(upgrade.first()).copied();
+    for run in runs.iter().skip(KEPT_RUNS - 1).filter(|run| Some(*run) != needed) {
         // One that cannot be deleted now is deleted by the next roll.
         let _ = config_maps(api).delete(&run.name(), &DeleteParams::default()).await;
     }

@@ -13,11 +13,11 @@ use super::hooks::Hook;
 use super::node_info::NodeInfo;
 use super::options::Reboot;
 use super::untried::{self, Uploader};
-use crate::api::typed;
+use crate::api::{Api, typed};
 use crate::error::{Error, Kind, Result};
 use crate::facts::{Facts, cluster};
 use crate::kubeadm::release::Release;
-use crate::model::{Component, Goal, ObjectRef, Version};
+use crate::model::{Component, Goal, ObjectRef, SoakStep, Version};
 use crate::node::inputs::Action;
 use crate::node::protocol::{
     ControlPlaneState, InspectRequest, MaintenanceNeeds, NodeReport, PlannedChange, UntriedReleases,
@@ -76,6 +76,11 @@ impl NodeEntry {
         self.info.skip_reason().or(self.is_unchecked.then_some("it could not be checked for pending changes"))
     }
 
+    /// `None` unless this is a rollback that takes the node in.
+    pub fn kubelet_after_rollback(&self) -> Option<Version> {
+        self.report().filter(|_| self.is_eligible())?.kubelet.previous.clone()
+    }
+
     pub fn is_kubelet_half_upgraded(&self) -> bool {
         self.report().is_some_and(|report| report.kubelet.is_half_upgraded)
     }
@@ -101,6 +106,9 @@ impl NodeEntry {
 pub struct Inventory {
     pub nodes: BTreeMap<String, NodeEntry>,
     pub goal: Goal,
+    pub soak: Option<SoakStep>,
+    /// The version that a rollback takes back.
+    pub taken_back: Option<Version>,
     pub target: Version,
     /// The version of the API server that answered.
     pub served: Version,
@@ -121,8 +129,7 @@ pub struct Route {
     pub running: Version,
     /// Never empty: the last is the target, even if the control plane runs it already.
     pub hops: Vec<Version>,
-    /// Each kubelet stays at its own version, as in a sync.
-    keeps_kubelets: bool,
+    goal: Goal,
 }
 
 impl Route {
@@ -135,7 +142,10 @@ impl Route {
         let target = &self.hops[self.hops.len() - 1];
         let (mut info, mut versions) = (node.info.clone(), Vec::new());
         let kubelet = info.kubelet.clone().unwrap_or_else(|| self.running.clone());
-        if self.keeps_kubelets {
+        if self.goal.is_rollback() {
+            return vec![(0, node.kubelet_after_rollback().unwrap_or(kubelet))];
+        }
+        if self.goal.is_sync() {
             let before_hook = info.marks.gates.and_then(|gates| gates.kubelet);
             return vec![(
                 if node.has_unfinished_kubelet() { 0 } else { self.hops.len() },
@@ -187,13 +197,16 @@ impl Inventory {
     }
 
     pub fn route(&self) -> Result<Route> {
+        if let Some(running) = self.taken_back.clone() {
+            return Ok(Route { running, hops: vec![self.target.clone()], goal: self.goal });
+        }
         let states = || self.control_planes().map(|(_, state)| state);
         let running = states().map(|state| &state.version).min().unwrap_or(&self.served);
         let begun = states().flat_map(|state| [&state.version].into_iter().chain(&state.unfinished));
         let (newest, target) = (begun.max().unwrap_or(&self.served), &self.target);
         if newest.minor() > target.minor() {
             return Err(Error::refused(format!("the cluster runs {newest}, which is a minor newer than {target}"))
-                .hint("a roll does not go back a minor"));
+                .hint("`kubewinch cluster rollback` takes the last upgrade back"));
         }
         // A hop that an earlier run began is finished with the release that it began with.
         let is_half_done = newest != running
@@ -204,13 +217,13 @@ impl Inventory {
         let is_on_the_way = newest.minor() < target.minor() && Release::target(newest).is_ok();
         let between = self.releases.iter().filter(|(minor, _)| **minor > newest.minor()).map(|(_, release)| release);
         let hops = (is_half_done && is_on_the_way).then_some(newest).into_iter().chain(between).chain([target]);
-        Ok(Route { running: running.clone(), hops: hops.cloned().collect(), keeps_kubelets: self.goal.is_sync() })
+        Ok(Route { running: running.clone(), hops: hops.cloned().collect(), goal: self.goal })
     }
 
     /// Reads the cluster through the API. No node is contacted yet.
     pub async fn read(context: &Context<'_>) -> Result<Self> {
         let (api, options) = (&context.api, context.options);
-        let served = api.version().await?;
+        let served = config_fetch::served_version(api).await?;
         let mut releases = BTreeMap::new();
         for minor in served.minor() + 1..options.target.minor() {
             let hint = |error: Error| match Release::find(&Version::kubernetes(minor, 0)) {
@@ -230,6 +243,8 @@ impl Inventory {
         Ok(Self {
             nodes: list_nodes(context).await?,
             goal: options.goal,
+            soak: options.soak,
+            taken_back: context.inputs.takes_back.as_ref().map(|upgrade| upgrade.version.clone()),
             target: options.target.clone(),
             dropped_settings: settings.dropped(),
             stored: settings.stored.and_then(|stored| stored.kubernetes_version.parse().ok()),
@@ -262,13 +277,16 @@ impl Inventory {
             let task = Task::start(format!("check {}", count(due.len(), "node")));
             let progress = ProgressCount::start("", due.len());
             let inspect = async |node: &mut NodeEntry| {
-                node.inspected_for = Some(versions_for(node));
+                let asked = versions_for(node);
                 node.report = Some(inspect_one(context, &uploader, &route, node, run).await);
+                // In a rollback it is the node that says where its kubelet goes.
+                node.inspected_for = Some(if route.goal.is_rollback() { versions_for(node) } else { asked });
                 let is_done = match context.options.goal {
-                    Goal::Upgrade => {
-                        node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target))
-                    }
                     Goal::Sync { all_nodes, .. } => !all_nodes,
+                    Goal::Rollback => {
+                        node.info.kubelet.as_ref().is_some_and(|found| found.differs_from(&route.running))
+                    }
+                    _ => node.info.kubelet.as_ref().is_some_and(|found| !found.differs_from(&context.options.target)),
                 };
                 node.is_unchecked = matches!(node.report, Some(Err(Error { kind: Kind::Failed, .. })))
                     && is_done
@@ -306,9 +324,7 @@ impl Inventory {
             let Some(old) = earlier.remove(node.name()).filter(|old| old.info.uid == node.info.uid) else { continue };
             let is_done = old.report().is_some() && !skipped.contains_key(node.name());
             if is_done || (old.report().is_some() && !node.is_eligible()) {
-                let finished =
-                    ControlPlaneState { version: self.target.clone(), unfinished: None, images: BTreeSet::new() };
-                let control_plane = old.control_plane().map(|_| finished);
+                let control_plane = old.control_plane().map(|_| ControlPlaneState::at(self.target.clone()));
                 node.report = Some(Ok(NodeReport { control_plane, ..NodeReport::default() }));
                 node.selected &= !is_done;
             }
@@ -331,7 +347,10 @@ async fn inspect_one(
         let mut probe = context.transport.probe(&host).await?;
         // A second probe finds this run's own agent, which is not a leftover.
         probe.has_leftovers &= node.probe.as_ref().is_none_or(|first| first.has_leftovers);
-        node.untried = uploader.upload(context, (&host, node.probe.insert(probe)), &route.hops, &kubelets).await?;
+        let probe = node.probe.insert(probe);
+        if !route.goal.is_rollback() {
+            node.untried = uploader.upload(context, (&host, probe), &route.hops, &kubelets).await?;
+        }
         let request = InspectRequest { run: run.map(str::to_owned), ..route.inspection(context, node) };
         context.transport.inspect(&host, node.probe.get_or_insert_default(), request, status).await
     };
@@ -346,11 +365,18 @@ async fn matching(context: &Context<'_>, selector: Option<&str>) -> Result<Optio
 }
 
 async fn list_nodes(context: &Context<'_>) -> Result<BTreeMap<String, NodeEntry>> {
-    let api = &context.api;
+    let selected = matching(context, context.options.node_selector.as_deref()).await?;
+    nodes(&context.api, selected, matching(context, context.options.canary.as_deref()).await?).await
+}
+
+/// Lists the Nodes. Without a set of `selected` names, all are selected.
+pub async fn nodes(
+    api: &Api,
+    selected: Option<BTreeSet<String>>,
+    canaries: Option<BTreeSet<String>>,
+) -> Result<BTreeMap<String, NodeEntry>> {
     let mirror_pods = cluster::mirror_pods(api).await?.into_iter().filter(|pod| pod.component == Component::ApiServer);
     let api_servers: BTreeSet<_> = mirror_pods.map(|pod| pod.node).collect();
-    let selected = matching(context, context.options.node_selector.as_deref()).await?;
-    let canaries = matching(context, context.options.canary.as_deref()).await?;
     let entry = |node| {
         let info = NodeInfo::of(&node);
         let entry = NodeEntry {

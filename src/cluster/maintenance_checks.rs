@@ -2,7 +2,7 @@
 
 use super::checks::Findings;
 use super::context::Context;
-use super::history::{Run, RunState};
+use super::history::Run;
 use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry};
 use super::options::Reboot;
@@ -68,7 +68,7 @@ fn of_kubelets_left_out(inventory: &Inventory, findings: &mut Findings) {
 /// A sync needs one running version, and must not take over the nodes that an upgrade has left half done.
 fn of_unfinished_upgrade(inventory: &Inventory, last: Option<&Run>, findings: &mut Findings) {
     let (running, mut places) = (&inventory.target, Vec::new());
-    let upgrade = last.filter(|run| !run.goal.is_sync() && run.state != RunState::Done);
+    let upgrade = last.filter(|run| run.changes_versions() && !run.is_finished());
     for node in inventory.nodes.values() {
         let mut versions =
             node.control_plane().into_iter().flat_map(|state| [&state.version].into_iter().chain(&state.unfinished));
@@ -85,13 +85,18 @@ fn of_unfinished_upgrade(inventory: &Inventory, last: Option<&Run>, findings: &m
             format!("the upgrade to {running} (run {}) is not finished, and a sync changes no version", run.run);
         findings.found.push(Finding::warning(UPGRADE_IN_PROGRESS, message, "see `kubewinch cluster status`"));
     }
-    let target = upgrade.map_or("VERSION".to_owned(), |run| run.to.to_string());
+    let command = match upgrade {
+        Some(run) if run.goal.is_rollback() => "cluster rollback".to_owned(),
+        Some(run) if run.soak.is_some() => "cluster commit".to_owned(),
+        Some(run) => format!("upgrade cluster {}", run.to),
+        None => "upgrade cluster VERSION".to_owned(),
+    };
     findings.add(
         UPGRADE_IN_PROGRESS,
         Severity::Blocker,
         &places,
         &format!("the API server runs {running}, and an upgrade is not finished for"),
-        &format!("finish it with `kubewinch upgrade cluster {target}`"),
+        &format!("finish it with `kubewinch {command}`"),
     );
 }
 

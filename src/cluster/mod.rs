@@ -1,8 +1,9 @@
-//! `upgrade cluster` and `cluster sync`: roll every node from a workstation.
+//! `upgrade cluster` and the `cluster` commands: they change every node from a workstation.
 //!
 //! [`roll`] has the whole sequence: read an [`inventory`], make a [`plan`], check and preview it, stage files, and
 //! hand the plan to the [`executor`]. docs/architecture.md follows one kubelet's upgrade through it.
 
+mod address_book;
 mod checks;
 mod context;
 mod controllers;
@@ -32,12 +33,16 @@ mod pods;
 pub mod preview;
 mod reboot;
 pub mod record;
+mod resources;
+pub mod restore;
 pub mod roll;
 pub mod saved_plan;
+pub mod soak;
 mod staging;
 #[cfg(test)]
 mod tests;
 mod untried;
+pub mod way_back;
 mod workloads;
 
 pub use self::context::Context;

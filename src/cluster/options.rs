@@ -12,13 +12,13 @@ use crate::error::{Error, Result};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::release::Release;
 use crate::model::json::JsonExt;
-use crate::model::{Goal, Version};
+use crate::model::{Goal, SoakStep, Version};
 use crate::node::inputs::Inputs;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Options {
-    /// For a sync, the version that the cluster runs.
+    /// For a sync, the version that the cluster runs. For a rollback, the one that it goes back to.
     pub target: Version,
     /// The releases to use for the minors on the way.
     pub via: Vec<Version>,
@@ -55,6 +55,11 @@ pub struct Options {
     /// Only an upgrade's plan can be saved.
     #[serde(skip)]
     pub goal: Goal,
+    #[serde(skip)]
+    pub soak: Option<SoakStep>,
+    /// A rollback goes on although the new minor has served.
+    #[serde(skip)]
+    pub force: bool,
 }
 
 /// The defaults of `--hook-timeout` and `--reboot-timeout`, which a saved plan leaves out.
@@ -116,6 +121,8 @@ impl Options {
             stop_after: None,
             deadline: None,
             goal: Goal::Upgrade,
+            soak: None,
+            force: false,
         }
     }
 
@@ -129,13 +136,16 @@ impl Options {
     /// Validates the versions, and reads the files that the options name. Also returns warnings about the files.
     pub fn read_inputs(&self, dry_run: bool) -> Result<(Inputs, Vec<String>)> {
         let target = Release::target(&self.target)?.version;
-        if let Some(stray) = self.via.iter().find(|via| via.minor() >= target.minor() && !self.goal.is_sync()) {
+        if let Some(stray) =
+            self.via.iter().find(|via| via.minor() >= target.minor() && self.goal.is_upgrade() && self.soak.is_none())
+        {
             return Err(Error::failed(format!("--via {stray} is not on the way to {target}"))
                 .hint("name releases of the minors in between"));
         }
         let ignored_checks = self.ignore_preflight_errors.iter().map(|name| name.trim().to_owned()).collect();
         let flags = Inputs {
             goal: self.goal,
+            begins_soak: self.soak == Some(SoakStep::Begin),
             reconfigure: self.reconfigure,
             on_conflict: self.on_conflict,
             ignored_checks,

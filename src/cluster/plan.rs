@@ -16,6 +16,8 @@ use crate::node::inputs::Action;
 
 pub const CANARY: &str = "canary";
 pub const UNFINISHED: &str = "begun earlier";
+/// The title of the `Rollout` batch that keeps API servers from going back under a newer kubelet or kube-proxy.
+pub const SKEW: &str = "version skew";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]

@@ -4,11 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::events::Stage;
 use super::hooks::{Hook, Hooks};
-use super::inventory::{Inventory, NodeEntry};
+use super::inventory::{Inventory, NodeEntry, Route};
 use super::options::{Options, Reboot, StopAfter};
-use super::plan::{Batch, CANARY, ClusterPlan, Task, UNFINISHED};
+use super::plan::{Batch, CANARY, ClusterPlan, SKEW, Task, UNFINISHED};
 use crate::error::Result;
-use crate::model::{Goal, Version};
+use crate::model::{Goal, SoakStep, Version};
 use crate::node::inputs::Action;
 
 /// The most nodes in flight, whatever `--max-unavailable` allows. Each holds an ssh process and polls the API.
@@ -40,39 +40,81 @@ impl Planner<'_> {
         let max_unavailable = self.options.max_unavailable.of(nodes().filter(|node| !node.is_control_plane()).count());
         let room = max_unavailable.saturating_sub(nodes().filter(|node| node.is_unavailable_worker()).count());
 
+        let parallel_workers = room.clamp(1, MAX_PARALLEL);
+        let batches = match self.options.goal {
+            Goal::Rollback => self.rollback_batches(&route, parallel_workers),
+            _ if self.options.soak == Some(SoakStep::Begin) => self.soak_batches(),
+            _ => self.forward_batches(&route, parallel_workers),
+        };
+        let stop_before = self.stop_before(&batches);
+        Ok(ClusterPlan { from: route.running, hops: route.hops, max_unavailable, batches, stop_before })
+    }
+
+    /// The kubelet upgrades that come before each hop, and last those that come after all hops.
+    fn kubelet_upgrades(&self, route: &Route) -> Vec<Vec<KubeletUpgrade<'_>>> {
         let mut before_hop: Vec<Vec<KubeletUpgrade>> = (0..=route.hops.len()).map(|_| Vec::new()).collect();
-        for node in nodes().filter(|node| node.is_eligible()) {
+        for node in self.inventory.nodes.values().filter(|node| node.is_eligible()) {
             let mut from = node.info.kubelet.clone().unwrap_or_else(|| route.running.clone());
             for (count, (index, version)) in route.kubelet_versions(node).into_iter().enumerate() {
                 before_hop[index].extend(self.kubelet_upgrade(node, &from, &version, count == 0));
                 from = version;
             }
         }
+        before_hop
+    }
 
+    fn forward_batches(&self, route: &Route, parallel_workers: usize) -> Vec<Batch> {
         let mut batches = Vec::new();
         let reached = [&route.running].into_iter().chain(&route.hops);
-        for (index, (upgrades, reached)) in before_hop.into_iter().zip(reached).enumerate() {
+        for (index, (upgrades, reached)) in self.kubelet_upgrades(route).into_iter().zip(reached).enumerate() {
             // Evicted pods need working controllers and DNS, so drains wait for them. The end of a roll does too.
             let is_settled = batches.last().is_some_and(|last: &Batch| last.stage == Stage::Kubelet);
             let ends_with_addons =
                 index == route.hops.len() && batches.last().is_some_and(|last: &Batch| last.stage != Stage::Kubelet);
             if !is_settled && (ends_with_addons || !upgrades.is_empty()) {
-                batches.push(serial(Stage::Rollout, reached, "controllers and add-ons", Vec::new(), Vec::new()));
+                batches.push(rollout(reached));
             }
-            batches.extend(self.kubelet_batches(upgrades, room.clamp(1, MAX_PARALLEL)));
+            batches.extend(self.kubelet_batches(upgrades, parallel_workers));
             if let Some(hop) = route.hops.get(index) {
                 batches.extend(self.control_plane_batch(hop, index == 0));
                 batches.extend(self.addons_batch(hop, index == 0));
             }
         }
         batches.extend(self.store_config_batch());
-        let stop_before = self.stop_before(&batches);
-        Ok(ClusterPlan { from: route.running, hops: route.hops, max_unavailable, batches, stop_before })
+        batches
+    }
+
+    fn soak_batches(&self) -> Vec<Batch> {
+        let target = &self.inventory.target;
+        self.control_plane_batch(target, true).map_or(Vec::new(), |batch| vec![batch, rollout(target)])
+    }
+
+    /// An upgrade's order, reversed: kubelets, then add-ons, then control planes.
+    fn rollback_batches(&self, route: &Route, parallel_workers: usize) -> Vec<Batch> {
+        let target = &self.inventory.target;
+        let mut batches = self.kubelet_batches(self.kubelet_upgrades(route).remove(0), parallel_workers);
+        let with_objects = self.inventory.control_planes().filter(|(node, _)| !node.changes(Action::Addons).is_empty());
+        let names: Vec<_> = with_objects.map(|(node, _)| node.name().to_owned()).collect();
+        batches.extend(
+            (!names.is_empty()).then(|| serial(Stage::Addons, target, "add-ons", names, vec![Task::UpgradeAddons])),
+        );
+        // Drains need working controllers. So if the new patch release has broken one, it goes back first, which is
+        // within version skew too.
+        let is_broken = self.inventory.control_planes().any(|(_, state)| state.is_unhealthy);
+        match self.control_plane_batch(target, true) {
+            Some(batch) if is_broken && route.running.minor() == target.minor() => batches.insert(0, batch),
+            Some(batch) => batches.extend([serial(Stage::Rollout, target, SKEW, Vec::new(), Vec::new()), batch]),
+            None => {}
+        }
+        batches.extend(batches.last().filter(|last| last.stage != Stage::Kubelet).map(|_| rollout(target)));
+        batches
     }
 
     /// Nodes that an earlier attempt began are always finished, so that a pause leaves no cordon of ours.
     fn stop_before(&self, batches: &[Batch]) -> Option<usize> {
         let (first, allowed) = match self.options.stop_after? {
+            // In a rollback nothing follows the control planes.
+            StopAfter::ControlPlanes if self.options.goal.is_rollback() => return None,
             StopAfter::Canary => (0, &[UNFINISHED, CANARY][..]),
             StopAfter::ControlPlanes => {
                 let last = batches.iter().rposition(|batch| matches!(batch.stage, Stage::ControlPlane | Stage::Addons));
@@ -98,15 +140,21 @@ impl Planner<'_> {
 
     /// The reports describe only the first hop. Every later hop changes every control plane.
     fn control_plane_batch(&self, hop: &Version, is_first_hop: bool) -> Option<Batch> {
-        let mut due = Vec::new();
+        let (mut due, is_rollback) = (Vec::new(), self.options.goal.is_rollback());
         for (node, state) in self.inventory.control_planes() {
             let is_unfinished = state.unfinished.is_some() || node.has_unfinished_control_plane();
             let has_own_changes = node.changes(Action::ControlPlane).iter().any(|change| !change.cluster_wide);
-            if !is_first_hop || is_unfinished || has_own_changes || state.version.differs_from(hop) {
+            // A soak and a rollback are due only where the node has planned one.
+            let is_behind =
+                state.version.differs_from(hop) && !is_rollback && self.options.soak != Some(SoakStep::Begin);
+            if !is_first_hop || is_unfinished || has_own_changes || is_behind {
                 due.push((!(is_first_hop && is_unfinished), node.name().to_owned()));
             }
         }
-        due.sort();
+        if is_rollback {
+            due.reverse();
+        }
+        due.sort_by_key(|(can_wait, _)| *can_wait);
         let mut nodes: Vec<_> = due.into_iter().map(|(_, name)| name).collect();
         // Any control plane's job makes the cluster-wide changes, so one is enough if there are no others.
         if nodes.is_empty() {
@@ -138,8 +186,8 @@ impl Planner<'_> {
             from.differs_from(to) || state.is_some_and(|state| state.needs_restart || state.is_half_upgraded);
         let Options { goal, reboot, skip_patch_drains, .. } = self.options;
         let skips_drain = match goal {
-            Goal::Upgrade => *skip_patch_drains && from.minor() == to.minor(),
             Goal::Sync { .. } => !from.differs_from(to) && state.is_some_and(|state| !state.needs_drain),
+            _ => *skip_patch_drains && from.minor() == to.minor(),
         };
 
         // What an earlier attempt has done within this drain is not done again.
@@ -197,7 +245,7 @@ impl Planner<'_> {
     }
 
     /// Orders the kubelets: those that have not passed, the canaries, the control planes, and then the workers, one
-    /// zone after another. Only workers run in parallel.
+    /// zone after another. Only workers run in parallel. A rollback reverses all that follows the canaries.
     fn kubelet_batches(&self, mut upgrades: Vec<KubeletUpgrade>, parallel_workers: usize) -> Vec<Batch> {
         upgrades.sort_by_key(|upgrade| (&upgrade.node.info.zone, upgrade.node.name()));
         let canaries = self.choose_canaries(&upgrades);
@@ -210,12 +258,18 @@ impl Planner<'_> {
         let mut zones: BTreeMap<&str, Vec<KubeletUpgrade>> = BTreeMap::new();
         upgrades.into_iter().for_each(|upgrade| zones.entry(&upgrade.node.info.zone).or_default().push(upgrade));
         let mut batches = Vec::new();
-        for (title, upgrades) in [(UNFINISHED, unfinished), (CANARY, canary), ("control planes", control_planes)] {
+        for (title, upgrades) in [(UNFINISHED, unfinished), (CANARY, canary)] {
             batches.extend(split_by_tasks(title, upgrades, 1));
         }
+        let others = batches.len();
+        batches.extend(split_by_tasks("control planes", control_planes, 1));
         for (zone, upgrades) in zones {
             let title = if zone.is_empty() { "workers".to_owned() } else { format!("workers in {zone}") };
             batches.extend(split_by_tasks(&title, upgrades, parallel_workers));
+        }
+        if self.options.goal.is_rollback() {
+            batches[others..].reverse();
+            batches[others..].iter_mut().for_each(|batch| batch.nodes.reverse());
         }
         batches
     }
@@ -224,6 +278,10 @@ impl Planner<'_> {
 /// A kubelet's restart can restart etcd, so a node with an etcd member is never in a parallel batch.
 fn goes_alone(node: &NodeEntry) -> bool {
     node.is_control_plane() || node.report().is_some_and(|report| report.hosts_etcd)
+}
+
+fn rollout(version: &Version) -> Batch {
+    serial(Stage::Rollout, version, "controllers and add-ons", Vec::new(), Vec::new())
 }
 
 fn serial(stage: Stage, version: &Version, title: &str, nodes: Vec<String>, tasks: Vec<Task>) -> Batch {

@@ -35,6 +35,8 @@ pub struct Preview {
     pub findings: Vec<Finding>,
     /// The id of the unfinished run that this roll continues.
     pub continues: Option<String>,
+    /// The most space that any node keeps in use for a rollback of this roll.
+    pub kept_bytes: u64,
 }
 
 /// The changes of a node's job in this batch, if its report describes them. It describes only the first hop, and
@@ -104,6 +106,7 @@ impl Preview {
             sources: lines(|report| &report.sources).into_keys().collect(),
             findings,
             continues: None,
+            kept_bytes: inventory.nodes.values().filter_map(|node| Some(node.report()?.kept_bytes)).max().unwrap_or(0),
             plan,
         }
     }

@@ -14,13 +14,14 @@ use kube::api::{ObjectMeta, PostParams};
 use tokio::sync::{Mutex, Notify};
 
 use super::events::Stage;
-use super::history::{self, Attempt, NodeRecord, NodeState, Run, RunState};
+use super::history::{self, Attempt, Hop, NodeRecord, NodeState, Run, RunState};
 use super::inventory::{Inventory, NodeEntry};
 use super::plan::{Batch, ClusterPlan};
+use super::{resources, soak};
 use crate::api::Api;
 use crate::error::{Error, Kind, Result};
 use crate::kubeadm::short_digest;
-use crate::model::Version;
+use crate::model::{Goal, Version};
 use crate::{redact, report};
 
 const KEPT_ATTEMPTS: usize = 20;
@@ -41,13 +42,13 @@ pub struct Recorder {
     has_ended: Cell<bool>,
 }
 
-/// The run that a roll to this target continues: the newest one, if it did not finish.
+/// The run that a roll to this target continues: the newest one, if it did not finish. A sync in between does not end an
+/// upgrade or a rollback.
 pub fn unfinished<'a>(runs: &'a [Run], inventory: &Inventory) -> Option<&'a Run> {
     let is_recent = |attempt: &Attempt| Timestamp::now().duration_since(attempt.started) < SYNC_CONTINUES_FOR;
-    let run = runs
-        .first()
-        .filter(|run| run.state != RunState::Done && (&run.to, run.goal) == (&inventory.target, inventory.goal));
-    run.filter(|run| run.goal.is_upgrade() || run.attempts.last().is_some_and(is_recent))
+    let newest = runs.iter().find(|run| inventory.goal.is_sync() || run.changes_versions());
+    let run = newest.filter(|run| !run.is_finished() && (&run.to, run.goal) == (&inventory.target, inventory.goal));
+    run.filter(|run| !run.goal.is_sync() || run.attempts.last().is_some_and(is_recent))
 }
 
 /// Keeps only the first line, because later ones quote logs and a health check's output, which may hold secrets.
@@ -67,19 +68,10 @@ impl Recorder {
         saved_plan: Option<&str>,
     ) -> Self {
         let started = Timestamp::now();
-        let mut run = unfinished(runs, inventory).cloned().unwrap_or_else(|| Run {
-            state: RunState::Failed,
-            run: format!("{}-{}", started.strftime("%Y%m%d-%H%M%S"), &short_digest(format!("{holder}{started}"))[..4]),
-            sequence: runs.first().map_or(1, |last| last.sequence.saturating_add(1)),
-            goal: inventory.goal,
-            flags: Vec::new(),
-            canaries: Default::default(),
-            from: plan.from.clone(),
-            to: inventory.target.clone(),
-            plan: None,
-            attempts: Vec::new(),
-            nodes: Vec::new(),
-        });
+        let new = Run::after(runs, inventory.goal, (plan.from.clone(), inventory.target.clone()), holder);
+        let mut run =
+            unfinished(runs, inventory).map_or(new.clone(), |run| Run { sequence: new.sequence, ..run.clone() });
+        run.soak = inventory.soak.or(run.soak);
         if run.attempts.is_empty() {
             history::prune(api, runs).await;
         }
@@ -120,6 +112,21 @@ impl Recorder {
         self.run.borrow().from.clone()
     }
 
+    /// Stores where a rollback would lead, before the first control plane goes to this version.
+    pub async fn begin_hop(&self, to: &Version) -> Result<()> {
+        let reached = self.run.borrow().hop.as_ref().map(|hop| hop.to.clone());
+        if reached.as_ref() == Some(to) {
+            return Ok(());
+        }
+        let from = reached.unwrap_or_else(|| self.from());
+        let resources = match from.minor() < to.minor() {
+            true => resources::served(&self.api).await.unwrap_or_default(),
+            false => Default::default(),
+        };
+        self.run.borrow_mut().hop = Some(Hop { from, to: to.clone(), resources });
+        self.store().await
+    }
+
     /// Records which nodes a plan has work for, and stores the record.
     pub async fn plan(&self, inventory: &Inventory, plan: &ClusterPlan) -> Result<()> {
         let chosen = plan.canaries().into_iter().filter(|name| !inventory.nodes[name].is_canary);
@@ -140,8 +147,10 @@ impl Recorder {
                 // An earlier attempt finished this node, and was killed before it could store that.
                 (Some(_), None) => (NodeState::Passed, None),
             };
-            let (name, control_plane) =
-                (node.name().to_owned(), node.control_plane().map(|state| state.version.clone()));
+            let (name, control_plane) = (
+                node.name().to_owned(),
+                node.control_plane().map(|state| state.soaking.as_ref().unwrap_or(&state.version).clone()),
+            );
             let record =
                 NodeRecord { name: name.clone(), state, control_plane, kubelet: node.info.kubelet.clone(), message };
             self.nodes.borrow_mut().insert(name, (record, left));
@@ -195,7 +204,9 @@ impl Recorder {
         {
             let mut run = self.run.borrow_mut();
             run.state = match &outcome {
+                Ok(()) if run.goal.is_rollback() => RunState::RolledBack,
                 Ok(()) => RunState::Done,
+                Err(error) if *error == soak::begun() => RunState::Soaking,
                 Err(error) if error.kind == Kind::WorkLeft => RunState::Paused,
                 Err(_) => RunState::Failed,
             };
@@ -210,9 +221,10 @@ impl Recorder {
 
     pub async fn started(&self, node: &NodeEntry, batch: &Batch) {
         self.update(node, |record, _| (record.state, record.message) = (NodeState::Upgrading, None));
-        let message = match self.run.borrow().goal.is_sync() {
-            true => format!("Syncing the {}", part(batch)),
-            false => format!("Upgrading the {} to {}", part(batch), batch.version),
+        let message = match self.run.borrow().goal {
+            Goal::Sync { .. } => format!("Syncing the {}", part(batch)),
+            Goal::Rollback => format!("Rolling the {} back to {}", part(batch), batch.version),
+            _ => format!("Upgrading the {} to {}", part(batch), batch.version),
         };
         self.emit(node, "Normal", "UpgradeStarted", &message).await;
     }

@@ -25,7 +25,8 @@ use super::preview::Preview;
 use super::record::{self, Recorder};
 use super::saved_plan::SavedPlan;
 use super::staging::{self, Staged};
-use super::{checks, drain_checks, reboot};
+use super::way_back::WayBack;
+use super::{address_book, checks, drain_checks, reboot, soak};
 use crate::api::Api;
 use crate::api::lease::{self, LeaseLock};
 use crate::checks::{Finding, enforce};
@@ -35,7 +36,7 @@ use crate::facts::nodes;
 use crate::host::system;
 use crate::kubeadm::short_digest;
 use crate::model::json::JsonExt;
-use crate::model::{Goal, ObjectRef};
+use crate::model::{Goal, ObjectRef, Version};
 use crate::report::{self, Task};
 
 /// Long enough for the only API server to be replaced, or to be put back.
@@ -49,6 +50,8 @@ pub struct Roll<'a> {
     pub saved: Option<&'a SavedPlan>,
     /// Shows the preview.
     pub show: &'a dyn Fn(&Preview),
+    /// What a rollback takes back.
+    pub way_back: Option<&'a WayBack>,
 }
 
 /// Prepares the client for a roll. A real roll waits for an API server that a previous run is restarting, and for up
@@ -74,7 +77,7 @@ pub async fn prepare_api(api: Api, dry_run: bool, reboot_timeout: Duration) -> R
 ///
 /// The lock is an abstract socket, which the kernel releases when the process ends. Such a socket is visible only
 /// within one boot and one network namespace, so the holder name includes both.
-fn lock_workstation(cluster_uid: &str) -> Result<(UnixListener, String)> {
+pub(super) fn lock_workstation(cluster_uid: &str) -> Result<(UnixListener, String)> {
     let host = system::host_name();
     let address = SocketAddr::from_abstract_name(format!("kubewinch {}", short_digest(cluster_uid)));
     let socket = address.and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| {
@@ -156,8 +159,14 @@ impl Roll<'_> {
             hosts.extend(inspected.map(|node| (node.name().to_owned(), node.info.host.clone())));
         };
         note_hosts(&inventory);
-        // With nothing to do, no record is written, unless an earlier attempt's is still open.
-        if !plan.batches.is_empty() || record::unfinished(&runs, &inventory).is_some() {
+        address_book::write(context.cache, &context.api, &inventory).unwrap_or_else(report::detail);
+        let reported = inventory.nodes.values().filter_map(|node| Some((node, node.report()?)));
+        let kept: Vec<_> =
+            reported.map(|(node, report)| (node.info.host.clone(), report.kept_versions.clone())).collect();
+        // With nothing to do, no record is written, unless the records would then disagree with the cluster.
+        let is_open = record::unfinished(&runs, &inventory).is_some();
+        let takes_back = self.way_back.is_some() && !history::last_upgrade(&runs).is_empty();
+        if !plan.batches.is_empty() || is_open || takes_back || context.inputs.begins_soak {
             let checksum = self.saved.map(|saved| saved.checksum.as_str());
             let recorder = Recorder::start(&context.api, &runs, &inventory, &plan, lease.holder(), checksum).await;
             recorder.set_flags(context.options.maintenance_flags());
@@ -173,6 +182,16 @@ impl Roll<'_> {
             // After a failure or a pause the staged files stay, since the rerun needs them.
             outcome.map_err(|error| self.with_state_of_config(error))?;
             note_hosts(&inventory);
+            let (from, to) = (recorder.from(), &inventory.target);
+            if self.way_back.is_some() {
+                history::mark_rolled_back(&context.api, &runs).await.unwrap_or_else(report::detail);
+            } else if inventory.goal.is_upgrade() && from != *to {
+                let is_outdated = |version: &Version| version != to && (*version <= from || version > to);
+                let outdated = kept
+                    .iter()
+                    .map(|(host, kept)| (host, kept.iter().filter(|one| is_outdated(one)).cloned().collect()));
+                staging::discard(context, outdated).await;
+            }
         }
         staging::clean(context, hosts.values().filter(|host| inventory.nodes.contains_key(&host.name))).await;
         Ok(())
@@ -201,14 +220,19 @@ impl Roll<'_> {
         let (plan, cluster, target) = (preview.plan, context.api.cluster_name(), &inventory.target);
         let question = match inventory.goal {
             Goal::Sync { .. } => format!("\nSync {cluster}?"),
-            Goal::Upgrade if target.numbers() < plan.from.numbers() => format!("\nDowngrade {cluster} to {target}?"),
-            Goal::Upgrade => format!("\nUpgrade {cluster} to {target}?"),
+            Goal::Rollback => format!("\nRoll {cluster} back to {target}?"),
+            _ if context.inputs.begins_soak => format!("\nSoak {cluster} on {target}?"),
+            _ if target.numbers() < plan.from.numbers() => format!("\nDowngrade {cluster} to {target}?"),
+            _ => format!("\nUpgrade {cluster} to {target}?"),
         };
         if asks_first && !plan.batches.is_empty() && !context.reporter.observer.confirm(&question).await {
             return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
         }
         let staged = staging::stage(context, inventory, &plan).await?;
-        context.check_health(None, &plan.from).await?;
+        // A rollback may be what makes the health check pass again.
+        if !inventory.goal.is_rollback() {
+            context.check_health(None, &plan.from).await?;
+        }
         Ok((plan, staged))
     }
 
@@ -222,6 +246,10 @@ impl Roll<'_> {
         let mut findings = self.findings(inventory, &plan).await?;
         findings.extend(checks::of_cluster(inventory, &plan, context.options, &context.inputs.ignored_checks));
         findings.extend(maintenance_checks::findings(context, inventory, &plan, runs));
+        findings.extend(soak::findings(&context.api, inventory).await);
+        if let Some(way_back) = self.way_back {
+            findings.extend(way_back.findings(&context.api, inventory, context.options.force).await?);
+        }
         let preview =
             Preview { continues: unfinished.map(|run| run.run.clone()), ..Preview::new(inventory, plan, findings) };
         self.saved.map_or(Ok(()), |saved| saved.require_no_drift(inventory, &preview, resumed.is_some()))?;

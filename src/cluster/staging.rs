@@ -1,6 +1,6 @@
 //! Puts verified binaries, packages, images and the `on-node` hook on every node before any node is changed, and removes them after.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::{StreamExt, stream};
 
@@ -45,7 +45,8 @@ pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterP
     {
         versions.entry(name).or_default();
     }
-    for (batch, name) in plan.nodes_with(Task::UpgradeKubelet) {
+    // A rollback installs what the nodes have kept.
+    for (batch, name) in plan.nodes_with(Task::UpgradeKubelet).filter(|_| !inventory.goal.is_rollback()) {
         let node = &inventory.nodes[name];
         let differs = node.info.kubelet.as_ref().is_some_and(|kubelet| kubelet.differs_from(&batch.version));
         if differs || node.report().is_some_and(|report| report.kubelet.needs_binaries) {
@@ -114,4 +115,15 @@ pub async fn clean(context: &Context<'_>, hosts: impl Iterator<Item = &Host>) {
         }
     };
     stream::iter(hosts).for_each_concurrent(PARALLEL_CONNECTIONS, clean).await;
+}
+
+/// Deletes what these hosts keep from earlier upgrades. A failure is only a warning.
+pub async fn discard(context: &Context<'_>, outdated: impl Iterator<Item = (&Host, BTreeSet<Version>)>) {
+    let discard = async |(host, versions): (&Host, _)| {
+        if let Err(error) = context.transport.discard(host, versions).await {
+            context.reporter.warn(&format!("the files of earlier upgrades are still on {}: {error}", host.name));
+        }
+    };
+    let outdated = outdated.filter(|(_, versions)| !versions.is_empty());
+    stream::iter(outdated).for_each_concurrent(PARALLEL_CONNECTIONS, discard).await;
 }

@@ -271,6 +271,11 @@ impl Machine for FakeMachine {
         Ok(())
     }
 
+    async fn stop_kubelet(&self) -> Result<()> {
+        self.call().await;
+        Ok(())
+    }
+
     async fn runs_installed_kubelet(&self) -> bool {
         self.kubelet.borrow().running == self.kubelet.borrow().installed
     }

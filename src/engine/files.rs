@@ -2,15 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 
-use super::machine::Machine;
 use crate::api::kubeconfig::Document;
 use crate::error::{Error, Result};
 use crate::host::Disk;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::meaning;
-use crate::model::{Component, EtcdAccess, Leaf, Step, paths};
+use crate::model::{Component, Leaf, Step, paths};
 use crate::pki;
 
 /// Writes a file, or removes it if `after` is `None`. Fails if someone else has changed it since planning, except for
@@ -73,21 +72,4 @@ pub fn renew(
         return Ok(());
     }
     pki::renew(disk, leaf, SignedDuration::from_secs(valid_for_seconds), added_names)
-}
-
-/// Takes an etcd snapshot and keeps the newest `keep`. Older ones are deleted only after the new one is verified.
-pub async fn snapshot(machine: &dyn Machine, etcd: &EtcdAccess, directory: &Path, keep: usize) -> Result<()> {
-    const NAME: &str = "etcd-%Y%m%dT%H%M%SZ.db";
-    let disk = machine.disk();
-    let name_of = |path: &Path| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    for abandoned in disk.list(directory)? {
-        if name_of(&abandoned).starts_with(".etcd-") && name_of(&abandoned).ends_with(".db.kubewinch") {
-            disk.remove(abandoned)?;
-        }
-    }
-    let path = directory.join(Timestamp::now().strftime(NAME).to_string());
-    machine.snapshot(etcd, disk.draft(&path, 0o600)?).await.map_err(|error| error.within("cannot snapshot etcd"))?;
-    let mut older = disk.list(directory)?;
-    older.retain(|other| *other != path && jiff::civil::DateTime::strptime(NAME, name_of(other)).is_ok());
-    older.iter().rev().skip(keep.saturating_sub(1)).try_for_each(|old| disk.remove(old))
 }

@@ -140,10 +140,15 @@ impl Journal {
         (self.from, self.started) = (earlier.from, earlier.started);
     }
 
+    /// Syncs are counted apart, so that they never push out the journals that `cluster rollback` needs.
     fn archive(&self, disk: &Disk) -> Result<()> {
-        let name = format!("{}-{}.json", self.started.strftime("%Y%m%dT%H%M%S%.6fZ"), self.to);
+        const SYNC: &str = "-sync.json";
+        let started = self.started.strftime("%Y%m%dT%H%M%S%.6fZ");
+        let name = format!("{started}-{}{}", self.to, if self.sync { SYNC } else { ".json" });
         disk.write(Path::new(paths::JOURNALS).join(name), &self.text()?, 0o600)?;
-        disk.list(paths::JOURNALS)?.iter().rev().skip(KEPT_JOURNALS).try_for_each(|old| disk.remove(old))
+        let mut alike = disk.list(paths::JOURNALS)?;
+        alike.retain(|path| path.to_string_lossy().ends_with(SYNC) == self.sync);
+        alike.iter().rev().skip(KEPT_JOURNALS).try_for_each(|old| disk.remove(old))
     }
 
     /// Reads the journal of the latest run.
@@ -151,10 +156,14 @@ impl Journal {
         Self::read(disk, paths::JOURNAL.as_ref())
     }
 
-    /// Reads the journals of one roll, oldest first. A damaged one in the archive is left out.
-    pub fn of_run(disk: &Disk, run: &str) -> Result<Vec<Self>> {
+    /// Reads every journal, oldest first. A damaged one in the archive is left out.
+    pub fn all(disk: &Disk) -> Result<Vec<Self>> {
         let archived = disk.list(paths::JOURNALS)?.into_iter().filter_map(|path| Self::read(disk, &path).ok()?);
-        Ok(archived.chain(Self::load(disk)?).filter(|journal| journal.run.as_deref() == Some(run)).collect())
+        Ok(archived.chain(Self::load(disk)?).collect())
+    }
+
+    pub fn of_run(disk: &Disk, run: &str) -> Result<Vec<Self>> {
+        Ok(Self::all(disk)?.into_iter().filter(|journal| journal.run.as_deref() == Some(run)).collect())
     }
 
     fn read(disk: &Disk, path: &Path) -> Result<Option<Self>> {

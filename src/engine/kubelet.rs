@@ -5,6 +5,7 @@
 //! pods are stopped here, in a safe order, as soon as the new kubelet starts to replace them.
 
 use std::collections::BTreeSet;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::time::Duration;
 
@@ -31,12 +32,13 @@ const API_DRAIN: Duration = Duration::from_millis(200);
 const NODE_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Returns once each component is healthy under the restarted kubelet.
-pub async fn restart(waiter: &PodWaiter<'_>, components: &[Component]) -> Result<()> {
+pub async fn restart(waiter: &PodWaiter<'_>, components: &[Component], set_aside: &[PathBuf]) -> Result<()> {
     let machine = waiter.machine;
     // A static pod's UID is a hash with no dashes. Its cgroup appears well before its sandbox.
     let static_pods = || machine.pods_with_cgroups().into_iter().filter(|uid| !uid.contains('-'));
     let (old, old_cgroups) = (ready_sandboxes(waiter, components).await?, static_pods().collect::<Vec<_>>());
     waiter.ensure_etcd_quorum().await?;
+    set_checkpoints_aside(machine, set_aside).await?;
     if old.is_empty() {
         machine.restart_kubelet().await?;
         return try_join_all(components.iter().map(|component| waiter.verify(*component))).await.map(drop);
@@ -70,6 +72,15 @@ pub async fn restart(waiter: &PodWaiter<'_>, components: &[Component]) -> Result
         waiter.verify_replaced(*component, &stopped).await?;
     }
     Ok(())
+}
+
+/// Stops the kubelet first, since it could write them again.
+async fn set_checkpoints_aside(machine: &dyn Machine, checkpoints: &[PathBuf]) -> Result<()> {
+    if !checkpoints.is_empty() {
+        machine.stop_kubelet().await?;
+    }
+    let mut present = checkpoints.iter().filter(|path| machine.disk().exists(path));
+    present.try_for_each(|path| machine.disk().rename(path, path.with_added_extension("before-rollback")))
 }
 
 async fn ready_sandboxes(waiter: &PodWaiter<'_>, components: &[Component]) -> Result<Vec<(Component, Sandbox)>> {

@@ -41,6 +41,7 @@ pub trait Machine {
 
     /// Returns once the kubelet answers again.
     async fn restart_kubelet(&self) -> Result<()>;
+    async fn stop_kubelet(&self) -> Result<()>;
     /// Whether the running kubelet is known to be the installed binary.
     async fn runs_installed_kubelet(&self) -> bool;
     /// The UIDs of the pods that the kubelet itself says it should run.
@@ -139,6 +140,10 @@ impl Machine for ThisMachine {
     async fn restart_kubelet(&self) -> Result<()> {
         system::restart_kubelet().await?;
         probe::await_kubelet(&self.disk).await
+    }
+
+    async fn stop_kubelet(&self) -> Result<()> {
+        system::stop_kubelet().await
     }
 
     async fn runs_installed_kubelet(&self) -> bool {

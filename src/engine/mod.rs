@@ -14,6 +14,7 @@ mod pod_waiter;
 mod quorum;
 mod reserves;
 pub mod signals;
+pub mod snapshots;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -189,7 +190,9 @@ impl Engine<'_> {
             Step::SwapPods { pods, drain_millis, .. } => {
                 swap::run(&waiter, pods, Duration::from_millis(*drain_millis)).await?;
             }
-            Step::SnapshotEtcd { etcd, directory, keep } => files::snapshot(machine, etcd, directory, *keep).await?,
+            Step::SnapshotEtcd { etcd, directory, keep, before } => {
+                snapshots::take(machine, etcd, directory, *keep, before.as_ref()).await?
+            }
             Step::RenewCertificate { leaf, serial, valid_for_seconds, added_names } => {
                 files::renew(disk, leaf, serial, *valid_for_seconds, added_names)?
             }
@@ -206,9 +209,9 @@ impl Engine<'_> {
             }
             Step::InstallBinaries { version, binaries } => machine.install_binaries(binaries, version).await?,
             Step::RestoreBinaries { version } => return Ok(machine.restore_binaries(version).await?),
-            Step::StartKubelet { components, node, version, .. } => {
+            Step::StartKubelet { components, node, version, set_aside, .. } => {
                 let since = jiff::Timestamp::now();
-                kubelet::restart(&waiter, components).await?;
+                kubelet::restart(&waiter, components, set_aside).await?;
                 if let Some(version) = version {
                     kubelet::await_node(&waiter, node, version, since).await?;
                 }

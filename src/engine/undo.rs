@@ -37,7 +37,7 @@ pub(super) fn of_kubelet_upgrade(entries: &[Entry], was_refused: bool) -> Vec<St
     if let Some(Step::StartKubelet { components, etcd, node, .. }) = entries.last().map(|entry| entry.step.clone())
         && needs_restart
     {
-        steps.push(Step::StartKubelet { components, etcd, node, version: None });
+        steps.push(Step::StartKubelet { components, etcd, node, version: None, set_aside: Vec::new() });
     }
     steps.sort_by_key(|step| matches!(step, Step::PutObject { .. }));
     steps

@@ -40,13 +40,13 @@ pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> 
 
 /// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`.
 pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Cluster> {
-    let version = api.version().await?;
+    let (version, served_minor) = api.version_and_served_minor().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
         let addresses = api_addresses(pods.as_deref().unwrap_or_default());
         let connect_timeout = if is_on_a_node { CONNECT_TIMEOUT } else { WORKSTATION_CONNECT_TIMEOUT };
         let servers = api_servers(api, &addresses, connect_timeout).await;
-        let uses = usage::read(api, &servers, version.minor() + 1..=last_minor).await;
+        let uses = usage::read(api, &servers, served_minor + 1..=last_minor).await;
         (pods, servers, uses)
     };
     let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, webhooks, policies, budgets) = tokio::join!(

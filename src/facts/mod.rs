@@ -26,6 +26,7 @@ pub use self::kubelet::Kubelet;
 use crate::error::{Error, Result};
 use crate::kubeadm::generated::Generated;
 use crate::kubeadm::manifest::Manifest;
+use crate::kubeadm::soak;
 use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version, paths};
 use crate::pki::Inventory;
 use crate::redact;
@@ -228,6 +229,15 @@ impl Facts {
         let tags = self.mirror_pods(Component::ApiServer).filter_map(|(node, pod)| Some((node, pod.version()?)));
         let servers = self.cluster.iter().flat_map(|cluster| &cluster.api_servers);
         tags.chain(servers.filter_map(|server| Some((server.node.as_str(), server.version.clone().ok()?)))).collect()
+    }
+
+    /// The nodes whose API servers are soaking, by this node's manifest and by the others' mirror pods.
+    pub fn soaking_nodes(&self) -> impl Iterator<Item = &str> {
+        let own =
+            self.node.as_ref().and_then(|node| Some((node.name.as_str(), node.manifest(Component::ApiServer).ok()?)));
+        let others =
+            self.mirror_pods(Component::ApiServer).filter(|(name, _)| self.node.iter().all(|own| own.name != *name));
+        own.into_iter().chain(others).filter(|(_, pod)| soak::old_version(pod).is_some()).map(|(node, _)| node)
     }
 
     /// False if any part is unhealthy or could not be read.

@@ -95,12 +95,16 @@ fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
 /// Returns the path of the upload in `folder` that is named by this SHA-256, after checking that it has it.
 pub fn verified(folder: &Path, expected: &str, name: &str) -> Result<PathBuf> {
     let path = folder.join(expected);
-    let digest = sha256(File::open(&path).context(path.display())?)?;
-    if digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect::<String>() != expected {
+    if checksum(&path)? != expected {
         let cause = format!("the copy of {name} does not match its checksum");
         return Err(Error::failed(cause).hint(UPLOAD_AGAIN));
     }
     Ok(path)
+}
+
+pub fn checksum(path: &Path) -> Result<String> {
+    let digest = sha256(File::open(path).context(path.display())?)?;
+    Ok(digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 /// Lists the binaries that were installed before the first attempt at a version. An earlier release of kubewinch
@@ -154,9 +158,7 @@ pub fn back_up(binaries: &[Binary], attempt: &Version) -> Result<()> {
     if binaries.is_empty() || is_resumed {
         return Ok(());
     }
-    let edits = packages::repository_edits(&packages_of(binaries), attempt)?;
-    let repositories =
-        Some(edits.into_iter().map(|edit| packages::Original { path: edit.path, text: edit.before }).collect());
+    let repositories = Some(packages::originals(&packages_of(binaries), attempt)?);
     let backup = Backup { attempt: attempt.clone(), binaries: binaries.to_vec(), repositories };
     Disk::system().write(Backup::index(), &serde_json::json!(backup).to_string(), 0o600)
 }
@@ -166,7 +168,7 @@ pub fn discard_backups(binaries: &[Binary]) {
     binaries.iter().for_each(|binary| drop(std::fs::remove_file(&Backup::places_of(binary)[1])));
 }
 
-fn copy_atomically(source: &Path, destination: &Path) -> Result<()> {
+pub(super) fn copy_atomically(source: &Path, destination: &Path) -> Result<()> {
     let file = File::open(source).context(source.display())?;
     let mut draft = Disk::system().draft(destination, 0o755)?;
     each_chunk(file, |bytes| draft.append(bytes))?;

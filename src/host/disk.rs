@@ -146,6 +146,26 @@ impl Disk {
         Draft::start(named, mode).map_err(|error| write_failure(path.as_ref(), &error))
     }
 
+    /// Renames a file or a directory, and syncs both parent directories.
+    pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
+        let paths = [self.locate(&from), self.locate(&to)];
+        let sync = |path: &PathBuf| File::open(folder_of(path))?.sync_all();
+        let renamed = fs::rename(&paths[0], &paths[1]).and_then(|()| paths.iter().try_for_each(sync));
+        renamed.map_err(|error| write_failure(to.as_ref(), &error))
+    }
+
+    /// Creates a directory that only its owner can enter.
+    pub fn create_folder(&self, path: impl AsRef<Path>) -> Result<()> {
+        create_folder(&self.locate(&path)).map_err(|error| write_failure(path.as_ref(), &error))
+    }
+
+    pub fn remove_folder(&self, path: impl AsRef<Path>) -> Result<()> {
+        match fs::remove_dir_all(self.locate(&path)) {
+            Err(error) if error.kind() != ErrorKind::NotFound => Err(write_failure(path.as_ref(), &error)),
+            _ => Ok(()),
+        }
+    }
+
     pub fn remove(&self, path: impl AsRef<Path>) -> Result<()> {
         match fs::remove_file(self.locate(&path)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(write_failure(path.as_ref(), &error)),

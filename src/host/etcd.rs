@@ -1,5 +1,6 @@
 //! A client for etcd's gRPC API: health, leadership and snapshots. It never writes a key.
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::time::Duration;
 
@@ -167,6 +168,13 @@ pub async fn members(access: &EtcdAccess) -> Result<Vec<EtcdMember>> {
     first_error.map_or(Ok(Vec::new()), Err)
 }
 
+/// The names of the voting members, as the local one has them. It answers without a quorum too.
+pub async fn member_names(access: &EtcdAccess) -> Result<BTreeSet<String>> {
+    let client = Etcd::at(&access.url, &access.tls)?.client;
+    let list: MemberList = client.call("/etcdserverpb.Cluster/MemberList", Nothing {}, CALL_TIMEOUT).await?;
+    Ok(list.members.into_iter().filter(|one| !one.learner && !one.name.is_empty()).map(|one| one.name).collect())
+}
+
 /// Fetches the status of the member at this URL. The URL is also used as the member's name.
 pub async fn member_at(url: &str, tls: &TlsFiles) -> EtcdMember {
     let status = async { Etcd::at(url, tls)?.status().await }.await.map_err(|error| error.cause);
@@ -174,7 +182,7 @@ pub async fn member_at(url: &str, tls: &TlsFiles) -> EtcdMember {
 }
 
 /// Verifies a snapshot's checksum. A snapshot is the database followed by its SHA-256.
-fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
+pub(super) fn verify(mut snapshot: impl Read, length: u64) -> Result<()> {
     let database = snapshot.by_ref().take(length.saturating_sub(HASH_BYTES));
     let hash = sha256(database).map_err(|error| error.within("the snapshot"))?;
     let mut expected = Vec::new();

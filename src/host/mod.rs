@@ -1,6 +1,7 @@
 //! The node itself: its files, systemd, the container runtime and etcd.
 
 pub mod binaries;
+mod bolt;
 pub mod cri;
 mod disk;
 pub mod etcd;
@@ -8,8 +9,10 @@ mod grpc;
 mod lock;
 pub mod logs;
 pub mod packages;
+pub mod previous;
 pub mod reboot;
 pub mod script;
+pub mod snapshot;
 pub mod system;
 mod timer;
 pub mod tls;

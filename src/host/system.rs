@@ -82,6 +82,11 @@ pub async fn is_active(unit: &str) -> bool {
     run("systemctl", &["is-active", "--quiet", unit], QUERY_TIMEOUT).await.is_ok()
 }
 
+/// Running containers are not affected.
+pub async fn stop_kubelet() -> Result<()> {
+    run("systemctl", &["stop", "kubelet"], RESTART_TIMEOUT).await.map(drop)
+}
+
 pub async fn restart_kubelet() -> Result<()> {
     // Resets systemd's start rate limit and its restart counter.
     let _ = run("systemctl", &["reset-failed", "kubelet"], QUERY_TIMEOUT).await;
@@ -162,6 +167,10 @@ impl KubeletUnit {
         // Checks for a regular file, because a flag's value can also end in `/kubelet`, as in `--root-dir /data/kubelet`.
         let mut words = self.exec_start.iter().chain(self.running.first());
         words.find(|word| word.ends_with("/kubelet") && Path::new(word).is_file()).map_or("kubelet", String::as_str)
+    }
+
+    pub async fn running_version(&self) -> Result<Version> {
+        kubelet_version(self.process_binary.as_ref().ok_or_else(|| Error::failed("it is not running"))?).await
     }
 
     /// Whether the running kubelet was started from the file that is installed now.

@@ -278,6 +278,16 @@ impl ClusterConfig {
         }
     }
 
+    /// Removes the etcd image tag that a rollback has stored, once a release has caught up with it. A tag that the
+    /// operator has changed since is theirs.
+    pub fn unpin_etcd(&mut self, pinned: &str, release: &Release) {
+        let series = |tag| Some(Version::from_tag(tag)?.series());
+        if self.etcd.local.image_tag == pinned && series(release.etcd_tag()) >= series(pinned) {
+            self.etcd.local.image_tag.clear();
+            self.document.drop_key("/etcd/local", "imageTag");
+        }
+    }
+
     /// Returns a normalised document for comparing two configurations. It ignores the Kubernetes version,
     /// `timeoutForControlPlane`, empty values and the order of `extraArgs`.
     pub fn comparable(&self) -> Value {
@@ -434,5 +444,20 @@ mod tests {
     fn a_value_of_the_wrong_type_is_not_quoted() {
         let error = parse(V1BETA4, "apiServer:\n  extraArgs: s3cret").err().unwrap();
         assert_eq!(error.cause, "f.yaml, line 4: apiServer.extraArgs should be a list");
+    }
+
+    #[test]
+    fn a_rollbacks_etcd_pin_goes_only_when_a_release_has_caught_up() {
+        for (tag, version, left) in
+            [("3.6.5-0", "1.33.4", "3.6.5-0"), ("3.6.5-0", "1.34.0", ""), ("3.6.9-0", "1.34.3", "3.6.9-0")]
+        {
+            let (mut config, release) =
+                (config(&format!("etcd: {{local: {{imageTag: {tag}}}}}")), crate::kubeadm::release::release(version));
+            config.unpin_etcd("3.6.5-0", &release);
+            assert_eq!(
+                [&config.etcd.local.image_tag, config.stored_form(&release).text("/etcd/local/imageTag")],
+                [left; 2]
+            );
+        }
     }
 }

@@ -24,6 +24,7 @@ pub mod removals;
 pub mod render;
 pub mod shape;
 pub mod skew;
+pub mod soak;
 mod strategic;
 
 use std::fmt::Write;
@@ -32,6 +33,9 @@ use serde_json::Value;
 
 use crate::model::json::JsonExt;
 
+/// An annotation of kubeadm-config. It holds the `etcd.local.imageTag` that a rollback has set, and that the next
+/// upgrade to that etcd takes out again.
+pub const PINNED_ETCD: &str = "kubewinch.io/pinned-etcd";
 const CONFIG_HASH: &str = "kubeadm.kubernetes.io/component-config.hash";
 
 pub fn hex(bytes: &[u8]) -> String {

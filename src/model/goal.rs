@@ -9,6 +9,17 @@ pub enum Goal {
     Upgrade,
     /// Brings every node to the cluster's configuration, and changes no version.
     Sync { renew_certs: bool, all_nodes: bool },
+    /// Takes the last upgrade back.
+    Rollback,
+    /// Restores an etcd snapshot. It is only recorded, and is not a roll.
+    Restore,
+}
+
+/// The two steps of a minor upgrade that soaks in between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum SoakStep {
+    Begin,
+    Commit,
 }
 
 impl Goal {
@@ -20,6 +31,10 @@ impl Goal {
         matches!(self, Self::Sync { .. })
     }
 
+    pub fn is_rollback(self) -> bool {
+        self == Self::Rollback
+    }
+
     pub fn renews_certificates(self) -> bool {
         matches!(self, Self::Sync { renew_certs: true, .. })
     }
@@ -29,6 +44,11 @@ impl Goal {
     }
 
     pub fn name(self) -> &'static str {
-        if self.is_sync() { "sync" } else { "upgrade" }
+        match self {
+            Self::Upgrade => "upgrade",
+            Self::Sync { .. } => "sync",
+            Self::Rollback => "rollback",
+            Self::Restore => "restore",
+        }
     }
 }

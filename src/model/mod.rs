@@ -15,7 +15,7 @@ mod version;
 
 pub use binary::{BINARIES, Binary, Package, PackageManager};
 pub use component::Component;
-pub use goal::Goal;
+pub use goal::{Goal, SoakStep};
 pub use image::Image;
 pub use object::ObjectRef;
 pub use observed::{Container, ContainerState, EtcdMember, EtcdStatus, Sandbox, TlsFiles};

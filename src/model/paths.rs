@@ -15,6 +15,9 @@ pub const JOURNAL: &str = "/var/lib/kubewinch/journal.json";
 pub const JOURNALS: &str = "/var/lib/kubewinch/journals";
 pub const RECORDS: &str = "/var/lib/kubewinch/records";
 pub const BACKUPS: &str = "/var/lib/kubewinch/backups";
+/// The binaries and packages that upgrades have replaced, in a directory for each version that replaced them.
+pub const PREVIOUS: &str = "/var/lib/kubewinch/previous";
+pub const RESTORE_JOURNAL: &str = "/var/lib/kubewinch/restore.json";
 pub const LOCK: &str = "/run/kubewinch.lock";
 
 /// What a roll keeps on a node until it has finished: its agent, uploads, and the old binaries.

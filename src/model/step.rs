@@ -15,6 +15,9 @@ pub enum Step {
         etcd: EtcdAccess,
         directory: PathBuf,
         keep: usize,
+        /// The version that a roll is about to bring in. Such a snapshot does not count toward `keep`.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        before: Option<Version>,
     },
     /// Renews a certificate. If its serial has changed since planning, it is already renewed and is left alone.
     RenewCertificate {
@@ -86,6 +89,9 @@ pub enum Step {
         node: String,
         /// If set, the step also waits until the Node is Ready and reports this version.
         version: Option<Version>,
+        /// Checkpoint files to rename while no kubelet runs, because an older kubelet may reject them.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        set_aside: Vec<PathBuf>,
     },
 }
 
@@ -209,6 +215,9 @@ impl Step {
                 format!("install {} {version}", names.join(", "))
             }
             Self::RestoreBinaries { .. } => "restore the old binaries".to_owned(),
+            Self::StartKubelet { set_aside, .. } if !set_aside.is_empty() => {
+                "set the kubelet's checkpoints aside, and restart it".to_owned()
+            }
             Self::RestartKubelet | Self::StartKubelet { .. } => "restart the kubelet".to_owned(),
             Self::PutObject { object, before: None, .. } => format!("create {object}"),
             Self::PutObject { object, .. } => format!("update {object}"),

@@ -8,12 +8,13 @@ use serde_json::{Value, json};
 use super::inputs::Action;
 use super::protocol::{AnyJob, Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
-use super::{inspect, maintenance, unit};
+use super::{inspect, maintenance, restore, revert, unit};
 use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
 use crate::engine::journal::Journal;
+use crate::engine::snapshots;
 use crate::error::{Context, Error, Result};
 use crate::host::cri::Runtime;
-use crate::host::{Disk, binaries, reboot, system};
+use crate::host::{Disk, binaries, previous, reboot, system};
 use crate::model::{Binary, Component, ContainerState, Version, paths};
 use crate::phases::{preflight, readiness};
 use crate::report;
@@ -34,12 +35,30 @@ async fn answer() -> Result<Value> {
             // Files are read only between jobs, never in the middle of a swap.
             unit::await_idle().await?;
             remove_abandoned_previews();
-            json!(inspect::inspect(request).await?)
+            match &request.inputs.takes_back {
+                Some(upgrade) => json!(revert::inspect(&request, upgrade).await?),
+                None => json!(inspect::inspect(request).await?),
+            }
         }
         Call::Stage(request) => json!(stage(request).await?),
         Call::Run { job } => json!(unit::submit(&job).await?),
         Call::RebootReason => json!(reboot::reason().await?),
+        Call::Discard { versions } => json!(discard(&versions)?),
+        Call::Survey { node } => {
+            unit::await_idle().await?;
+            json!(restore::survey(&node).await?)
+        }
+        Call::ReadChunk { path, offset } => json!(restore::print_chunk(&path, offset)?),
     })
+}
+
+fn discard(versions: &BTreeSet<Version>) -> Result<()> {
+    for snapshot in snapshots::list(&Disk::system(), paths::BACKUPS.as_ref())? {
+        if snapshot.before.is_some_and(|version| versions.contains(&version)) {
+            Disk::system().remove(snapshot.path)?;
+        }
+    }
+    versions.iter().try_for_each(previous::discard)
 }
 
 fn remove_abandoned_previews() {
@@ -57,7 +76,12 @@ async fn stage(StageRequest { node, inputs, target, images, releases, recheck }:
     let cri_socket = preflight::read_node().await?.cri_socket;
     let stage_binaries = async {
         for (version, uploads) in &releases {
-            binaries::stage(&binaries_with(uploads).await?, version).await?;
+            let binaries = binaries_with(uploads).await?;
+            binaries::stage(&binaries, version).await?;
+            // The job keeps them too. Doing it here finds a full disk before the first drain.
+            if inputs.goal.is_upgrade() && releases.len() == 1 {
+                previous::keep(&binaries, version).await?;
+            }
         }
         Ok::<_, Error>(())
     };
@@ -133,6 +157,9 @@ async fn stage_if_replaced(binaries: &mut Vec<Binary>, planned: &Version) -> Res
 }
 
 async fn run_job(job: &Job) -> Result<()> {
+    if let Some(upgrade) = &job.inputs.takes_back {
+        return revert::run(job, upgrade).await;
+    }
     let inputs = inspect::without_repeated_renewal(job.inputs.clone(), Some(&job.run))?;
     let mut request = inputs.request_for(job.action, &job.node, inspect::is_control_plane(), &job.version)?;
     request.kubeadm = inspect::uploaded(&job.untried)?;
@@ -142,6 +169,9 @@ async fn run_job(job: &Job) -> Result<()> {
             request.kubelet_was_replaced = true;
             // The checks would object to the very kubelet that this job takes away.
             request.selection.skipped.push("preflight".into());
+        }
+        if job.inputs.goal.is_upgrade() {
+            previous::keep(&binaries, &job.version).await?;
         }
         request.kubelet_binaries = Some(binaries);
     }

@@ -41,6 +41,17 @@ pub struct Inputs {
     pub reconfigure: bool,
     pub on_conflict: Policy,
     pub ignored_checks: Vec<String>,
+    pub begins_soak: bool,
+    pub takes_back: Option<TakenBack>,
+}
+
+/// The upgrade that a rollback takes back.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TakenBack {
+    /// The version that it brought in.
+    pub version: Version,
+    /// The version that the control plane goes back to.
+    pub target: Version,
 }
 
 impl Inputs {
@@ -112,7 +123,9 @@ impl Inputs {
             true => Action::Addons,
             false => Action::ControlPlane,
         };
+        (request.begins_soak, request.etcd_upgrade) = (self.begins_soak, request.etcd_upgrade && !self.begins_soak);
         let runs = |phase: &str| match phase {
+            _ if self.begins_soak => action == Action::ControlPlane && ["preflight", "control-plane"].contains(&phase),
             "preflight" => action == Action::ControlPlane || !is_control_plane,
             "upload-config" => action == stores_config,
             "addon" => action == Action::Addons,

@@ -9,13 +9,14 @@ use super::{changes, maintenance, recovery};
 use crate::checks::{self, Finding, Severity};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, Progress, State};
+use crate::engine::snapshots;
 use crate::error::{Context, Error, Result};
 use crate::facts::Facts;
-use crate::host::{Disk, binaries, reboot, system};
+use crate::host::{Disk, binaries, previous, reboot, system};
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
-use crate::kubeadm::{kubelet_config, short_digest};
-use crate::model::{Component, Goal, Image, ObjectRef, Step, Version, paths};
+use crate::kubeadm::{kubelet_config, short_digest, soak};
+use crate::model::{Binary, Component, Goal, Image, ObjectRef, Step, Version, paths};
 use crate::phases::{self, config_fetch};
 use crate::pipeline::{Command, Discovery, KubeadmChoice, Request};
 use crate::report::edits;
@@ -25,6 +26,18 @@ pub const BINARIES_CHECK: &str = "NodePrograms";
 
 pub fn is_control_plane() -> bool {
     Disk::system().exists(Component::ApiServer.manifest())
+}
+
+/// The part of a report that is the same for every goal.
+pub fn report_of_host() -> Result<NodeReport> {
+    let snapshots = snapshots::list(&Disk::system(), paths::BACKUPS.as_ref())?.into_iter();
+    Ok(NodeReport {
+        hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
+        host_name: system::host_name(),
+        boot_id: reboot::boot_id(),
+        kept_versions: snapshots.filter_map(|snapshot| snapshot.before).chain(previous::versions()?).collect(),
+        ..NodeReport::default()
+    })
 }
 
 pub async fn inspect(
@@ -46,16 +59,13 @@ pub async fn inspect(
     let open = last.as_ref().filter(|last| last.state == State::Open);
 
     let mut report = NodeReport {
-        hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
-        host_name: system::host_name(),
-        boot_id: reboot::boot_id(),
         findings: [findings(&checked, problems, last.as_ref()), maintenance::findings(&needs).await].concat(),
         has_open_journal: open.is_some(),
         digests: digests(&facts),
         written_by_run: run.map(|run| written_by(&run, &facts)).transpose()?.unwrap_or_default(),
-        ..NodeReport::default()
+        ..report_of_host()?
     };
-    let mut images = later_images(&checked, &hops)?;
+    let mut images = if inputs.begins_soak { BTreeSet::new() } else { later_images(&checked, &hops)? };
     let mut actions = vec![(Action::Kubelet, &kubelet)];
     // The coordinator's first guess at the hops may be too far for this node. It then asks again.
     if is_control_plane && running.minor().abs_diff(first_hop.minor()) <= 1 {
@@ -79,6 +89,7 @@ pub async fn inspect(
         let pulls = plan.images.iter().filter(is_absent).filter(|_| !steps.is_empty());
         let pulls = pulls.map(|image| changes::without_diff(format!("pull {image}"), String::new()));
         report.changes.insert(action, pulls.chain(changes::of_steps(steps.iter().copied())?).collect());
+        report.kept_bytes += steps.iter().map(|step| kept_bytes(step, &facts)).sum::<u64>();
         if action == Action::Kubelet {
             let is_half_upgraded = is_half_upgraded(last.as_ref(), version, &steps);
             let unpackaged = installed.iter().filter(|binary| binary.package.is_none());
@@ -88,6 +99,7 @@ pub async fn inspect(
                 needs_restart: steps.iter().any(|step| matches!(step, Step::StartKubelet { .. })),
                 needs_drain: steps.iter().any(|step| needs_drain(step)),
                 is_half_upgraded,
+                previous: None,
             };
         }
         for merge in &plan.merges {
@@ -102,8 +114,28 @@ pub async fn inspect(
             open.is_some() || (last.state == State::Failed && last.new_api_server_was_ready() && last.to == *running)
         });
     let unfinished = unfinished.map(|last| last.to.clone());
-    report.control_plane = is_control_plane.then(|| ControlPlaneState { version: running.clone(), unfinished, images });
+    let manifests = facts.node.iter().flat_map(|node| Component::KUBERNETES.map(|one| node.manifest(one))).flatten();
+    let soaking = manifests.filter(|manifest| soak::old_version(manifest).is_some()).find_map(|one| one.version());
+    let state = ControlPlaneState { unfinished, images, soaking, ..ControlPlaneState::at(running.clone()) };
+    report.control_plane = is_control_plane.then_some(state);
     Ok(report)
+}
+
+/// The space that a step leaves in use for a rollback.
+fn kept_bytes(step: &Step, facts: &Facts) -> u64 {
+    let Some(node) = &facts.node else { return 0 };
+    match step {
+        // A package is about a quarter of its binary.
+        Step::InstallBinaries { binaries, .. } => {
+            let size = |binary: &Binary| node.system.binary_bytes.get(&binary.path).copied().unwrap_or(0);
+            binaries.iter().map(|binary| size(binary) + binary.package.as_ref().map_or(0, |_| size(binary) / 4)).sum()
+        }
+        Step::SnapshotEtcd { before: Some(_), .. } => {
+            let members = node.etcd.iter().flat_map(|etcd| etcd.members.iter().flatten());
+            members.filter_map(|member| Some(member.status.as_ref().ok()?.database_bytes)).max().unwrap_or(0)
+        }
+        _ => 0,
+    }
 }
 
 /// Turns `--renew-certs` off if this run has renewed the node's certificates already, so that a rerun moves on.
@@ -143,7 +175,7 @@ pub fn uploaded(untried: &UntriedReleases) -> Result<KubeadmChoice> {
 }
 
 /// The action whose job finishes this journal.
-fn action_of(journal: &Journal) -> Action {
+pub fn action_of(journal: &Journal) -> Action {
     if journal.kubelet_upgrade().is_some() || !is_control_plane() { Action::Kubelet } else { Action::ControlPlane }
 }
 

@@ -4,28 +4,21 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
-
 use super::protocol::{Maintenance, MaintenanceJob, MaintenanceNeeds};
-use super::unit;
-use crate::api::kubeconfig::KubeconfigRef;
+use super::static_pods::{self, await_static_pods, require_external_etcd};
+use super::{restore, unit};
 use crate::checks::Finding;
 use crate::engine::machine::{Machine, ThisMachine};
 use crate::engine::{DEFAULT_TIMEOUT, ensure_etcd_quorum};
-use crate::error::{Context, Error, Result};
-use crate::facts::{self, probe};
+use crate::error::{Context, Result};
+use crate::facts::probe;
 use crate::host::script::{self, Script};
 use crate::host::{Disk, binaries, reboot, system};
-use crate::model::{Component, EtcdMember, NodeAccess, Sandbox, paths};
+use crate::model::{Component, NodeAccess, paths};
 use crate::phases::preflight;
-use crate::report::{Task, some_of};
 
 const HOOK: &str = "hook on-node";
 const SYSTEMCTL_TIMEOUT: Duration = Duration::from_secs(100);
-/// The order in which static pods stop before a reboot, each with its grace period in seconds. If etcd stopped under a
-/// running API server, as it can in a plain shutdown, that server's requests would hang instead of going to another.
-const STOP_ORDER: [(Component, u64); 4] =
-    [(Component::ControllerManager, 2), (Component::Scheduler, 2), (Component::ApiServer, 2), (Component::Etcd, 10)];
 
 /// Finds what would keep the hook from running here, or the node from coming back.
 pub async fn findings(needs: &MaintenanceNeeds) -> Vec<Finding> {
@@ -49,6 +42,7 @@ pub async fn run(job: &MaintenanceJob) -> Result<()> {
         Maintenance::Reboot { boot_id } if reboot::boot_id().as_ref() != Some(boot_id) => Ok(()),
         Maintenance::Reboot { .. } => reboot(job).await,
         Maintenance::AwaitStaticPods => await_static_pods(job.timeout).await,
+        Maintenance::Restore(step) => restore::run(&job.node, step, job.timeout).await,
     }
 }
 
@@ -66,17 +60,6 @@ async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMac
         require_external_etcd().await.map_err(|error| error.within("[EtcdQuorum] this node runs an etcd member"))?;
     }
     Ok(Some(machine))
-}
-
-/// Fails unless every endpoint of an external etcd is healthy. Which of them runs on this node is not known.
-async fn require_external_etcd() -> Result<()> {
-    let api_server = probe::manifest(&Disk::system(), Component::ApiServer)?;
-    let members = facts::node::external_etcd(&api_server).await.members.map_err(Error::failed)?;
-    match some_of(EtcdMember::faults(&members).into_iter().map(|(_, fault)| fault)) {
-        none if none.is_empty() => Ok(()),
-        faults => Err(Error::failed(format!("not every etcd endpoint is healthy: {faults}"))
-            .hint("bring that member back, and run the same command")),
-    }
 }
 
 async fn run_hook(job: &MaintenanceJob, sha256: &str, environment: &BTreeMap<String, String>) -> Result<()> {
@@ -98,13 +81,7 @@ async fn reboot(job: &MaintenanceJob) -> Result<()> {
     let machine = machine_that_may_go_down(job).await?;
     let stop_and_reboot = async {
         if let Some(machine) = &machine {
-            // A running kubelet would start the containers again.
-            systemctl(&["stop", "kubelet"]).await?;
-            for (component, seconds) in STOP_ORDER {
-                for container in machine.sandboxes(component).await?.iter().filter_map(Sandbox::running) {
-                    machine.stop_container(&container.id, Duration::from_secs(seconds)).await?;
-                }
-            }
+            static_pods::stop(machine).await?;
         }
         systemctl(&["reboot"]).await
     };
@@ -115,28 +92,4 @@ async fn reboot(job: &MaintenanceJob) -> Result<()> {
     }
     systemctl(&["start", "kubelet"]).await.map_err(|second| second.within(format!("{error}; and then")))?;
     Err(error)
-}
-
-/// Waits until each control plane component on this node says that it is healthy. It restarts nothing.
-async fn await_static_pods(timeout: Duration) -> Result<()> {
-    let (began, task, disk) = (Instant::now(), Task::start("wait for the static pods"), Disk::system());
-    let check = async || {
-        for component in Component::ALL.into_iter().filter(|component| disk.exists(component.manifest())) {
-            let health =
-                probe::health(&probe::manifest(&disk, component)?, &KubeconfigRef::at(paths::ADMIN_CONF)).await;
-            health.map_err(|error| error.within(format!("{component} is not healthy")))?;
-        }
-        let has_external_etcd =
-            disk.exists(Component::ApiServer.manifest()) && !disk.exists(Component::Etcd.manifest());
-        if has_external_etcd && system::runs_process("etcd") { require_external_etcd().await } else { Ok(()) }
-    };
-    while let Err(error) = check().await {
-        if began.elapsed() > timeout {
-            return Err(Error::failed(format!("after {} s {error}", timeout.as_secs()))
-                .hint("see `journalctl -u kubelet`, and its log under /var/log/pods"));
-        }
-        task.status(&error.cause);
-        sleep(Duration::from_millis(500)).await;
-    }
-    Ok(())
 }

@@ -4,6 +4,7 @@
 //! saved plans and in JSON output.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use crate::model::{Component, Version};
 
 /// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
 /// protocol, so the number before the colon goes up whenever these types change.
-pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-4:");
+pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-5:");
 /// Starts an output line that says what a running job is waiting for.
 pub const STATUS_PREFIX: &str = "kubewinch-status:";
 /// Starts an output line of a hook. The line's number and a colon follow, since a new connection repeats earlier lines.
@@ -33,6 +34,12 @@ pub enum Call {
     Run { job: AnyJob },
     /// Replies with the reason why the node needs a reboot, or with null.
     RebootReason,
+    /// Deletes the binaries and snapshots that were kept from before these versions.
+    Discard { versions: BTreeSet<Version> },
+    /// Replies with a `restore::Survey`.
+    Survey { node: String },
+    /// Prints a part of a file, in base64.
+    ReadChunk { path: PathBuf, offset: u64 },
 }
 
 /// What the node's systemd unit runs. There is one at a time.
@@ -90,6 +97,9 @@ pub struct NodeReport {
     pub digests: BTreeMap<String, String>,
     /// The keys of `digests` whose present content was written by the run that is being resumed.
     pub written_by_run: BTreeSet<String>,
+    /// The versions from before which the node keeps binaries or a snapshot, and the space that this roll adds to that.
+    pub kept_versions: BTreeSet<Version>,
+    pub kept_bytes: u64,
 }
 
 impl NodeReport {
@@ -105,6 +115,25 @@ pub struct ControlPlaneState {
     pub unfinished: Option<Version>,
     /// The images of every hop.
     pub images: BTreeSet<String>,
+    /// The version whose binaries run while they emulate the old minor.
+    pub soaking: Option<Version>,
+    /// For a rollback: the API server has been up as a newer minor, without emulation.
+    pub has_served_new_minor: bool,
+    /// For a rollback: a component fails its health check.
+    pub is_unhealthy: bool,
+}
+
+impl ControlPlaneState {
+    pub fn at(version: Version) -> Self {
+        Self {
+            version,
+            unfinished: None,
+            images: BTreeSet::new(),
+            soaking: None,
+            has_served_new_minor: false,
+            is_unhealthy: false,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -118,6 +147,8 @@ pub struct KubeletState {
     pub needs_drain: bool,
     /// An earlier kubelet upgrade was neither finished nor undone.
     pub is_half_upgraded: bool,
+    /// For a rollback: the version that it leaves the kubelet at.
+    pub previous: Option<Version>,
 }
 
 /// One change in a preview, with secrets masked. Nodes that make the same change describe it identically.
@@ -195,6 +226,7 @@ pub enum Maintenance {
         boot_id: String,
     },
     AwaitStaticPods,
+    Restore(RestoreStep),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -206,4 +238,36 @@ pub struct JobResult {
     /// The leader-electing components whose process from before the job has ended.
     #[serde(default)]
     pub stopped: Vec<Component>,
+}
+
+/// One phase of a restore on one control plane. Every control plane finishes a phase before any begins the next.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RestoreStep {
+    pub phase: RestorePhase,
+    pub plan: RestorePlan,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum RestorePhase {
+    /// Restores the snapshot into a new directory, beside the data that is in use.
+    Prepare,
+    Stop,
+    /// Moves the old data away, and the restored data into its place.
+    Replace,
+    Start,
+    Finish,
+}
+
+/// What every member must be restored with. It is in the restore's journal, so its field names are stable.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RestorePlan {
+    /// It is also etcd's new cluster token.
+    pub id: String,
+    /// The checksum of the snapshot's file.
+    pub sha256: String,
+    /// Each member's name and peer URLs.
+    pub members: BTreeMap<String, String>,
+    pub revision_bump: u64,
 }

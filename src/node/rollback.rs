@@ -124,8 +124,7 @@ async fn served_version(journal: &Journal) -> Option<Result<Version>> {
 }
 
 async fn running_kubelet() -> Result<Version> {
-    let binary = KubeletUnit::read().await?.process_binary.ok_or_else(|| Error::failed("it is not running"))?;
-    system::kubelet_version(&binary).await
+    KubeletUnit::read().await?.running_version().await
 }
 
 impl Running {

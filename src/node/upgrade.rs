@@ -10,11 +10,14 @@ use crate::checks;
 use crate::engine::journal::Journal;
 use crate::engine::objects;
 use crate::error::{Error, Result};
+use crate::facts::Facts;
 use crate::host::Disk;
 use crate::model::NodeAccess;
 use crate::phases::{self, preflight, readiness};
 use crate::pipeline::{Discovery, Request};
 use crate::report::{self, Task};
+
+pub const END_SOAK: &str = "finish it with `kubewinch cluster commit`, or go back with `kubewinch cluster rollback`";
 
 #[derive(Clone, Copy)]
 pub enum Caller<'a> {
@@ -43,6 +46,9 @@ pub async fn run(request: &Request, caller: Caller<'_>) -> Result<()> {
 
     let discovery = Discovery::run(&phases::ORDER, request).await?;
     let (facts, api) = (&discovery.facts, discovery.api()?);
+    if matches!(caller, Caller::Operator { .. }) {
+        require_no_soak(facts)?;
+    }
     let proposal = Proposal::new(request, facts, request.version.as_ref())?;
     let Proposal { upgrade, plan, findings } = &proposal;
     // The checks are skipped here: the resumed run has verified its components, and they may still be starting.
@@ -82,6 +88,15 @@ pub async fn run(request: &Request, caller: Caller<'_>) -> Result<()> {
     }
     report::result(preview::closing(upgrade, began.elapsed()));
     Ok(())
+}
+
+fn require_no_soak(facts: &Facts) -> Result<()> {
+    match report::some_of(facts.soaking_nodes()) {
+        none if none.is_empty() => Ok(()),
+        nodes => {
+            Err(Error::refused(format!("[Soak] an upgrade is soaking on {nodes}; nothing was changed")).hint(END_SOAK))
+        }
+    }
 }
 
 /// Plans again under the Lease, because another control plane's run may have ended since the facts were read, and
@@ -137,6 +152,7 @@ async fn execute(
 async fn dry_run(request: &Request) -> Result<()> {
     recovery::warn_if_unfinished(request);
     let discovery = Discovery::run(&phases::ORDER, request).await?;
+    require_no_soak(&discovery.facts)?;
     let proposal = Proposal::new(request, &discovery.facts, request.version.as_ref())?.checked_by_binaries().await;
     preview::introduce(&proposal);
     checks::enforce(&proposal.findings)?;

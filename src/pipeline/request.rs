@@ -50,6 +50,8 @@ pub enum KubeadmChoice {
 pub struct Request {
     pub command: Command,
     pub goal: Goal,
+    /// Only the API server, the controller manager and the scheduler move, and they emulate the old minor.
+    pub begins_soak: bool,
     pub version: Option<Version>,
     /// The first release on the way to `version`, if it is not the newest known patch of its minor.
     pub via: Option<Version>,

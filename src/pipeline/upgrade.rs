@@ -7,8 +7,8 @@ use crate::error::{Error, Result};
 use crate::facts::{Facts, Node};
 use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::kubeadm::release::Release;
-use crate::kubeadm::{kubelet_config, skew};
-use crate::model::{Component, Version};
+use crate::kubeadm::{PINNED_ETCD, kubelet_config, skew, soak};
+use crate::model::{Component, ObjectRef, Version};
 
 /// The cluster's configuration, parsed.
 #[derive(Default)]
@@ -54,7 +54,12 @@ pub struct Upgrade<'a> {
 }
 
 impl<'a> Upgrade<'a> {
-    pub fn new(request: &'a Request, facts: &'a Facts, settings: Settings, wanted: Option<&Version>) -> Result<Self> {
+    pub fn new(
+        request: &'a Request,
+        facts: &'a Facts,
+        mut settings: Settings,
+        wanted: Option<&Version>,
+    ) -> Result<Self> {
         let (running, destination) = Self::versions(request, facts, &settings, wanted)?;
         let with_generated = |release: Release| {
             let generated = facts.generated.get(&release.version).cloned();
@@ -79,6 +84,10 @@ impl<'a> Upgrade<'a> {
         } else if facts.cluster.is_none() && request.command == Command::Apply {
             return Err(Error::refused("this is a worker, and `upgrade apply` runs on a control plane")
                 .hint("run `kubewinch upgrade node` here"));
+        }
+        let stored = facts.object(&ObjectRef::config_map("kubeadm-config"));
+        if let Some(pinned) = stored.and_then(|stored| stored["metadata"]["annotations"][PINNED_ETCD].as_str()) {
+            settings.cluster.unpin_etcd(pinned, &target);
         }
         Ok(Self { request, facts, settings, running: Release::nearest(&running), target, destination })
     }
@@ -118,10 +127,13 @@ impl<'a> Upgrade<'a> {
     }
 }
 
-/// Returns the version of this node's API server, or on a worker of its kubelet. Falls back to the cluster's version.
+/// Returns the version that this node's API server serves as, or on a worker that of its kubelet.
+/// Falls back to the cluster's version.
 pub fn running_version(facts: &Facts) -> Option<Version> {
     let own = facts.node.as_ref().and_then(|node| match node.control_plane {
-        true => node.manifest(Component::ApiServer).ok()?.version().filter(|version| version.major() == 1),
+        true => {
+            soak::without(node.manifest(Component::ApiServer).ok()?).version().filter(|version| version.major() == 1)
+        }
         false => node.kubelet.reported.clone(),
     });
     own.or_else(|| facts.api_server_versions().into_values().max())

@@ -1,7 +1,7 @@
 //! Simulated nodes behind the transport, for tests of a whole roll. Their jobs update a fake API server.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::assets::Asset;
 use crate::checks::Finding;
 use crate::error::{Error, Result};
 use crate::model::{ObjectRef, Version, paths};
-use crate::node::inputs::Action;
+use crate::node::inputs::{Action, TakenBack};
 use crate::node::protocol::{
     ControlPlaneState, InspectRequest, Job, JobResult, KubeletState, Maintenance, MaintenanceJob, NodeReport,
     PlannedChange, StageRequest,
@@ -88,6 +88,11 @@ pub struct FakeNode {
     pub requires_reboot: bool,
     pub hook_runs: usize,
     pub hook_error: Option<Error>,
+    pub soaking: Option<Version>,
+    /// The kubelet that each version has replaced.
+    pub kept: BTreeMap<Version, Version>,
+    pub has_served_new_minor: bool,
+    pub is_unhealthy: bool,
 }
 
 pub struct FakeTransport {
@@ -124,6 +129,10 @@ impl FakeNode {
             requires_reboot: false,
             hook_runs: 0,
             hook_error: None,
+            soaking: None,
+            kept: BTreeMap::new(),
+            has_served_new_minor: false,
+            is_unhealthy: false,
         }
     }
 
@@ -138,10 +147,19 @@ impl FakeNode {
         let mut add = |action, is_due: bool, change| changes.extend(is_due.then(|| (action, vec![change])));
         add(Action::Kubelet, needs_restart, change(paths::KUBELET_CONFIG, format!("+for: {kubelet}"), false));
         if let Some(version) = &self.control_plane {
-            add(Action::ControlPlane, version != hop, change("kube-apiserver.yaml", format!("+image: {hop}"), false));
+            add(
+                Action::ControlPlane,
+                version != hop || self.soaking.is_some(),
+                change("kube-apiserver.yaml", format!("+image: {hop}"), false),
+            );
             add(Action::Addons, addons != hop, change("DaemonSet kube-proxy", format!("+image: {hop}"), true));
         }
-        let state = |version| ControlPlaneState { version, unfinished: None, images: Default::default() };
+        let state = |version| ControlPlaneState {
+            soaking: self.soaking.clone(),
+            has_served_new_minor: self.has_served_new_minor,
+            is_unhealthy: self.is_unhealthy,
+            ..ControlPlaneState::at(version)
+        };
         let is_own_write = run.is_some() && self.config.1.as_ref() == run;
         NodeReport {
             control_plane: self.control_plane.clone().map(state),
@@ -151,7 +169,9 @@ impl FakeNode {
                 needs_restart,
                 needs_drain: self.config_needs_drain,
                 is_half_upgraded: self.is_half_upgraded,
+                previous: None,
             },
+            kept_versions: self.kept.keys().cloned().collect(),
             changes,
             digests: [(paths::KUBELET_CONFIG.into(), crate::kubeadm::short_digest(&self.config.0))].into(),
             written_by_run: is_own_write.then(|| paths::KUBELET_CONFIG.into()).into_iter().collect(),
@@ -178,7 +198,8 @@ impl FakeTransport {
     fn begin(&self, node: &mut FakeNode, job: &Job) {
         self.on_job.borrow()(&self.server, job);
         if job.action == Action::Kubelet && node.job_error.is_none() {
-            assert!(node.kubelet == job.version || (node.has_upload && job.uploads.contains_key("kubelet")));
+            let is_kept = job.inputs.goal.is_rollback() && node.kept.get(&node.kubelet) == Some(&job.version);
+            assert!(node.kubelet == job.version || is_kept || (node.has_upload && job.uploads.contains_key("kubelet")));
             node.is_half_upgraded = true;
             self.set_status(&job.node, false, &node.kubelet);
         }
@@ -190,10 +211,18 @@ impl FakeTransport {
         }
         let version = job.version.clone();
         let has_changed = match job.action {
-            Action::ControlPlane => node.control_plane.replace(version.clone()).as_ref() != Some(&version),
+            Action::ControlPlane if job.inputs.begins_soak => node.soaking.replace(version.clone()).is_none(),
+            Action::ControlPlane if job.inputs.goal.is_sync() => true,
+            Action::ControlPlane => {
+                node.has_served_new_minor |= node.control_plane.iter().any(|old| old.minor() < version.minor());
+                node.soaking.take().is_some() | (node.control_plane.replace(version.clone()).as_ref() != Some(&version))
+            }
             Action::StoreConfig => true,
             Action::Addons => self.addons.replace(version.clone()) != version,
             Action::Kubelet => {
+                if job.inputs.goal.is_upgrade() && node.kubelet != version {
+                    node.kept.insert(version.clone(), node.kubelet.clone());
+                }
                 (node.kubelet, node.is_half_upgraded, node.has_pending_config) = (version.clone(), false, false);
                 node.config = (format!("for: {version}"), Some(job.run.clone()));
                 self.set_status(&job.node, true, &version);
@@ -222,8 +251,15 @@ impl Transport for FakeTransport {
     async fn inspect(&self, host: &Host, _: &Probe, request: InspectRequest, _: Status<'_>) -> Result<NodeReport> {
         self.on(host, |node| {
             node.has_roll_files = true;
-            let mut report =
-                node.report(&request.hops[0], &request.kubelet, &self.addons.borrow(), request.run.as_ref());
+            let kept =
+                |upgrade: &TakenBack| node.kept.get(&upgrade.version).filter(|_| node.kubelet == upgrade.version);
+            let previous = request.inputs.takes_back.as_ref().map(|upgrade| kept(upgrade).unwrap_or(&node.kubelet));
+            let (hop, kubelet) = (&request.hops[0], previous.unwrap_or(&request.kubelet));
+            let mut report = node.report(hop, kubelet, &self.addons.borrow(), request.run.as_ref());
+            report.kubelet.previous = previous.cloned();
+            if node.soaking.is_some() && (request.inputs.begins_soak || request.inputs.goal.is_sync()) {
+                report.changes.remove(&Action::ControlPlane);
+            }
             if request.inputs.stores_config_last() {
                 report.changes.insert(
                     Action::StoreConfig,
@@ -278,7 +314,7 @@ impl Transport for FakeTransport {
                 self.server.edit(&ObjectRef::node(&host.name), &status);
                 None
             }
-            Maintenance::Reboot { .. } | Maintenance::AwaitStaticPods => None,
+            Maintenance::Reboot { .. } | Maintenance::AwaitStaticPods | Maintenance::Restore(_) => None,
         })?;
         Ok(JobResult { id: job.id, error, ..JobResult::default() })
     }
@@ -289,6 +325,10 @@ impl Transport for FakeTransport {
 
     async fn reboot_reason(&self, host: &Host) -> Result<Option<String>> {
         self.on(host, |node| node.requires_reboot.then(|| "a new kernel".to_owned()))
+    }
+
+    async fn discard(&self, host: &Host, versions: BTreeSet<Version>) -> Result<()> {
+        self.on(host, |node| node.kept.retain(|version, _| !versions.contains(version)))
     }
 
     async fn clean(&self, host: &Host) -> Result<()> {

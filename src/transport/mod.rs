@@ -6,8 +6,10 @@ pub mod agent_binary;
 pub mod fake;
 pub mod ssh;
 mod ssh_command;
+mod ssh_restore;
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use async_trait::async_trait;
 
@@ -15,9 +17,12 @@ pub use self::addresses::read_addresses;
 use crate::assets::Asset;
 use crate::checks::Finding;
 use crate::error::Result;
-use crate::node::protocol::{InspectRequest, Job, JobResult, MaintenanceJob, NodeReport, StageRequest};
+use crate::model::Version;
+use crate::node::protocol::{InspectRequest, Job, JobResult, MaintenanceJob, NodeReport, RestoreStep, StageRequest};
+use crate::node::restore::Survey;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Host {
     /// The name of its Node.
     pub name: String,
@@ -79,6 +84,27 @@ pub trait Transport {
     async fn boot(&self, host: &Host) -> Result<Boot>;
     /// Says why the host needs a reboot, if it does.
     async fn reboot_reason(&self, host: &Host) -> Result<Option<String>>;
+    /// Deletes the binaries and snapshots that the host has kept from before these versions.
+    async fn discard(&self, host: &Host, versions: BTreeSet<Version>) -> Result<()>;
     /// Removes the agent and the uploads.
     async fn clean(&self, host: &Host) -> Result<()>;
+}
+
+/// The calls of `cluster restore` and `cluster snapshots`. None of them needs the API.
+#[async_trait(?Send)]
+pub trait RestoreTransport {
+    /// The outer error means that the host cannot be reached.
+    async fn survey(&self, host: &Host) -> Result<(Probe, Result<Survey>)>;
+    /// Copies a file from the host. `sink` gets its parts in order.
+    async fn download(
+        &self,
+        host: &Host,
+        path: &Path,
+        sink: &mut dyn for<'part> FnMut(&'part [u8]) -> Result<()>,
+    ) -> Result<()>;
+    async fn upload_snapshot(&self, host: &Host, file: &Asset) -> Result<()>;
+    async fn restore(&self, host: &Host, step: RestoreStep, status: Status<'_>) -> Result<()>;
+    /// Needs no agent.
+    async fn restart_kubelet(&self, host: &Host) -> Result<()>;
+    async fn remove_agent(&self, host: &Host) -> Result<()>;
 }

@@ -1,7 +1,7 @@
 //! The transport over SSH. A node needs only sshd, a shell, coreutils and systemd.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -17,7 +17,7 @@ use crate::checks::Finding;
 use crate::error::{Context, Error, Result};
 use crate::host::reboot::BOOT_ID;
 use crate::kubeadm::short_digest;
-use crate::model::paths;
+use crate::model::{Version, paths};
 use crate::node::protocol::{
     AnyJob, Call, InspectRequest, Job, JobResult, Maintenance, MaintenanceJob, NodeReport, OUTPUT_PREFIX, REPLY_PREFIX,
     STATUS_PREFIX, StageRequest,
@@ -28,8 +28,8 @@ use crate::report;
 const TOOLS: &str = "cat chmod env mkdir mv rm rmdir sha256sum uname systemctl systemd-run";
 const SHORT_TIMEOUT: Duration = Duration::from_secs(60);
 /// Longer than all the timeouts within any one job together.
-const LONG_TIMEOUT: Duration = Duration::from_secs(90 * 60);
-const RECONNECTIONS: usize = 3;
+pub(super) const LONG_TIMEOUT: Duration = Duration::from_secs(90 * 60);
+pub(super) const RECONNECTIONS: usize = 3;
 
 pub struct Ssh {
     command: SshCommand,
@@ -57,7 +57,7 @@ impl Ssh {
     }
 
     /// Runs a script, and runs it again if the connection drops. Every script here is safe to repeat.
-    async fn run(
+    pub(super) async fn run(
         &self,
         host: &Host,
         script: &str,
@@ -86,11 +86,27 @@ impl Ssh {
         self.run(host, &script, Input::File(&file.path), (LONG_TIMEOUT, RECONNECTIONS), &|_| {}).await.map(drop)
     }
 
-    async fn call<T: DeserializeOwned>(&self, host: &Host, call: Call, status: Status<'_>) -> Result<T> {
+    pub(super) async fn upload_agent(&self, host: &Host, probe: &Probe) -> Result<()> {
+        let agent = self.agents.get(probe.architecture.as_str()).ok_or_else(|| {
+            Error::failed(format!("there is no kubewinch for its architecture, {}", probe.architecture))
+                .hint("name one with --node-binary")
+        })?;
+        if probe.agent.as_ref() != Some(&agent.sha256) {
+            let verify = format!(
+                "set -- $(sha256sum agent.part); \
+                 [ $1 = {} ] || {{ rm agent.part; echo the copy does not match its checksum >&2; exit 1; }}",
+                agent.sha256
+            );
+            self.copy(host, agent, &self.folder, "agent", &verify).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn call<T: DeserializeOwned>(&self, host: &Host, call: Call, status: Status<'_>) -> Result<T> {
         self.call_with(host, call, (LONG_TIMEOUT, RECONNECTIONS), status, &|_| {}).await
     }
 
-    async fn call_with<T: DeserializeOwned>(
+    pub(super) async fn call_with<T: DeserializeOwned>(
         &self,
         host: &Host,
         call: Call,
@@ -159,18 +175,7 @@ impl Transport for Ssh {
         request: InspectRequest,
         status: Status<'_>,
     ) -> Result<NodeReport> {
-        let agent = self.agents.get(probe.architecture.as_str()).ok_or_else(|| {
-            Error::failed(format!("there is no kubewinch for its architecture, {}", probe.architecture))
-                .hint("name one with --node-binary")
-        })?;
-        if probe.agent.as_ref() != Some(&agent.sha256) {
-            let verify = format!(
-                "set -- $(sha256sum agent.part); \
-                 [ $1 = {} ] || {{ rm agent.part; echo the copy does not match its checksum >&2; exit 1; }}",
-                agent.sha256
-            );
-            self.copy(host, agent, &self.folder, "agent", &verify).await?;
-        }
+        self.upload_agent(host, probe).await?;
         self.call(host, Call::Inspect(request), status).await
     }
 
@@ -219,6 +224,10 @@ impl Transport for Ssh {
 
     async fn reboot_reason(&self, host: &Host) -> Result<Option<String>> {
         self.call(host, Call::RebootReason, &|_| {}).await
+    }
+
+    async fn discard(&self, host: &Host, versions: BTreeSet<Version>) -> Result<()> {
+        self.call(host, Call::Discard { versions }, &|_| {}).await
     }
 
     async fn clean(&self, host: &Host) -> Result<()> {

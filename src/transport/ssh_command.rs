@@ -9,6 +9,7 @@ use tokio::process::Command;
 
 use crate::error::{Context, Error, Result};
 use crate::model::paths;
+use crate::node::protocol::OUTPUT_PREFIX;
 
 /// The exit status that ssh uses for its own failures.
 const CONNECTION_FAILED: i32 = 255;
@@ -110,7 +111,9 @@ impl SshCommand {
 }
 
 pub fn last_lines(output: &str) -> String {
-    let lines = output.lines().filter(|line| !line.is_empty() && !line.starts_with("Warning: Permanently added"));
+    // An output line may be a part of an etcd snapshot, which masking would not recognise.
+    let is_noise = |line: &str| line.starts_with("Warning: Permanently added") || line.starts_with(OUTPUT_PREFIX);
+    let lines = output.lines().filter(|line| !line.is_empty() && !is_noise(line));
     let lines: Vec<_> = lines.collect();
     lines[lines.len().saturating_sub(4)..].join(" ")
 }

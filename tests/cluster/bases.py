@@ -84,6 +84,7 @@ ETCD_3_4 = Base(
     ("1.30.3",),
 )
 EARLIER_PATCH = Base("test-earlier-patch", Shape("1.34.0", workers=0), (NEW,))
+PATCH_BEHIND = Base("test-patch-behind", Shape("1.34.0"), (NEW,))
 WORKERS = Base("test-workers", Shape(OLD, workers=3, node_suffix=SUFFIX), (NEW,))
 TWO_WORKERS = Base("test-two-workers", Shape(OLD, workers=2, node_suffix=SUFFIX), (NEW,))
 LATER_PATCH = Base("test-later-patch", Shape(NEW), ("1.34.0",))

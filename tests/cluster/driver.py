@@ -25,6 +25,8 @@ from kubelab.workstation import roll_flags
 
 MANIFESTS = "/etc/kubernetes/manifests"
 PKI = "/etc/kubernetes/pki"
+ETCD_CLIENT = f"{PKI}/etcd/healthcheck-client"
+ETCD_TLS = (f"--cacert={PKI}/etcd/ca.crt", f"--cert={ETCD_CLIENT}.crt", f"--key={ETCD_CLIENT}.key")
 STATE_DIR = "/var/lib/kubewinch"
 KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"
 COMPONENTS = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
@@ -150,9 +152,13 @@ class Lab(Cluster):
         flags = (*roll_flags(self), f"--node-binary={binary}", *more)
         return self.spawn("", *before, str(binary), "upgrade", "cluster", *words, *flags)
 
-    def start_sync(self, *more: str, before: tuple[str, ...] = ()) -> Run:
+    def cluster(self, command: str, *more: str, before: tuple[str, ...] = ()) -> Run:
+        """Starts one of the `cluster` commands that reach the nodes."""
         flags = (*roll_flags(self), f"--node-binary={self.binary}", *more)
-        return self.spawn("", *before, str(self.binary), "cluster", "sync", "--yes", *flags)
+        return self.spawn("", *before, str(self.binary), "cluster", command, *flags)
+
+    def start_sync(self, *more: str, before: tuple[str, ...] = ()) -> Run:
+        return self.cluster("sync", "--yes", *more, before=before)
 
     def sync(self, *more: str) -> Result:
         return self.start_sync(*more).wait()
@@ -296,9 +302,7 @@ class Lab(Cluster):
             wait_for(f"{component} {version}", partial(runs_it, component), 60)
 
     def etcdctl(self, *argv: str) -> Any:
-        pair = f"{PKI}/etcd/healthcheck-client"
-        tls = (f"--cacert={PKI}/etcd/ca.crt", f"--cert={pair}.crt", f"--key={pair}.key")
-        return json.loads(self.on("cp1", "etcdctl", *tls, "--write-out=json", *argv))
+        return json.loads(self.on("cp1", "etcdctl", *ETCD_TLS, "--write-out=json", *argv))
 
     def snapshots(self, folder: str = f"{STATE_DIR}/backups") -> list[Path]:
         return sorted(self.path("cp1", folder).glob("etcd-*.db"))

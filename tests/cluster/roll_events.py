@@ -1,10 +1,13 @@
 """Reads the JSON events of `upgrade cluster -o json`."""
 
 import json
+import re
+import signal
+import time
 from typing import Any
 
 from bases import SUFFIX
-from driver import Result
+from driver import Result, Run
 
 ROLL_LIMIT_S = 420
 
@@ -31,6 +34,15 @@ def findings(result: Result, check: str) -> str:
 def at(node: str, stage: str) -> str:
     """Text that a roll prints as this node begins this stage."""
     return f'"node":"{node}{SUFFIX}","stage":"{stage}"'
+
+
+def kill_at(run: Run, stage: str, after_s: float = 0) -> None:
+    """Kills a command that has `-o json` as it begins this stage, on any node."""
+    begun = re.compile(f'"event":"started".*"stage":"{stage}"')
+    run.run_until(lambda: bool(begun.search((run.folder / "out").read_text())))
+    time.sleep(after_s)
+    run.send(signal.SIGKILL)
+    run.wait()
 
 
 def on_node(node: str) -> dict[str, str]:

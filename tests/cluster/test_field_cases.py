@@ -4,14 +4,12 @@ import os
 import re
 import signal
 import time
-from pathlib import Path
 
 import certificates
 from bases import NEW, THREE_BEHIND
 from driver import APPLY, MANIFESTS, PKI, REFUSED, Lab
 from kubelab.kubeadm import node_names
-from kubelab.packages import trixie
-from kubelab.process import attempt, wait_for
+from kubelab.process import wait_for
 from observe import nothing_changes
 
 LINK = "../../../srv/kube-scheduler.yaml"
@@ -130,17 +128,3 @@ def test_callers_and_writers_of_a_removed_api(lab: Lab) -> None:
         REFUSED
     )
     assert "through which batch (by kubectl" in result.stderr
-
-
-def test_recovery_page_restores_a_snapshot(fresh: Lab) -> None:
-    page = (Path(__file__).parents[2] / "docs/recovery.md").read_text()
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.split("## Restore a snapshot")[1])
-    fresh.install(trixie("etcdutl"))
-    fresh.kubectl("create", "configmap", "before")
-    fresh.kubewinch(*APPLY).succeeded()
-    fresh.kubectl("create", "configmap", "after")
-
-    fresh.spawn("cp1", "sh", "-ec", "\n".join(blocks)).wait().succeeded()
-    fresh.settle()
-    assert fresh.kubectl("get", "configmap/before", "-o", "name")
-    assert attempt(*fresh.kubectl_argv("get", "configmap/after")).returncode

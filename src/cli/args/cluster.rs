@@ -1,4 +1,4 @@
-//! `upgrade cluster` and `cluster sync`.
+//! `upgrade cluster`, and the `cluster` commands that reach the nodes.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 
-use super::shared::{Checks, Kubeconfig, ReleaseSource, Side, duration};
+use super::shared::{Checks, Kubeconfig, Output, ReleaseSource, Side, duration};
 use crate::cluster::options::{MaxUnavailable, Reboot, StopAfter};
 use crate::model::Version;
 
@@ -21,6 +21,9 @@ pub struct Cluster {
     /// Run a saved plan, or refuse if the cluster has drifted from it
     #[arg(long, value_name = "FILE")]
     pub plan: Option<PathBuf>,
+    /// Run the new control plane binaries as the old minor, and stop with status 4 until `cluster commit`
+    #[arg(long, conflicts_with_all = ["plan", "save_plan", "stop_after"])]
+    pub soak: bool,
     #[command(flatten)]
     pub roll: Roll,
 }
@@ -41,17 +44,55 @@ pub struct Sync {
 }
 
 #[derive(Args)]
-pub struct Roll {
+pub struct Rollback {
+    /// Go back although the new minor has served, and may have stored what the old one cannot read
+    #[arg(long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub roll: Roll,
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// NODE:PATH, as `cluster snapshots` prints it, or a file on this machine
+    pub snapshot: String,
     /// Do not ask first
     #[arg(short, long)]
     pub yes: bool,
-    /// Check every node and show every change and the order of the roll; change nothing
+    /// Check the snapshot and every control plane; change nothing
     #[arg(long)]
     pub dry_run: bool,
     /// The form of the output: lines, or one JSON event a line
     #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
     pub output: Stream,
+    #[command(flatten)]
+    pub checks: Checks,
+    #[command(flatten)]
+    pub nodes: KnownNodes,
+}
 
+#[derive(Args)]
+pub struct Snapshots {
+    #[command(flatten)]
+    pub output: Output,
+    #[command(flatten)]
+    pub nodes: KnownNodes,
+}
+
+// A roll's flags for reach and releases, so that one set of arguments serves every command. Of the latter, only
+// `--cache-dir` is used: it has the nodes that the last roll saw.
+#[derive(Args)]
+pub struct KnownNodes {
+    #[command(flatten)]
+    pub reach: Reach,
+    #[arg(long, hide = true)]
+    via: Vec<String>,
+    #[command(flatten, next_help_heading = "Releases")]
+    pub source: ReleaseSource,
+}
+
+#[derive(Args)]
+pub struct Reach {
     #[command(flatten, next_help_heading = "Reach")]
     pub kubeconfig: Kubeconfig,
     /// The configuration for ssh
@@ -66,6 +107,22 @@ pub struct Roll {
     /// A kubewinch for the nodes, once for each architecture [default: this one, if it is static]
     #[arg(long, value_name = "FILE", help_heading = "Reach")]
     pub node_binary: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Roll {
+    /// Do not ask first
+    #[arg(short, long)]
+    pub yes: bool,
+    /// Check every node and show every change and the order of the roll; change nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The form of the output: lines, or one JSON event a line
+    #[arg(short, long, value_enum, value_name = "FORM", default_value = "text")]
+    pub output: Stream,
+
+    #[command(flatten)]
+    pub reach: Reach,
 
     /// How many workers may be down at once: a count or a percentage, and at least 1 [default: 10%]
     #[arg(long, value_name = "N", help_heading = "Pace")]

@@ -20,7 +20,7 @@ use crate::model::Version;
   kubewinch upgrade cluster v1.34.3   upgrade every node, over SSH
 
 Exit status: 0 done, 1 failed or bad usage, 2 refused by a check, 3 invalid configuration,
-4 paused as asked, or drift found.")]
+4 paused or soaking as asked, or drift found.")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -50,7 +50,7 @@ pub enum Command {
     /// Plan, preview, carry out or undo an upgrade
     #[command(subcommand, after_help = "Example:\n  kubewinch upgrade apply v1.34.3 --dry-run")]
     Upgrade(Box<upgrade::Command>),
-    /// Apply configuration changes to every node, or show the roll in progress and past ones
+    /// Show rolls, sync every node, commit or take back an upgrade, or restore a snapshot
     #[command(subcommand, after_help = "Example:\n  kubewinch cluster status --context production")]
     Cluster(Cluster),
     /// Show or renew a control plane's certificates; works while the API is down
@@ -115,6 +115,18 @@ pub enum Cluster {
   kubewinch cluster sync --all-nodes --hooks ./hooks --reboot if-required"
     )]
     Sync(Box<cluster::Sync>),
+    /// Finish the upgrade that is soaking
+    #[command(next_line_help = true, after_help = "Example:\n  kubewinch cluster commit")]
+    Commit(Box<cluster::Roll>),
+    /// Take the last upgrade back on every node, keeping every write
+    #[command(next_line_help = true, after_help = "Example:\n  kubewinch cluster rollback --dry-run")]
+    Rollback(Box<cluster::Rollback>),
+    /// List the etcd snapshots on the control planes; works while the API is down
+    #[command(next_line_help = true, after_help = "Example:\n  kubewinch cluster snapshots")]
+    Snapshots(Box<cluster::Snapshots>),
+    /// Restore an etcd snapshot on every control plane, losing later writes; works while the API is down
+    #[command(next_line_help = true, after_help = "Example:\n  kubewinch cluster restore ./etcd.db --dry-run")]
+    Restore(Box<cluster::Restore>),
 }
 
 #[derive(Args)]

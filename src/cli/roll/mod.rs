@@ -1,7 +1,9 @@
-//! `upgrade cluster` and `cluster sync`: turn their flags into a roll.
+//! `upgrade cluster` and the `cluster` commands that reach the nodes: turn their flags into a roll.
 
 mod preview;
 mod printer;
+mod reach;
+pub mod restore;
 mod summary;
 
 use std::ffi::OsString;
@@ -12,21 +14,21 @@ use self::printer::Printer;
 use super::args::cluster::{self as args, Blocked, Stream};
 use super::request;
 use crate::api::Api;
-use crate::cluster::Context;
 use crate::cluster::events::Reporter;
 use crate::cluster::health_check::{HealthCheck, ShellCommand};
 use crate::cluster::hooks::{self, ChildProcess, Hooks};
 use crate::cluster::options::{Options, Reboot};
 use crate::cluster::roll::{self, Roll};
 use crate::cluster::saved_plan::SavedPlan;
+use crate::cluster::way_back::WayBack;
+use crate::cluster::{Context, history, soak};
 use crate::error::{Error, Result};
-use crate::host::{Disk, reboot};
+use crate::host::reboot;
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::release::Release;
-use crate::model::Goal;
+use crate::model::{Goal, SoakStep};
+use crate::phases::config_fetch;
 use crate::report;
-use crate::transport::ssh::Ssh;
-use crate::transport::{agent_binary, read_addresses};
 
 enum Mode<'a> {
     Run,
@@ -46,43 +48,68 @@ pub async fn upgrade(args: args::Cluster, words: &[OsString]) -> Result<()> {
     let saved = args.plan.as_deref().map(SavedPlan::read).transpose()?;
     let base = saved.as_ref().map(|saved| saved.options.clone()).or(args.version.clone().map(Options::new));
     let mut base = base.ok_or_else(|| Error::failed("no target version was given"))?;
-    base.target = args.version.unwrap_or(base.target);
+    (base.target, base.soak) = (args.version.unwrap_or(base.target), args.soak.then_some(SoakStep::Begin));
     let mode = if args.roll.dry_run { Mode::DryRun { save_to: args.save_plan.as_deref() } } else { Mode::Run };
     Invocation { args: &args.roll, words, mode, saved: saved.as_ref() }.run(base).await
 }
 
 pub async fn sync(args::Sync { check, renew_certs, all_nodes, roll }: args::Sync, words: &[OsString]) -> Result<()> {
-    let mode = match (check, roll.dry_run) {
-        (true, _) => Mode::Check,
-        (false, true) => Mode::DryRun { save_to: None },
-        (false, false) => Mode::Run,
-    };
-    // The input files are checked before the cluster is asked for its version, which then replaces this one.
-    let base = Options::new(Release::newest().version);
-    let base = Options { goal: Goal::Sync { renew_certs, all_nodes }, ..base };
-    Invocation { args: &roll, words, mode, saved: None }.run(base).await
+    let base = Options { goal: Goal::Sync { renew_certs, all_nodes }, ..without_target() };
+    let invocation = Invocation::of(&roll, words);
+    if check { Invocation { mode: Mode::Check, ..invocation } } else { invocation }.run(base).await
 }
 
-impl Invocation<'_> {
+pub async fn commit(roll: args::Roll, words: &[OsString]) -> Result<()> {
+    Invocation::of(&roll, words).run(Options { soak: Some(SoakStep::Commit), ..without_target() }).await
+}
+
+pub async fn rollback(args::Rollback { force, mut roll }: args::Rollback, words: &[OsString]) -> Result<()> {
+    if roll.config.take().or(roll.patches.take()).is_some() | std::mem::take(&mut roll.reconfigure) {
+        report::note(
+            "A rollback goes by the upgrade's journals, so --config, --patches and --reconfigure are not used.",
+        );
+    }
+    Invocation::of(&roll, words).run(Options { goal: Goal::Rollback, force, ..without_target() }).await
+}
+
+/// The input files are checked before the cluster is asked for the target, which then replaces this one.
+fn without_target() -> Options {
+    Options::new(Release::newest().version)
+}
+
+impl<'a> Invocation<'a> {
+    fn of(args: &'a args::Roll, words: &'a [OsString]) -> Self {
+        Self { args, words, mode: if args.dry_run { Mode::DryRun { save_to: None } } else { Mode::Run }, saved: None }
+    }
+
     async fn run(&self, base: Options) -> Result<()> {
         let (began, args, is_preview) = (Instant::now(), self.args, !matches!(self.mode, Mode::Run));
         let mut options = options(args, base);
-        let (inputs, warnings) = options.read_inputs(is_preview)?;
+        let (mut inputs, warnings) = options.read_inputs(is_preview)?;
         warnings.iter().for_each(report::warn);
         request::warn_of_misspelt_checks(&inputs.ignored_checks);
         let hooks: Hooks = options.hooks.as_deref().map(hooks::read).transpose()?.unwrap_or_default();
         if let Some(folder) = options.hooks.as_ref().filter(|_| hooks.is_empty()) {
             report::warn(format!("{} holds no hook", folder.display()));
         }
-        let (transport, source) = (ssh(args, is_preview)?, args.source.open()?);
+        let (transport, source) =
+            (reach::ssh(&args.reach, reach::addresses(&args.reach)?, is_preview)?, args.source.open()?);
         let reboot_timeout = if options.reboot == Reboot::Never { Duration::ZERO } else { options.reboot_timeout };
-        let api =
-            roll::prepare_api(Api::connect(&args.kubeconfig.resolve()).await?, is_preview, reboot_timeout).await?;
-        if options.goal.is_sync() {
-            options.target = Release::target(&api.version().await?)?.version;
+        let api = roll::prepare_api(Api::connect(&args.reach.kubeconfig.resolve()).await?, is_preview, reboot_timeout)
+            .await?;
+        let (printer, mut way_back) = (Printer::new(args.output == Stream::Json, options.goal), None);
+        match options.goal {
+            Goal::Sync { .. } => options.target = Release::target(&config_fetch::served_version(&api).await?)?.version,
+            Goal::Rollback => {
+                let upgrade = &way_back.insert(WayBack::to_take(&history::read(&api).await?)?).upgrade;
+                (options.target, inputs.takes_back) = (upgrade.target.clone(), Some(upgrade.clone()));
+            }
+            _ if options.soak == Some(SoakStep::Commit) => {
+                options.target = soak::to_commit(&history::read(&api).await?)?
+            }
+            _ => {}
         }
 
-        let printer = Printer::new(args.output == Stream::Json, options.goal);
         let health_check = args.health_check.clone().map(ShellCommand);
         let context = Context {
             options: &options,
@@ -103,7 +130,7 @@ impl Invocation<'_> {
             let shows_order = !matches!(self.mode, Mode::Check);
             printer.preview(&preview::View { preview, options: &options, inputs: &inputs, hooks: &hooks, shows_order });
         };
-        let roll = Roll { context, saved: self.saved, show: &show };
+        let roll = Roll { context, saved: self.saved, show: &show, way_back: way_back.as_ref() };
         match self.mode {
             Mode::DryRun { save_to } => {
                 roll.dry_run(save_to).await.map(|()| summary::of_dry_run(&printer, is_empty.get(), save_to))
@@ -162,12 +189,4 @@ fn options(args: &args::Roll, base: Options) -> Options {
         deadline: args.deadline,
         ..base
     }
-}
-
-fn ssh(args: &args::Roll, is_preview: bool) -> Result<Ssh> {
-    args.ssh_config.as_ref().map(|file| Disk::system().require(file)).transpose()?;
-    let addresses = args.node_addresses.as_deref().map(read_addresses).transpose()?.unwrap_or_default();
-    let ssh =
-        Ssh::new(args.ssh_config.clone(), args.ssh_user.clone(), addresses, agent_binary::collect(&args.node_binary)?);
-    Ok(if is_preview { ssh.for_dry_run() } else { ssh })
 }

@@ -12,7 +12,7 @@ use crate::cluster::options::{Options, Reboot};
 use crate::cluster::plan::{self, Batch, Task};
 use crate::cluster::preview::{ChangeGroup, Preview};
 use crate::kubeadm::release::Release;
-use crate::model::Goal;
+use crate::model::{Goal, paths};
 use crate::node::inputs::Inputs;
 use crate::report::diff::coloured;
 use crate::report::{count, edits, fold, printable, section, some_of};
@@ -29,10 +29,11 @@ pub struct View<'a> {
 
 impl View<'_> {
     pub fn json(&self) -> Value {
-        let mut fields = json(self.preview);
+        let mut fields = json(self.preview, self.options.goal);
         let more = json!({
             "goal": self.options.goal.name(), "hooks": self.hooks.keys().collect::<Vec<_>>(), "reboot": self.options.reboot,
             "deadline": self.options.deadline, "continues": self.preview.continues,
+            "keptBytes": self.preview.kept_bytes,
         });
         json_patch::merge(&mut fields, &more);
         fields
@@ -46,7 +47,7 @@ impl View<'_> {
         let with_nodes = |lines: &BTreeMap<String, Vec<String>>| {
             lines.iter().map(|(line, nodes)| format!("{line} (on {})", some_of(nodes))).collect()
         };
-        let mut sections = vec![fold(&state(preview, has_work && self.shows_order), 0, 2)];
+        let mut sections = vec![fold(&state(preview, options.goal, has_work && self.shows_order), 0, 2)];
         if has_work {
             let patches = inputs.patches.iter().chain(&inputs.worker_patches).flat_map(|patches| &patches.files);
             let files = inputs.config.iter().chain(patches).map(|file| file.name.clone()).collect();
@@ -68,6 +69,14 @@ impl View<'_> {
             let hooks = self.hooks.iter().map(|(hook, found)| format!("{hook}: {}", found.file.path.display()));
             sections.extend(listed("Hooks", hooks.collect()));
             sections.extend(section("Order", self.order()));
+            sections.extend((preview.kept_bytes > 0).then(|| {
+                let kept = format!(
+                    "a node keeps up to about {} MiB in {}",
+                    preview.kept_bytes.div_ceil(1 << 20),
+                    paths::STATE
+                );
+                format!("\n{}", fold(&format!("For going back, {kept} until the next upgrade has finished."), 0, 2))
+            }));
         }
         sections.join("\n")
     }
@@ -78,6 +87,8 @@ impl View<'_> {
         let mut lines = order(now, options);
         lines.extend(plan.stop_before.map(|_| "  Pause, for --stop-after".to_owned()));
         lines.extend(order(later, options));
+        lines
+            .extend(self.inputs.begins_soak.then(|| "  Soak, until `cluster commit` or `cluster rollback`".to_owned()));
         lines.extend(options.deadline.map(|deadline| {
             let left = Duration::try_from(deadline.duration_since(Timestamp::now()));
             let when = left.map_or("has passed".to_owned(), |left| format!("is in {}", roughly(left)));
@@ -96,7 +107,7 @@ pub fn roughly(duration: Duration) -> String {
     }
 }
 
-fn json(preview: &Preview) -> Value {
+fn json(preview: &Preview, goal: Goal) -> Value {
     let plan = &preview.plan;
     let follows_control_planes = |addons: &Batch| {
         plan.batches.iter().any(|batch| batch.stage == Stage::ControlPlane && batch.version == addons.version)
@@ -105,7 +116,7 @@ fn json(preview: &Preview) -> Value {
         let Batch { stage, version, title, nodes, max_parallel, tasks } = batch;
         Some(match stage {
             Stage::ControlPlane => json!({"stage": stage, "version": version, "nodes": nodes, "tasks": tasks}),
-            Stage::Addons if !follows_control_planes(batch) => {
+            Stage::Addons if !follows_control_planes(batch) || goal.is_rollback() => {
                 json!({"stage": stage, "version": version, "nodes": [], "tasks": tasks})
             }
             Stage::StoreConfig => json!({"stage": stage, "version": version, "nodes": [], "tasks": tasks}),
@@ -125,14 +136,16 @@ fn json(preview: &Preview) -> Value {
     })
 }
 
-fn state(preview: &Preview, continues: bool) -> String {
+fn state(preview: &Preview, goal: Goal, continues: bool) -> String {
     let Preview { plan, kubelet_versions, .. } = preview;
     let mut state = if kubelet_versions.iter().all(|kubelet| *kubelet == plan.from) {
         format!("The cluster runs {}.", plan.from)
     } else {
         format!("The control plane runs {}; kubelets run {}.", plan.from, some_of(kubelet_versions))
     };
-    if let Some(target) = plan.hops.last().filter(|target| target.numbers() < plan.from.numbers()) {
+    if let Some(target) = plan.hops.last().filter(|_| goal.is_rollback()) {
+        state = format!("This takes back the upgrade from {target} to {}, and keeps every write.", plan.from);
+    } else if let Some(target) = plan.hops.last().filter(|target| target.numbers() < plan.from.numbers()) {
         state += &format!(" Going to {target} is a downgrade, so the kubelets go first.");
     }
     if let Some(run) = preview.continues.as_ref().filter(|_| continues) {
@@ -147,8 +160,8 @@ fn changes(ChangeGroup { stage, version, nodes, changes }: &ChangeGroup, goal: G
         many => format!("{} ({})", count(many, "node"), some_of(nodes)),
     };
     let title = match stage {
-        Stage::Addons if nodes.is_empty() => "Changes to the add-ons".to_owned(),
-        Stage::Addons => format!("Add-on images on {place}"),
+        Stage::Addons if nodes.is_empty() && !goal.is_rollback() => "Changes to the add-ons".to_owned(),
+        Stage::Addons if !nodes.is_empty() => format!("Add-on images on {place}"),
         _ if nodes.is_empty() => "Changes to the cluster's objects".to_owned(),
         Stage::Kubelet => format!("Changes to the kubelet on {place}"),
         _ => format!("Changes to the control plane on {place}"),

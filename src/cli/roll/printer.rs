@@ -10,6 +10,7 @@ use super::preview::{View, roughly};
 use crate::checks;
 use crate::cluster::events::{Activity, Event, Observer, Progress, Stage};
 use crate::model::Goal;
+use crate::node::protocol::RestorePhase;
 use crate::report::{self, Task, printable};
 
 /// Stands for the node's name in a stage that belongs to no node.
@@ -60,6 +61,7 @@ fn label_of(Activity { stage, version, .. }: Activity, goal: Goal) -> Option<Str
         Stage::ControlPlane if goal.is_sync() => "sync the control plane".into(),
         Stage::Addons if goal.is_sync() => "sync the add-ons".into(),
         Stage::Kubelet if goal.is_sync() => "sync the kubelet".into(),
+        Stage::Addons if goal.is_rollback() => format!("add-ons and stored configuration to {version}"),
         Stage::ControlPlane => format!("control plane to {version}"),
         Stage::Addons => format!("add-ons to {version}"),
         Stage::Rollout => "wait for the controllers and add-ons".into(),
@@ -71,6 +73,12 @@ fn label_of(Activity { stage, version, .. }: Activity, goal: Goal) -> Option<Str
         Stage::Reboot => "reboot".into(),
         Stage::AwaitReboot => "wait for its reboot".into(),
         Stage::StoreConfig => "store the configuration".into(),
+        Stage::RestartKubelets => "restart the workers' kubelets".into(),
+        Stage::Restore(RestorePhase::Prepare) => "restore the snapshot into a new directory".into(),
+        Stage::Restore(RestorePhase::Stop) => "stop the control plane".into(),
+        Stage::Restore(RestorePhase::Replace) => "replace etcd's data".into(),
+        Stage::Restore(RestorePhase::Start) => "start the control plane".into(),
+        Stage::Restore(RestorePhase::Finish) => "close the restore's journal".into(),
         Stage::Hook(hook) => format!("hook {hook}"),
     })
 }

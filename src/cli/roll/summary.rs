@@ -12,7 +12,10 @@ use super::printer::Printer;
 use crate::cluster::drift::Drift;
 use crate::cluster::events::Summary;
 use crate::cluster::options::Options;
+use crate::cluster::soak;
 use crate::error::{Error, Kind};
+use crate::model::Goal;
+use crate::node::upgrade::END_SOAK;
 use crate::report::{self, count, fold, printable, section, some_of};
 
 /// A longer list of drifted nodes is cut in the text, and whole in JSON.
@@ -62,9 +65,12 @@ pub fn of_run(
     let Summary { control_planes, kubelets, addons, stored_config, rebooted, rechecked, skipped } = summary;
     let (pause, error) =
         (error.filter(|error| error.kind == Kind::WorkLeft), error.filter(|error| error.kind != Kind::WorkLeft));
-    let next = pause.map(|_| command_to_continue(words, deadline.filter(|deadline| *deadline > Timestamp::now())));
+    let is_soaking = pause == Some(&soak::begun());
+    let next = pause
+        .filter(|_| !is_soaking)
+        .map(|_| command_to_continue(words, deadline.filter(|deadline| *deadline > Timestamp::now())));
     let fields = json!({
-        "result": if pause.is_some() { "paused" } else if error.is_some() { "failed" } else { "done" },
+        "result": if is_soaking { "soaking" } else if pause.is_some() { "paused" } else if error.is_some() { "failed" } else { "done" },
         "version": target, "seconds": took.as_secs(),
         "controlPlanes": control_planes, "kubelets": kubelets, "rebooted": rebooted, "skipped": skipped,
         "error": error.map(|error| &error.cause), "continueWith": next,
@@ -72,9 +78,17 @@ pub fn of_run(
     let parts = [(control_planes.len(), "control plane"), (kubelets.len(), "kubelet")];
     let parts: Vec<_> = parts.iter().filter(|(done, _)| *done > 0).map(|(done, noun)| count(*done, noun)).collect();
     let did = format!("{} in {} s", parts.join(" and "), took.as_secs());
-    let (verb, to) = if goal.is_sync() { ("Synced", "at") } else { ("Upgraded", "to") };
+    let (verb, to) = match goal {
+        Goal::Sync { .. } => ("Synced", "at"),
+        Goal::Rollback => ("Rolled back", "to"),
+        _ => ("Upgraded", "to"),
+    };
     printer.print("summary", fields, || {
         match (error.or(pause), parts.is_empty()) {
+            _ if is_soaking => report::result(format!(
+                "\nThe control plane runs {target}, and serves as 1.{}. When you are ready, {END_SOAK}.",
+                target.minor() - 1
+            )),
             (None, false) => report::result(style(format!("\n{verb} {did}, {to} {target}.")).green().bold()),
             (None, true) if *addons => report::result(format!("\n{verb} the add-ons {to} {target}.")),
             (None, true) if !rechecked.is_empty() => {

@@ -6,6 +6,7 @@ mod maintenance;
 mod planner;
 mod rolls;
 mod saved_plans;
-mod simulation;
+pub(super) mod simulation;
 mod syncs;
 mod untried;
+mod way_back;

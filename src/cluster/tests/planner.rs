@@ -30,6 +30,8 @@ fn inventory(nodes: Vec<(NodeEntry, FakeNode)>, target: &Version) -> Inventory {
     let mut inventory = Inventory {
         nodes: BTreeMap::new(),
         goal: Default::default(),
+        soak: None,
+        taken_back: None,
         dropped_settings: Vec::new(),
         target: target.clone(),
         served,

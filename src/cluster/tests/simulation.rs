@@ -16,7 +16,6 @@ use crate::api::fake::FakeServer;
 use crate::api::transport::answer;
 use crate::assets::{Asset, Source, release_path};
 use crate::checks::Finding;
-use crate::cluster::Context;
 use crate::cluster::events::{Event, Observer, Reporter, Summary};
 use crate::cluster::health_check::HealthCheck;
 use crate::cluster::hooks::{Environment, Hook, HookFile, HookRunner, Hooks};
@@ -24,12 +23,14 @@ use crate::cluster::options::Options;
 use crate::cluster::preview::{ChangeGroup, Preview};
 use crate::cluster::roll::{Roll, prepare_api};
 use crate::cluster::saved_plan::SavedPlan;
+use crate::cluster::way_back::WayBack;
+use crate::cluster::{Context, history};
 use crate::error::{Error, Result};
 use crate::facts::nodes::CONTROL_PLANE_LABEL;
 use crate::host::Disk;
 use crate::kubeadm::sha256_hex;
 use crate::model::json::JsonExt;
-use crate::model::{ObjectRef, Version};
+use crate::model::{Goal, ObjectRef, SoakStep, Version};
 use crate::node::inputs::{Action, Inputs};
 use crate::transport::fake::{Calls, FakeNode, FakeTransport};
 
@@ -123,7 +124,7 @@ impl HookRunner for HookLog {
     }
 }
 
-struct Silent;
+pub struct Silent;
 
 #[async_trait(?Send)]
 impl Observer for Silent {
@@ -296,10 +297,18 @@ impl Simulation {
         dry_run: bool,
         work: impl AsyncFnOnce(&Roll) -> Result<()>,
     ) -> Result<()> {
-        let (cache, inputs) = (
-            self.file("cache"),
-            Inputs { goal: self.options.goal, reconfigure: self.options.reconfigure, ..Inputs::default() },
-        );
+        let (Options { goal, reconfigure, soak, .. }, cache) = (&self.options, self.file("cache"));
+        let way_back = match goal {
+            Goal::Rollback => Some(WayBack::to_take(&history::read(&self.server.api()).await?)?),
+            _ => None,
+        };
+        let inputs = Inputs {
+            goal: *goal,
+            reconfigure: *reconfigure,
+            begins_soak: *soak == Some(SoakStep::Begin),
+            takes_back: way_back.as_ref().map(|way_back| way_back.upgrade.clone()),
+            ..Inputs::default()
+        };
         let context = Context {
             options: &self.options,
             inputs: &inputs,
@@ -317,7 +326,7 @@ impl Simulation {
             self.findings.replace(preview.findings.clone());
             self.changes.replace(preview.changes.clone());
         };
-        let roll = Roll { context, saved, show: &show };
+        let roll = Roll { context, saved, show: &show, way_back: way_back.as_ref() };
         let killed = async {
             while !self.transport.calls.is_killed() {
                 tokio::time::sleep(Duration::from_millis(100)).await;

@@ -165,8 +165,13 @@ async fn a_slow_kubelets_new_static_pods_are_waited_for_and_kept_ones_are_not() 
     for (delay, starts) in [(Some(Duration::from_secs(90)), 8), (None, 4)] {
         let ((machine, _), began) = (start(), Instant::now());
         machine.takeover_delay.set(delay);
-        let step =
-            Step::StartKubelet { components: Component::ALL.into(), etcd: None, node: String::new(), version: None };
+        let step = Step::StartKubelet {
+            components: Component::ALL.into(),
+            etcd: None,
+            node: String::new(),
+            version: None,
+            set_aside: vec![],
+        };
         Engine { machine: &machine, timeout: DEFAULT_TIMEOUT }.perform(&step).await.unwrap();
         assert_eq!((machine.starts(), began.elapsed().as_secs()), (starts, delay.unwrap_or_default().as_secs()));
     }

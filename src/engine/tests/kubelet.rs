@@ -108,3 +108,14 @@ async fn a_rollback_by_hand_leaves_the_kubelets_binary_alone() {
         steps.len() > 1 && steps.iter().all(|step| matches!(step, Step::WriteFile { .. } | Step::PutObject { .. }))
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn checkpoints_are_set_aside_and_one_that_is_absent_is_no_error() {
+    let (machine, mut journal) = before_upgrade();
+    machine.disk().write("/k/cpu_manager_state", "new format", 0o600).unwrap();
+    if let Step::StartKubelet { set_aside, .. } = &mut journal.steps.last_mut().unwrap().step {
+        *set_aside = vec!["/k/dra_manager_state".into(), "/k/cpu_manager_state".into()];
+    }
+    run(&machine, &mut journal).await.unwrap();
+    assert_eq!(machine.disk().list("/k").unwrap(), [std::path::Path::new("/k/cpu_manager_state.before-rollback")]);
+}

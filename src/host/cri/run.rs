@@ -1,5 +1,6 @@
-//! Runs a command once in an image, through the CRI, with no volume and on the host's network.
+//! Runs a command once in an image, through the CRI, on the host's network.
 
+use std::path::Path;
 use std::time::Duration;
 
 use prost::Message;
@@ -16,12 +17,23 @@ const EXITED: i32 = 2;
 const NODE_NAMESPACE: i32 = 2;
 const NAME: &str = "kubewinch-check";
 
+/// A command, and the image to run it in.
+pub struct ImageCommand<'a> {
+    pub image: &'a str,
+    pub command: Vec<String>,
+    /// Directories of the host, which the command can write to at the same paths.
+    pub mounts: &'a [&'a Path],
+    /// Whether the runtime's cgroup driver is systemd.
+    pub uses_systemd: bool,
+}
+
 impl Runtime {
-    /// `uses_systemd` says whether the runtime's cgroup driver is systemd.
+    /// For a quick command that changes nothing, beside a running kubelet.
     pub async fn run_once(&self, image: &str, command: Vec<String>, uses_systemd: bool) -> Result<ContainerExit> {
-        let mut outcome = Err(Error::failed("it was not started"));
+        let (command, mut outcome) =
+            (ImageCommand { image, command, mounts: &[], uses_systemd }, Err(Error::failed("it was not started")));
         for _ in 0..ATTEMPTS {
-            outcome = self.attempt(image, &command, uses_systemd).await;
+            outcome = self.run(&command, RUN_TIMEOUT).await;
             if outcome.is_ok() {
                 break;
             }
@@ -29,7 +41,9 @@ impl Runtime {
         outcome
     }
 
-    async fn attempt(&self, image: &str, command: &[String], uses_systemd: bool) -> Result<ContainerExit> {
+    /// Makes one attempt. A command that takes longer than a moment needs the kubelet stopped.
+    pub async fn run(&self, command: &ImageCommand<'_>, timeout: Duration) -> Result<ContainerExit> {
+        let &ImageCommand { image, ref command, mounts, uses_systemd } = command;
         let logs = tempfile::Builder::new().prefix(NAME).tempdir_in("/run").context("cannot make a folder in /run")?;
         let uid = logs.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
         let namespaces = Some(Namespaces { network: NODE_NAMESPACE });
@@ -47,11 +61,16 @@ impl Runtime {
             metadata: Some(Metadata { name: NAME.into(), ..Metadata::default() }),
             image: Some(ImageSpec { name: image.into() }),
             command: command.to_vec(),
+            mounts: mounts
+                .iter()
+                .map(|path| path.display().to_string())
+                .map(|path| Mount { inside: path.clone(), host: path })
+                .collect(),
             log_path: "0.log".into(),
             linux: Some(ContainerLinux { security: Some(ContainerSecurity { namespaces }) }),
         });
         let request = CreateContainer { sandbox_id: sandbox.id.clone(), config, sandbox_config };
-        let outcome = within(RUN_TIMEOUT, self.start_and_wait(request)).await;
+        let outcome = within(timeout, self.start_and_wait(request)).await;
         // If this fails, the kubelet's garbage collection removes the sandbox.
         let _ = self.stop_sandbox(&sandbox.id).await;
         let _ = self.call::<_, Nothing>("/runtime.v1.RuntimeService/RemovePodSandbox", sandbox, CALL_TIMEOUT).await;
@@ -136,10 +155,20 @@ struct ContainerConfig {
     image: Option<ImageSpec>,
     #[prost(string, repeated, tag = "3")]
     command: Vec<String>,
+    #[prost(message, repeated, tag = "7")]
+    mounts: Vec<Mount>,
     #[prost(string, tag = "11")]
     log_path: String,
     #[prost(message, optional, tag = "15")]
     linux: Option<ContainerLinux>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Mount {
+    #[prost(string, tag = "1")]
+    inside: String,
+    #[prost(string, tag = "2")]
+    host: String,
 }
 
 #[derive(Clone, PartialEq, Message)]

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use tokio::process::Command;
 
-pub use self::repositories::{Original, RepositoryEdit, repository_edits};
+pub use self::repositories::{Original, RepositoryEdit, originals, repository_edits, reverting_edits};
 use super::{Disk, system};
 use crate::error::{Context, Error, Result};
 use crate::model::{Package, PackageManager, Version, paths};
@@ -105,9 +105,14 @@ pub async fn restore(packages: &[Package], attempted: &Version, originals: Optio
         return Ok(());
     }
     repositories::write(repositories::reverting_edits(packages, attempted, originals)?)?;
+    install_files(packages, &staged_files_of(packages, attempted)?).await
+}
+
+/// Finds the files of the installed packages among those that were staged for an upgrade to this version.
+pub fn staged_files_of(packages: &[Package], attempted: &Version) -> Result<Vec<String>> {
     // Files are chosen by version. If the roll has upgraded this kubelet before, its packages were staged as new.
     let mut staged = package_files(&staging(attempted, "old")?)?;
-    if let Some(earlier) = packages[0].version.split('-').next().and_then(|number| number.parse().ok()) {
+    if let Some(earlier) = packages.first().and_then(|package| package.version.split('-').next()?.parse().ok()) {
         staged.extend(package_files(&staging(&earlier, "new")?)?);
     }
     let file_of = |package: &Package| {
@@ -115,7 +120,13 @@ pub async fn restore(packages: &[Package], attempted: &Version, originals: Optio
         let found = staged.iter().find(|file| names.iter().any(|name| file.contains(name)));
         found.cloned().ok_or_else(|| Error::failed(format!("{} {} was not staged", package.name, package.version)))
     };
-    install_files(packages, &packages.iter().map(file_of).collect::<Result<Vec<_>>>()?).await
+    packages.iter().map(file_of).collect()
+}
+
+/// Returns the folder whose files [`install`] installs, emptied.
+pub fn empty_install_folder(version: &Version) -> Result<PathBuf> {
+    Disk::system().remove_folder(staging(version, "new")?)?;
+    staging(version, "new")
 }
 
 /// Lists the package files in a folder and below it, where zypper puts them.

@@ -62,6 +62,14 @@ pub fn repository_edits(packages: &[Package], version: &Version) -> Result<Vec<R
     edits(packages, |_, text| with_minor(text, installed_minor(packages)..=version.minor(), version.minor()))
 }
 
+/// The repository files that installing this version edits, as they are now.
+pub fn originals(packages: &[Package], version: &Version) -> Result<Vec<Original>> {
+    Ok(repository_edits(packages, version)?
+        .into_iter()
+        .map(|edit| Original { path: edit.path, text: edit.before })
+        .collect())
+}
+
 /// The edits that undo those of an install. The first release kept no `originals`, so then every repository of the
 /// attempted minor goes to the minor of the oldest package.
 pub fn reverting_edits(

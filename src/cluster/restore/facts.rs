@@ -1,0 +1,43 @@
+//! What a restore has found out, before it changes anything.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use crate::checks::Finding;
+use crate::cluster::address_book::AddressBook;
+use crate::error::Result;
+use crate::host::snapshot::Contents;
+use crate::model::Version;
+use crate::node::protocol::{RestorePhase, RestorePlan};
+use crate::node::restore::Survey;
+use crate::transport::{Host, Probe};
+
+/// What a restore would do.
+pub struct RestorePreview {
+    pub contents: Contents,
+    pub plan: RestorePlan,
+    /// Where each control plane keeps the data that the restore displaces.
+    pub displaced: BTreeMap<String, PathBuf>,
+    /// The version that the control plane runs, which a restore does not change.
+    pub running: Option<Version>,
+    pub workers: usize,
+    /// An earlier attempt has come this far on at least one node.
+    pub continues_after: Option<RestorePhase>,
+    pub findings: Vec<Finding>,
+}
+
+/// The cluster's nodes, and what the control planes have said.
+#[derive(Default)]
+pub struct Nodes {
+    pub hosts: AddressBook,
+    /// An error is `Failed` for a host that cannot be reached, and `Refused` for one that answers.
+    pub surveys: BTreeMap<String, Result<Survey>>,
+    pub probes: BTreeMap<String, Probe>,
+    pub api_is_up: bool,
+}
+
+impl Nodes {
+    pub fn reached(&self) -> impl Iterator<Item = (&Host, &Survey)> {
+        self.hosts.control_planes.iter().filter_map(|host| Some((host, self.surveys.get(&host.name)?.as_ref().ok()?)))
+    }
+}

@@ -1,0 +1,257 @@
+//! `cluster restore` and `cluster snapshots`. Both work while the API is down.
+
+mod checks;
+mod execution;
+mod facts;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+
+use self::execution::Execution;
+use self::facts::Nodes;
+pub use self::facts::RestorePreview;
+use super::address_book::AddressBook;
+use super::context::PARALLEL_CONNECTIONS;
+use super::events::Reporter;
+use super::{inventory, roll};
+use crate::api::Api;
+use crate::api::lease::LeaseLock;
+use crate::assets::Asset;
+use crate::checks::enforce;
+use crate::engine::snapshots::SnapshotFile;
+use crate::error::{Context, Error, Kind, Result, within};
+use crate::host::snapshot::Contents;
+use crate::node::protocol::{RestorePhase, RestorePlan};
+use crate::node::restore::displaced_name;
+use crate::report;
+use crate::transport::{Host, RestoreTransport};
+
+/// An API server whose etcd is gone may accept connections and never answer.
+const API_TIMEOUT: Duration = Duration::from_secs(10);
+const MIN_REVISION_BUMP: u64 = 1_000_000_000;
+/// More writes a second than etcd takes for long.
+const REVISIONS_A_SECOND: u64 = 10_000;
+
+pub struct Restore<'a> {
+    pub api: Api,
+    pub transport: &'a dyn RestoreTransport,
+    pub cache: &'a Path,
+    /// The nodes in `--node-addresses`.
+    pub named_nodes: Vec<String>,
+    pub ignored_checks: &'a [String],
+    pub reporter: Reporter<'a>,
+}
+
+/// Raises the revision to a number that grows with the time. So it passes every revision that a client has seen, even if
+/// an earlier restore has raised it too.
+fn revision_bump(revision: u64, now: Timestamp) -> u64 {
+    (now.as_second().unsigned_abs() * REVISIONS_A_SECOND)
+        .checked_sub(revision + 1)
+        .map_or(MIN_REVISION_BUMP, |gap| gap + 1)
+}
+
+impl Restore<'_> {
+    async fn find_nodes(&self) -> Result<Nodes> {
+        let listed = within(API_TIMEOUT, inventory::nodes(&self.api, None, None)).await;
+        let (api_is_up, mut unknown_roles) = (listed.is_ok(), Vec::new());
+        let mut hosts = match listed {
+            Ok(nodes) if !nodes.is_empty() => AddressBook::of(nodes.values()),
+            _ => AddressBook::read(self.cache, &self.api)?.unwrap_or_default(),
+        };
+        for name in self.named_nodes.iter() {
+            if hosts.control_planes.iter().chain(&hosts.workers).all(|host| host.name != *name) {
+                unknown_roles.push(Host { name: name.clone(), internal_ip: None });
+            }
+        }
+        if hosts.control_planes.is_empty() && unknown_roles.is_empty() {
+            return Err(Error::refused(format!(
+                "{} lists no nodes, and no roll from this machine has recorded them",
+                self.api.server()
+            ))
+            .hint("name the control planes, and the workers if you can, in --node-addresses"));
+        }
+        let survey =
+            async |(host, is_control_plane): (Host, bool)| (self.transport.survey(&host).await, host, is_control_plane);
+        let known = std::mem::take(&mut hosts.control_planes).into_iter().map(|host| (host, true));
+        let asked = stream::iter(known.chain(unknown_roles.into_iter().map(|host| (host, false))));
+        let mut nodes = Nodes { hosts, surveys: BTreeMap::new(), probes: BTreeMap::new(), api_is_up };
+        for (answer, host, was_control_plane) in
+            asked.map(survey).buffered(PARALLEL_CONNECTIONS).collect::<Vec<_>>().await
+        {
+            // A named host that cannot be reached counts as a worker. If it is an etcd member, the checks find that.
+            let is_control_plane = match &answer {
+                Ok((_, survey)) => survey.as_ref().map_or(true, |survey| survey.is_control_plane),
+                Err(_) => was_control_plane,
+            };
+            let survey = answer.map_err(|error| error.of_kind(Kind::Failed)).and_then(|(probe, survey)| {
+                nodes.probes.insert(host.name.clone(), probe);
+                survey.map_err(|error| error.of_kind(Kind::Refused))
+            });
+            if is_control_plane {
+                nodes.surveys.insert(host.name.clone(), survey);
+                nodes.hosts.control_planes.push(host);
+            } else {
+                survey.err().into_iter().for_each(|error| self.reporter.warn(&format!("{}: {error}", host.name)));
+                nodes.hosts.workers.push(host);
+            }
+        }
+        Ok(nodes)
+    }
+
+    /// Removes the agent, except where an unfinished roll has files of its own.
+    async fn clean(&self, nodes: &Nodes) {
+        let is_ours = |host: &&Host| nodes.probes.get(&host.name).is_some_and(|probe| !probe.has_leftovers);
+        let hosts = nodes.hosts.control_planes.iter().chain(&nodes.hosts.workers).filter(is_ours);
+        let clean = async |host| self.transport.remove_agent(host).await.unwrap_or_else(report::detail);
+        stream::iter(hosts).for_each_concurrent(PARALLEL_CONNECTIONS, clean).await;
+    }
+
+    /// Returns each control plane's snapshots, or why they are unknown.
+    pub async fn snapshots(&self) -> Result<BTreeMap<String, Result<Vec<SnapshotFile>>>> {
+        let nodes = self.find_nodes().await?;
+        self.clean(&nodes).await;
+        Ok(nodes.surveys.into_iter().map(|(name, survey)| (name, survey.map(|survey| survey.snapshots))).collect())
+    }
+
+    /// Checks the snapshot and the control planes, and shows the preview. `source` is a file, or `NODE:PATH`.
+    pub async fn dry_run(&self, source: &str, show: &dyn Fn(&RestorePreview)) -> Result<RestorePreview> {
+        let nodes = self.find_nodes().await?;
+        let checked = self.check(source, &nodes, show).await;
+        self.clean(&nodes).await;
+        checked.map(|(preview, ..)| preview)
+    }
+
+    pub async fn run(&self, source: &str, asks_first: bool, show: &dyn Fn(&RestorePreview)) -> Result<RestorePreview> {
+        let (_lock, holder) = roll::lock_workstation(self.api.server())?;
+        let (nodes, lease) = (self.find_nodes().await?, LeaseLock::new(holder.replacen("roll", "restore", 1)));
+        let confirmed = async {
+            let checked = self.check(source, &nodes, show).await?;
+            // Once data has been replaced, the Lease is that of the run which took the snapshot.
+            let needs_lease = nodes.api_is_up && checked.0.continues_after < Some(RestorePhase::Replace);
+            let question = format!("\nRestore {} and lose every write since the snapshot?", self.api.cluster_name());
+            if asks_first && !self.reporter.observer.confirm(&question).await {
+                return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
+            }
+            Ok((checked, needs_lease && self.take(&lease).await?))
+        };
+        let ((preview, file, _copy), has_lease) = match confirmed.await {
+            Ok(confirmed) => confirmed,
+            Err(error) => {
+                self.clean(&nodes).await;
+                return Err(error);
+            }
+        };
+        let execution = Execution {
+            api: &self.api,
+            transport: self.transport,
+            reporter: &self.reporter,
+            nodes: &nodes,
+            preview: &preview,
+            file: &file,
+        };
+        let outcome = async {
+            let prepare = execution.on_all(RestorePhase::Prepare);
+            if has_lease { lease.hold(&self.api, prepare).await } else { prepare.await }?;
+            execution.replace_and_start(lease.holder()).await
+        };
+        outcome.await.map_err(|error| error.of_kind(Kind::Failed).or_hint("fix the cause and run the same command"))?;
+        self.clean(&nodes).await;
+        Ok(preview)
+    }
+
+    /// Refuses beside a live roll. An API that takes no writes, as when etcd is out of space, is no reason to refuse.
+    async fn take(&self, lease: &LeaseLock) -> Result<bool> {
+        let taken = async {
+            lease.wait_until_free(&self.api, true, &|_| {}).await?;
+            lease.acquire(&self.api).await
+        };
+        match taken.await {
+            Err(error) if error.kind == Kind::Refused => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
+    }
+
+    /// The last part of the result keeps a downloaded snapshot open.
+    async fn check(
+        &self,
+        source: &str,
+        nodes: &Nodes,
+        show: &dyn Fn(&RestorePreview),
+    ) -> Result<(RestorePreview, Asset, Option<File>)> {
+        let copy = self.download(source, nodes).await?;
+        let path =
+            copy.as_ref().map_or(PathBuf::from(source), |copy| format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
+        let (contents, file) = (Contents::read(&path, source)?, Asset::of(&path)?);
+        let preview = self.preview(contents, &file, nodes)?;
+        show(&preview);
+        enforce(&preview.findings)?;
+        if nodes.reached().next().is_none() {
+            return Err(Error::refused("no control plane can be reached").hint("check --node-addresses"));
+        }
+        Ok((preview, file, copy))
+    }
+
+    /// Copies `NODE:PATH` to a file with no name, so that not even a kill leaves the cluster's Secrets behind.
+    async fn download(&self, source: &str, nodes: &Nodes) -> Result<Option<File>> {
+        const LIST: &str = "`kubewinch cluster snapshots` lists the snapshots";
+        let Some((name, path)) = source.split_once(':').filter(|_| !Path::new(source).exists()) else {
+            return Ok(None);
+        };
+        let Some((host, _)) = nodes.reached().find(|(host, _)| host.name == name) else {
+            return Err(match nodes.surveys.get(name).and_then(|survey| survey.as_ref().err()) {
+                Some(error) => error.clone().within(name).of_kind(Kind::Refused),
+                None => Error::refused(format!("{source} is no file here, and {name} is not a known control plane"))
+                    .hint(LIST),
+            });
+        };
+        let mut copy = tempfile::tempfile().context("cannot make a temporary file")?;
+        let mut append = |part: &[u8]| copy.write_all(part).context("cannot write the snapshot's temporary copy");
+        let fetch = async |_: &_| self.transport.download(host, path.as_ref(), &mut append).await;
+        report::Task::run(format!("fetch {source}"), fetch).await.map_err(|error| error.within(name).or_hint(LIST))?;
+        Ok(Some(copy))
+    }
+
+    fn preview(&self, contents: Contents, file: &Asset, nodes: &Nodes) -> Result<RestorePreview> {
+        let members = || nodes.reached().filter_map(|(host, survey)| Some((host, survey.member.as_ref()?)));
+        let names: BTreeMap<_, _> =
+            members().map(|(_, member)| (member.name.clone(), member.peer_urls.clone())).collect();
+        let journals = || nodes.reached().filter_map(|(_, survey)| survey.last_restore.as_ref());
+        let is_same = |plan: &RestorePlan| plan.sha256 == file.sha256 && plan.members == names;
+        let open = journals().filter(|journal| journal.done != RestorePhase::Finish && is_same(&journal.plan));
+        let now = Timestamp::now();
+        let plan =
+            open.max_by_key(|journal| &journal.plan.id).map(|journal| journal.plan.clone()).unwrap_or(RestorePlan {
+                id: now.strftime("%Y%m%dT%H%M%S%.3fZ").to_string(),
+                sha256: file.sha256.clone(),
+                members: names.clone(),
+                revision_bump: revision_bump(contents.revision, now),
+            });
+        let continues_after = journals().filter(|journal| journal.plan == plan).map(|journal| journal.done).max();
+        let bytes = file.path.metadata().context(file.path.display())?.len();
+        Ok(RestorePreview {
+            findings: checks::findings(
+                &contents,
+                continues_after.is_none().then_some(bytes),
+                nodes,
+                self.ignored_checks,
+            ),
+            displaced: members()
+                .map(|(host, member)| (host.name.clone(), member.data_folder.join(displaced_name(&plan.id))))
+                .collect(),
+            running: nodes.reached().filter_map(|(_, survey)| survey.kubernetes.clone()).max(),
+            workers: nodes.hosts.workers.len(),
+            contents,
+            plan,
+            continues_after,
+        })
+    }
+}

@@ -1,0 +1,218 @@
+//! Restores on simulated control planes.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+
+use async_trait::async_trait;
+use jiff::{SignedDuration, Timestamp};
+use serde_json::json;
+
+use super::{Nodes, Restore, checks, revision_bump};
+use crate::api::fake::FakeServer;
+use crate::assets::Asset;
+use crate::checks::enforce;
+use crate::cluster::events::Reporter;
+use crate::cluster::history::{self, Run, RunState};
+use crate::cluster::tests::simulation::{Silent, Simulation, new, object, old};
+use crate::error::{Error, Result};
+use crate::host::snapshot::Contents;
+use crate::model::{Goal, ObjectRef, Version};
+use crate::node::protocol::{RestorePhase, RestoreStep};
+use crate::node::restore::{Member, RestoreJournal, Survey};
+use crate::transport::fake::{Calls, Fault};
+use crate::transport::{Host, Probe, RestoreTransport, Status};
+
+const NODES: [&str; 3] = ["cp1", "cp2", "cp3"];
+
+fn snapshot() -> (tempfile::NamedTempFile, Contents) {
+    let (file, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), Vec::new());
+    flate2::read::GzDecoder::new(&include_bytes!("../../../testdata/snapshot.db.gz")[..])
+        .read_to_end(&mut bytes)
+        .unwrap();
+    std::fs::write(&file, bytes).unwrap();
+    let contents = Contents::read(file.path(), "").unwrap();
+    (file, contents)
+}
+
+/// A control plane that the snapshot fits.
+fn survey(name: &str, snapshot: &Contents) -> Survey {
+    let member =
+        Member { name: name.into(), version: snapshot.etcd.clone(), free_bytes: vec![1 << 30], ..Member::default() };
+    Survey {
+        kubernetes: Some(new()),
+        is_control_plane: true,
+        member: Some(member),
+        authorities: snapshot.authorities.clone().unwrap(),
+        encryption_keys: snapshot.encryption_keys.clone(),
+        ..Survey::default()
+    }
+}
+
+struct ControlPlanes {
+    calls: Calls,
+    /// Each one's survey, and whether its etcd runs.
+    nodes: RefCell<BTreeMap<String, (Survey, bool)>>,
+    replacements: Cell<usize>,
+    restarted_kubelets: Cell<usize>,
+}
+
+#[async_trait(?Send)]
+impl RestoreTransport for ControlPlanes {
+    async fn survey(&self, host: &Host) -> Result<(Probe, Result<Survey>)> {
+        self.calls.make(|| (Probe::default(), Ok(self.nodes.borrow()[&host.name].0.clone())))
+    }
+
+    async fn download(
+        &self,
+        _: &Host,
+        path: &Path,
+        sink: &mut dyn for<'part> FnMut(&'part [u8]) -> Result<()>,
+    ) -> Result<()> {
+        self.calls.make(|| sink(&std::fs::read(path).unwrap()))?
+    }
+
+    async fn upload_snapshot(&self, _: &Host, _: &Asset) -> Result<()> {
+        self.calls.make(|| ())
+    }
+
+    async fn restore(&self, host: &Host, RestoreStep { phase, plan }: RestoreStep, _: Status<'_>) -> Result<()> {
+        self.calls.make(|| {
+            let mut nodes = self.nodes.borrow_mut();
+            let done =
+                |survey: &Survey| survey.last_restore.as_ref().filter(|last| last.plan == plan).map(|last| last.done);
+            let is_replaced = |survey: &Survey| done(survey) >= Some(RestorePhase::Replace);
+            let old_data_is_idle =
+                nodes.values().all(|(survey, runs)| is_replaced(survey) || (!runs && done(survey).is_some()));
+            let all_are_replaced = nodes.values().all(|(survey, _)| is_replaced(survey));
+            let (survey, runs) = nodes.get_mut(&host.name).unwrap();
+            match phase {
+                RestorePhase::Stop => return *runs &= is_replaced(survey),
+                RestorePhase::Start => return *runs = all_are_replaced,
+                _ if done(survey) >= Some(phase) => return,
+                RestorePhase::Replace => self.replacements.update(|count| count + usize::from(old_data_is_idle)),
+                RestorePhase::Prepare | RestorePhase::Finish => {}
+            }
+            survey.last_restore = Some(RestoreJournal::new(plan, phase));
+        })
+    }
+
+    async fn restart_kubelet(&self, _: &Host) -> Result<()> {
+        self.calls.make(|| self.restarted_kubelets.update(|count| count + 1))
+    }
+
+    async fn remove_agent(&self, _: &Host) -> Result<()> {
+        Ok(())
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_killed_at_any_call_is_finished_and_replaces_each_members_data_once_with_all_stopped() {
+    let (file, contents) = snapshot();
+    for call in 0.. {
+        let nodes = NODES.map(|name| Simulation::node_object(name, true, &new()));
+        let server = FakeServer::holding(nodes.into_iter().chain([Simulation::node_object("w1", false, &new())]));
+        server.put(object("coordination.k8s.io/v1", "Lease", "kube-system", "kubewinch", json!({})));
+        // Every other snapshot is from before the upgrade's record.
+        if call % 2 == 0 {
+            let running = Run { state: RunState::Running, ..Run::after(&[], Goal::Upgrade, (old(), new()), "") };
+            running.store(&server.api()).await.unwrap();
+        }
+        let nodes = RefCell::new(NODES.map(|name| (name.to_owned(), (survey(name, &contents), true))).into());
+        let transport =
+            ControlPlanes { calls: Calls::default(), nodes, replacements: 0.into(), restarted_kubelets: 0.into() };
+        let calls = transport.calls.clone();
+        server.intercept(move |server, request| {
+            Some(calls.make(|| match request.uri().path().ends_with("selfsubjectreviews") {
+                true => crate::api::transport::answer(http::StatusCode::OK, &json!({})),
+                false => server.serve(request),
+            }))
+        });
+        let (cache, reporter) = (Path::new("/nonexistent"), Reporter::new(&Silent));
+        let restore = Restore {
+            api: server.api(),
+            transport: &transport,
+            cache,
+            named_nodes: vec![],
+            ignored_checks: &[],
+            reporter,
+        };
+        let source = format!("cp2:{}", file.path().display());
+
+        transport.calls.break_call(Some((call, Fault::Kill)));
+        if restore.run(&source, false, &|_| {}).await.is_ok() {
+            return assert!(call > 25, "a restore has only {call} calls");
+        }
+        transport.calls.break_call(None);
+        assert_eq!(restore.run(&source, false, &|_| {}).await.err(), None, "at call {call}");
+        assert!(transport.nodes.borrow().values().all(|(_, runs)| *runs), "at call {call}");
+        assert_eq!((transport.replacements.get(), transport.restarted_kubelets.get() > 0), (3, true), "at call {call}");
+        let runs = history::read(&server.api()).await.unwrap();
+        let states: Vec<_> = runs.iter().map(|run| (run.goal, run.state)).collect();
+        assert_eq!(states, [(Goal::Restore, RunState::Done), (Goal::Upgrade, RunState::Failed)], "at call {call}");
+        assert_eq!(server.object(&ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch")), None);
+    }
+}
+
+#[test]
+fn a_snapshot_that_does_not_fit_a_control_plane_is_refused_naming_that_one() {
+    type Change = fn(&mut Survey);
+    let (_, contents) = snapshot();
+    let blockers = |contents: &Contents, cp2: Option<Result<Survey>>, ignored: &[String]| -> Vec<String> {
+        let surveys =
+            [("cp1".to_owned(), Ok(survey("cp1", contents)))].into_iter().chain(cp2.map(|cp2| ("cp2".into(), cp2)));
+        let findings = checks::findings(
+            contents,
+            Some(1 << 20),
+            &Nodes { surveys: surveys.collect(), ..Nodes::default() },
+            ignored,
+        )
+        .into_iter();
+        findings
+            .filter(|found| found.severity == crate::checks::Severity::Blocker)
+            .map(|found| found.to_string())
+            .collect()
+    };
+    let cases: [(Change, &str); 6] = [
+        (|survey| survey.member = None, "[ExternalEtcd]"),
+        (|survey| survey.authorities.clear(), "another cluster's"),
+        (|survey| survey.kubernetes = Some(Version::kubernetes(32, 9)), "Kubernetes 1.34, which is newer"),
+        (|survey| survey.member.as_mut().unwrap().version = "3.4.23".parse().ok(), "etcd 3.5, which is newer"),
+        (|survey| _ = survey.encryption_keys.remove("kms:v2:vault"), "key kms:v2:vault"),
+        (|survey| survey.member.as_mut().unwrap().free_bytes = vec![100 << 20], "[DiskSpace]"),
+    ];
+    for (change, words) in cases {
+        let mut cp2 = survey("cp2", &contents);
+        change(&mut cp2);
+        let found = blockers(&contents, Some(Ok(cp2)), &[]);
+        assert!(matches!(&found[..], [one] if one.contains(words) && one.ends_with(": cp2")), "{found:?}");
+    }
+    let with_cp2 = Contents { members: ["cp1", "cp2"].map(String::from).into(), ..contents.clone() };
+    for cp2 in [None, Some(Err(Error::failed("no route")))] {
+        assert!(
+            matches!(&blockers(&with_cp2, cp2.clone(), &["all".into()])[..], [one] if one.contains("[EveryControlPlane]"))
+        );
+        assert_eq!(blockers(&with_cp2, cp2, &["EveryControlPlane".into()]), [""; 0]);
+    }
+    let ignored = ["EveryControlPlane".to_owned()];
+    assert!(blockers(&with_cp2, Some(Err(Error::refused("a damaged journal"))), &ignored)[0].contains("[NodeAccess]"));
+    let mut alone = survey("cp1", &contents);
+    alone.member.as_mut().unwrap().listed = Some(NODES.map(String::from).into());
+    let nodes = Nodes { surveys: [("cp1".into(), Ok(alone))].into(), api_is_up: true, ..Nodes::default() };
+    assert!(
+        enforce(&checks::findings(&contents, None, &nodes, &ignored))
+            .unwrap_err()
+            .cause
+            .contains("second cluster: cp2, cp3")
+    );
+    assert!(blockers(&Contents { kubernetes: None, ..contents }, None, &[])[0].contains("cannot be compared"));
+}
+
+#[test]
+fn a_later_restore_has_a_higher_revision_whichever_snapshot_it_takes() {
+    let now = Timestamp::from_second(1_800_000_000).unwrap();
+    let first = 500 + revision_bump(500, now);
+    assert!(first > 1_000_000_000 && 100 + revision_bump(100, now + SignedDuration::from_mins(1)) > first + 100_000);
+    assert_eq!(revision_bump(first + 7, now), 1_000_000_000);
+}

@@ -1,0 +1,128 @@
+"""`cluster snapshots` and `cluster restore`."""
+
+import gzip
+import json
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from bases import NEW, OLD, SIX_NODES, SUFFIX
+from driver import APPLY, ETCD_TLS, REFUSED, Lab
+from kubelab.images import publish
+from kubelab.kubeadm import LAB_ETCD
+from kubelab.layout import address
+from kubelab.packages import trixie
+from kubelab.process import attempt, wait_for
+from kubelab.workstation import NODE_PORT, deploy
+from observe import nothing_changes
+from roll_events import events, kill_at
+
+JSON = ("-o", "json")
+ANOTHER_CLUSTERS = Path(__file__).parents[2] / "testdata/snapshot.db.gz"
+
+
+def listed(lab: Lab, *flags: str) -> list[str]:
+    result = lab.cluster("snapshots", *JSON, *flags).wait().succeeded()
+    return [one["snapshot"] for one in json.loads(result.stdout)["snapshots"]]
+
+
+def exists(lab: Lab, name: str) -> bool:
+    return bool(lab.kubectl("get", name, "--ignore-not-found"))
+
+
+def set_image(image: str, pod: Any) -> None:
+    pod["spec"]["containers"][0]["image"] = image
+
+
+def destroy_etcd(lab: Lab) -> None:
+    for node in lab.control_planes():
+        shutil.rmtree(lab.path(node, "/var/lib/etcd/member"))
+    for node in lab.control_planes():
+        attempt(*lab.exec_argv(node, "pkill", "-KILL", "^etcd"))
+
+
+@pytest.mark.alone
+def test_one_command_restores_three_control_planes_that_lost_their_data(lab: Lab) -> None:
+    lab.fresh(SIX_NODES)
+    deploy(lab, "web", replicas=2, min_available=1)
+    lab.start_roll("--soak", LAB_ETCD).wait()
+    lab.kubectl("delete", "service/web")
+    call = ("curl", "-fsS", "--max-time", 1, f"http://{address('w1')}:{NODE_PORT}")
+    wait_for("the Service to go", lambda: attempt(*lab.net_argv(*call)).returncode)
+    proxy, seen = lab.containers("w1", "kube-proxy"), lab.get("cm/kubeadm-config")["metadata"]
+    destroy_etcd(lab)
+
+    oldest = listed(lab)[-1]
+    assert oldest.startswith("cp1:")
+    lab.cluster("restore", oldest, "--yes").wait().succeeded()
+    lab.kubectl("scale", "deployment/web", "--replicas=3")
+    lab.kubectl("rollout", "status", "deployment/web", "--timeout=2m")
+    # kube-proxy was not restarted, so its open watch has found the Service again.
+    wait_for("the restored Service", lambda: lab.net(*call))
+    assert lab.containers("w1", "kube-proxy") == proxy
+    watch = f"/api/v1/services?watch=1&timeoutSeconds=5&resourceVersion={seen['resourceVersion']}"
+    assert json.loads(lab.kubectl("get", "--raw", watch))["object"]["code"] == 410
+    assert not lab.kubectl("get", "-n", "kube-system", "lease/kubewinch", "--ignore-not-found")
+    runs = json.loads(lab.roll_record("history", *JSON).stdout)["runs"]
+    assert [(run["goal"], run["state"]) for run in runs] == [
+        ("restore", "done"),
+        ("upgrade", "failed"),
+    ]
+
+    lab.cluster("rollback", "--yes").wait().succeeded()
+    lab.assert_runs(OLD)
+
+
+def test_wrong_snapshots_are_refused_and_a_killed_restore_is_finished(fresh: Lab) -> None:
+    lab = fresh
+    lab.kubectl("create", "configmap", "before")
+    lab.kubewinch(*APPLY).succeeded()
+    lab.settle()
+    lab.kubectl("create", "configmap", "after")
+    [snapshot], file = listed(lab), lab.state / "snapshot.db"
+    with nothing_changes(lab):
+        for content, cause in (
+            (lab.snapshots()[0].read_bytes()[:-4096], "is truncated"),
+            (gzip.decompress(ANOTHER_CLUSTERS.read_bytes()), "another cluster's"),
+        ):
+            file.write_bytes(content)
+            assert cause in lab.cluster("restore", str(file), "--yes").wait().failed(
+                REFUSED, within=60
+            )
+        preview = lab.cluster("restore", snapshot, "--dry-run", *JSON).wait().succeeded()
+    [plan] = events(preview, "plan")
+    assert (plan["kubernetes"], bool(plan["taken"])) == (f"v{OLD}", True)
+
+    addresses = lab.state / "addresses"
+    addresses.write_text("".join(f"{node}{SUFFIX}: {address(node)}\n" for node in lab.nodes()))
+    restore = ("restore", snapshot, "--yes", f"--node-addresses={addresses}")
+    for stage in ("prepare", "stop", "replace", "start"):
+        kill_at(lab.cluster(*restore, *JSON), stage, 0.5)
+    kill_at(lab.cluster(*restore, *JSON), "rollout")
+    lab.kubectl("create", "configmap", "restored")
+    assert f"upgrade cluster v{NEW}" in lab.cluster(*restore).wait().succeeded().stdout
+    found = [exists(lab, f"configmap/{name}") for name in ("before", "after", "restored")]
+    assert found == [True, False, True]
+    assert len(list(lab.path("cp1", "/var/lib/etcd").glob("member.before-*/snap/db"))) == 1
+    lab.settle()
+
+
+def test_one_control_plane_is_restored_with_either_of_etcds_tools(fresh: Lab) -> None:
+    lab, file = fresh, fresh.state / "snapshot.db"
+    lab.install(trixie("etcdctl"))
+    addresses = lab.state / "addresses"
+    addresses.write_text(f"cp1{SUFFIX}: {address('cp1')}\n")
+    for tool in ("etcdutl", "etcdctl"):
+        publish(f"etcd:3.5.21-{tool}")
+        lab.edit_pod("etcd", partial(set_image, f"registry.k8s.io/etcd:3.5.21-{tool}"))
+        wait_for("a write", partial(lab.kubectl, "create", "configmap", tool))
+        lab.on("cp1", "etcdctl", *ETCD_TLS, "snapshot", "save", "/root/saved.db")
+        shutil.move(lab.path("cp1", "/root/saved.db"), file)
+        destroy_etcd(lab)
+        lab.cluster(
+            "restore", str(file), "--yes", f"--node-addresses={addresses}"
+        ).wait().succeeded()
+        assert exists(lab, f"configmap/{tool}")

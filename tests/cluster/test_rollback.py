@@ -1,0 +1,100 @@
+"""`cluster rollback` after a finished roll. cp1 has plain binaries, and w1 has apt packages."""
+
+import re
+import shutil
+
+from bases import NEW, OLD, PATCH_BEHIND
+from driver import REFUSED, STATE_DIR, Lab, Result
+from kubelab.layout import GATEWAY, minor
+from kubelab.probe import probe
+from observe import State, cluster_state, differences, nothing_changes
+from package_managers import Apt, serve_repositories
+from roll_events import kill_at
+
+ROLLBACK = ("rollback", "--yes", f"--release-source=http://{GATEWAY}:9/gone")
+JOBS = ("kubelet", "control-plane")
+# Kubernetes counts each change of an add-on, and a rollback is one more.
+COUNTERS = r"deployment.kubernetes.io/revision|deprecated.daemonset.template.generation"
+
+
+def roll_with_apt(lab: Lab, version: str) -> tuple[State, Result]:
+    """Returns the state from before the roll. Afterwards no package can be downloaded."""
+    apt = Apt()
+    serve_repositories(lab)
+    apt.set_up(lab, version)
+    apt.publish(lab, NEW)
+    before, rolled = cluster_state(lab), lab.start_roll().wait().succeeded()
+    assert re.search(r"keeps up to about \d+ MiB", rolled.stdout)
+    for folder in ("repositories", "cache"):
+        shutil.rmtree(lab.state / folder)
+    lab.kubectl("create", "configmap", "written-later")
+    return before, rolled
+
+
+def roll_back(lab: Lab, version: str, rolled: Result, *flags: str) -> None:
+    report = probe(lab, lambda: lab.cluster(*ROLLBACK, *flags).wait().succeeded().status)
+    print(report, f"the roll took {rolled.seconds:.1f} s")
+    assert report.lost_writes == 0
+    assert_is_back(lab, version)
+    Apt().assert_holds(lab, version)
+    assert f"/v1.{minor(version)}/" in lab.path("w1", Apt.sources).read_text()
+    assert lab.kubectl("get", "configmap/written-later")
+
+
+def assert_is_back(lab: Lab, version: str) -> None:
+    lab.assert_runs(version)
+    assert (set(lab.kubelets().values()), lab.marks()) == ({version}, {})
+    assert lab.on("cp1", "kubeadm", "version", "-o", "short").strip() == f"v{version}"
+    assert lab.roll_status()["state"] == "rolled-back"
+
+
+def left_over(lab: Lab, before: State, expected: str) -> list[str]:
+    found = differences(cluster_state(lab), before)
+    return [line for line in found if not re.search(expected, line.split("]: ")[0])]
+
+
+def test_patch_roll_goes_back_with_no_flag_and_no_download(lab: Lab) -> None:
+    lab.fresh(PATCH_BEHIND)
+    before, rolled = roll_with_apt(lab, "1.34.0")
+    roll_back(lab, "1.34.0", rolled)
+    assert left_over(lab, before, COUNTERS) == []
+    with nothing_changes(lab):
+        assert "Nothing to change" in lab.cluster(*ROLLBACK).wait().succeeded().stdout
+
+
+def test_minor_goes_back_with_force_and_keeps_its_etcd(fresh: Lab) -> None:
+    lab = fresh
+    before, rolled = roll_with_apt(lab, OLD)
+    assert lab.roll_status()["wayBack"]["needsForce"]
+    lab.apply(
+        {
+            "apiVersion": "resource.k8s.io/v1",
+            "kind": "DeviceClass",
+            "metadata": {"name": "a"},
+            "spec": {},
+        }
+    )
+    with nothing_changes(lab):
+        error = lab.cluster(*ROLLBACK).wait().failed(REFUSED, within=60)
+    assert "resource.k8s.io/v1 (deviceclasses: 1 object" in error
+
+    etcd = lab.manifest_tag("etcd")
+    roll_back(lab, OLD, rolled, "--force")
+    assert lab.running_tags("etcd") == [etcd] == [lab.stored_config()["etcd"]["local"]["imageTag"]]
+    assert lab.path("w1", "/var/lib/kubelet/cpu_manager_state.before-rollback").exists()
+    # The new controller manager has made ServiceAccounts for its new controllers.
+    expected = rf"{COUNTERS}|etcd|before-rollback|ServiceAccount kube-system/\S+-controller$"
+    assert left_over(lab, before, expected) == []
+
+
+def test_rollback_killed_in_each_phase_is_finished_and_the_upgrade_can_follow(fresh: Lab) -> None:
+    lab = fresh
+    lab.start_roll().wait().succeeded()
+    for stage in ("drain", "kubelet", "addons", "rollout", "control-plane"):
+        kill_at(lab.cluster(*ROLLBACK, "--force", "-o", "json"), stage, 1 if stage in JOBS else 0)
+    lab.cluster(*ROLLBACK, "--force").wait().succeeded()
+    assert_is_back(lab, OLD)
+
+    lab.start_roll().wait().succeeded()
+    assert "imageTag" not in lab.stored_config()["etcd"]["local"]
+    assert len(list(lab.path("cp1", STATE_DIR).glob(f"backups/*-before-v{NEW}.db"))) == 2
