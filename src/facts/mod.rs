@@ -168,6 +168,8 @@ pub struct System {
     pub binary_bytes: BTreeMap<PathBuf, u64>,
     /// The size of what a roll has uploaded so far.
     pub staged_bytes: u64,
+    /// The versions for which the node already keeps the binaries that they replace.
+    pub previous_kept_for: BTreeSet<Version>,
     pub kubeadm_backups: usize,
     /// The certificates and kubeconfigs that running containers mount by their own paths. `None` on a worker.
     pub file_mounts: Option<Known<Vec<FileMount>>>,

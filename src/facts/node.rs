@@ -12,7 +12,7 @@ use crate::api::kubeconfig::{Document, KubeconfigRef};
 use crate::error::Result;
 use crate::host::cri::Runtime;
 use crate::host::system::KubeletUnit;
-use crate::host::{Disk, binaries, etcd, system};
+use crate::host::{Disk, binaries, etcd, previous, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::render::CA_FOLDERS;
 use crate::model::{Component, Sandbox, TlsFiles, paths};
@@ -127,6 +127,7 @@ async fn system_of(node: &Node, disk: &Disk, runtime: &Runtime, backup_folder: &
         free_bytes: spaces.iter().map(|((_, free), folder)| (folder.clone(), *free)).collect(),
         file_systems: spaces.iter().map(|((id, _), folder)| (folder.clone(), *id)).collect(),
         staged_bytes: bytes_in(&disk.locate(paths::ROLL)),
+        previous_kept_for: previous::versions(disk).unwrap_or_default(),
         kubeadm_backups: kubeadm_tmp
             .iter()
             .filter(|path| path.to_string_lossy().contains("kubeadm-backup-etcd"))

@@ -1,5 +1,6 @@
 //! Keeps the binaries and packages that a roll replaces, so that `cluster rollback` needs no download.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -35,9 +36,9 @@ fn link_or_copy(source: &Path, destination: &Path) -> Result<()> {
 }
 
 /// The versions for which this node keeps what they replaced.
-pub fn versions() -> Result<Vec<Version>> {
+pub fn versions(disk: &Disk) -> Result<BTreeSet<Version>> {
     let version_of = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
-    Ok(Disk::system().list(paths::PREVIOUS)?.into_iter().filter_map(version_of).collect())
+    Ok(disk.list(paths::PREVIOUS)?.into_iter().filter_map(version_of).collect())
 }
 
 pub fn discard(replaced_by: &Version) -> Result<()> {

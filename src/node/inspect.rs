@@ -31,11 +31,12 @@ pub fn is_control_plane() -> bool {
 /// The part of a report that is the same for every goal.
 pub fn report_of_host() -> Result<NodeReport> {
     let snapshots = snapshots::list(&Disk::system(), paths::BACKUPS.as_ref())?.into_iter();
+    let binaries_kept_for = previous::versions(&Disk::system())?;
     Ok(NodeReport {
         hosts_etcd: Disk::system().exists(Component::Etcd.manifest()),
         host_name: system::host_name(),
         boot_id: reboot::boot_id(),
-        kept_versions: snapshots.filter_map(|snapshot| snapshot.before).chain(previous::versions()?).collect(),
+        kept_versions: snapshots.filter_map(|snapshot| snapshot.before).chain(binaries_kept_for).collect(),
         ..NodeReport::default()
     })
 }
