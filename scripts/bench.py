@@ -35,7 +35,11 @@ SCENARIOS = {
 }
 AT_SCALE = ("plan", "inputs", "simulated")
 ASKING = "kubewinch --kubeadm"
-TOOLS = {"kubeadm": released(NEW, "kubeadm"), "kubewinch": "kubewinch", ASKING: "kubewinch"}
+WITH_STAND_IN = ("kubewinch --stand-in", "kubewinch --stand-in --etcd-upgrade=false")
+TOOLS = {
+    "kubeadm": released(NEW, "kubeadm"),
+    **dict.fromkeys(("kubewinch", ASKING, *WITH_STAND_IN), "kubewinch"),
+}
 LOGS = HOME / "bench"
 
 Results = dict[str, list[Report]]
@@ -50,6 +54,8 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
         flags.append("--ignore-preflight-errors=all")
     if tool == ASKING:
         flags.append(f"--kubeadm={TOOLS['kubeadm']}")
+    if tool in WITH_STAND_IN:
+        flags += tool.split()[1:]
 
     def action() -> int:
         with log.open("w") as out:
@@ -61,7 +67,12 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
                     raise LabError(f"{tool} failed on {node}; see {log}")
         return 0
 
-    return probe(cluster, action)
+    def watched_from_a_worker() -> int:
+        report = probe(cluster, action, "w1")
+        print(f"- {tool}: the longest gap through the Service was {report.longest_gap_s} s")
+        return report.status
+
+    return probe(cluster, watched_from_a_worker if tool in WITH_STAND_IN else action)
 
 
 def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
@@ -122,9 +133,9 @@ def spread(values: Iterable[float]) -> str:
 
 
 def print_comparison(results: Results) -> None:
-    figures = ("wall_s", "unavailable_s", "longest_write_s")
-    print("| Tool | Wall time | API unavailable | Longest write | Writes lost, all runs |")
-    print("|---|---|---|---|---|")
+    figures = ("wall_s", "unavailable_s", "longest_gap_s", "longest_write_s")
+    print("| Tool | Wall time | API unavailable | Longest gap | Longest write | Writes lost |")
+    print("|---|---|---|---|---|---|")
     medians = {}
     for tool, reports in results.items():
         columns = [[getattr(report, figure) for report in reports] for figure in figures]
@@ -145,6 +156,8 @@ def print_floor(floors: list[Floor], results: Results) -> None:
     print(f"| then the API server | {spread(floor.api_server_s for floor in floors)} |")
     print(f"| the floor: both | {spread(totals)} |")
     for tool, reports in results.items():
+        if tool in WITH_STAND_IN:
+            continue
         outage = median(report.unavailable_s for report in reports)
         print(f"| {tool}'s outage above the floor | {outage - median(totals):.1f} s |")
 
@@ -156,6 +169,7 @@ def main() -> None:
     parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
     parser.add_argument("--tool", choices=("kubeadm", "kubewinch"), help="only this tool")
     parser.add_argument("--ask-kubeadm", action="store_true", help=f"also time `{ASKING}`")
+    parser.add_argument("--stand-in", action="store_true", help="also time `kubewinch --stand-in`")
     parser.add_argument("--baseline", metavar="COMMIT", help="also run kubewinch as of this commit")
     args = parser.parse_args()
     if args.runs < 1:
@@ -168,6 +182,10 @@ def main() -> None:
         if args.scenario not in ("single", "ha"):
             parser.error("--ask-kubeadm needs --scenario single or ha")
         tools[ASKING] = args.runs
+    if args.stand_in:
+        if args.scenario != "single":
+            parser.error("--stand-in needs --scenario single")
+        tools |= dict.fromkeys(WITH_STAND_IN, args.runs)
     binaries = {"kubewinch": binary}
     if args.baseline:
         binaries[args.baseline] = kubewinch_at(args.baseline)

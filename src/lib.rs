@@ -2,7 +2,7 @@
 //!
 //! Its interface is the command line. The library offers only [`run`]; docs/architecture.md maps the rest.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod api;
 mod assets;

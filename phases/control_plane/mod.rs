@@ -3,6 +3,7 @@
 mod addresses;
 mod certificates;
 mod manifests;
+mod stand_in;
 #[cfg(test)]
 mod tests;
 
@@ -11,9 +12,10 @@ use std::time::Duration;
 pub use self::addresses::configured_addresses;
 pub use self::manifests::{host_files, own_config, site};
 use crate::error::{Error, Result};
+use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, PodSwap, Step};
 use crate::pipeline::{Plan, Upgrade, record};
-use crate::pki;
+use crate::{pki, yaml};
 
 /// How long the old API server may take to finish its requests. It is short on a single control plane, where all
 /// clients wait meanwhile. With several control planes, clients use the others.
@@ -45,9 +47,20 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             before: is_first_of_a_roll(upgrade).then(|| upgrade.target.version.clone()),
         });
     }
+    let is_alone = upgrade.facts.api_server_versions().len() <= 1;
+    // It comes after the snapshot, which must predate the new release, and before any change.
+    if request.stand_in && !base.is_empty() {
+        let old = node.manifest(Component::ApiServer)?;
+        let changed = base.iter().find(|change| change.swap.component == Component::ApiServer);
+        let new = changed.map_or(Ok(old.clone()), |change| Manifest::parse(old.component, &change.swap.after))?;
+        match stand_in::pod(&old, &new, node.system.stand_in.as_ref()) {
+            _ if !is_alone => plan.no_stand_in = Some("the other control planes serve meanwhile".into()),
+            Ok(pod) => plan.steps.push(Step::StartStandIn { manifest: yaml::to_string(&pod) }),
+            Err(reason) => plan.no_stand_in = Some(reason),
+        }
+    }
     let renewed = if request.begins_soak { Vec::new() } else { certificates::plan(upgrade, node, plan)? };
 
-    let is_alone = upgrade.facts.api_server_versions().len() <= 1;
     let drain_millis =
         request.api_drain.unwrap_or(if is_alone { SINGLE_API_SERVER_DRAIN } else { HA_DRAIN }).as_millis() as u64;
     let mut restarted = Vec::new();

@@ -73,7 +73,11 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         let (addresses, backup_folder) =
             (control_plane::configured_addresses(&settings.cluster), &request.backup_folder);
         let options = ExamineOptions { kubeconfig: &discovery.kubeconfig, backup_folder, paths, addresses };
-        facts::node::examine(node, &Disk::system(), options).await
+        facts::node::examine(node, &Disk::system(), options).await?;
+        if request.stand_in && node.control_plane {
+            node.system.stand_in = Some(facts::stand_in::room(&api, node).await.map_err(|error| error.cause));
+        }
+        Ok::<_, crate::error::Error>(())
     };
     if let (Some(((objects, forbidden), cluster)), ()) = tokio::try_join!(of_cluster, of_node)? {
         discovery.facts.objects.extend(objects);
@@ -92,6 +96,9 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
             found.push(Finding::blocker(checks::LOCAL_EDITS, edits::conflict(&merge.subject, edit), fix));
         }
     }
+    found.extend(plan.no_stand_in.iter().map(|reason| {
+        Finding::warning("StandIn", format!("no stand-in API server is used: {reason}"), "the swap runs without one")
+    }));
     if upgrade.request.selection.runs("preflight") {
         found.extend(checks::run(&context(upgrade, plan), &upgrade.request.ignored_checks));
     }

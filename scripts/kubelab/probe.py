@@ -64,8 +64,8 @@ def enter_network(netns: Path) -> None:
 
 
 class Writer:
-    def __init__(self, cluster: Cluster) -> None:
-        self.context = tls(cluster)
+    def __init__(self, cluster: Cluster, server: tuple[str, int]) -> None:
+        self.context, self.server = tls(cluster), server
         self.timeout = ATTEMPT_TIMEOUT_S * cluster.slowness
         self.label = f"p{uuid.uuid4().hex[:8]}"
         self.acknowledged: dict[str, float] = {}
@@ -73,7 +73,7 @@ class Writer:
         self.finish = math.inf
 
     def call(self, method: str, path: str, body: str | None, timeout: float) -> tuple[int, bytes]:
-        link = http.client.HTTPSConnection(GATEWAY, API_PORT, timeout=timeout, context=self.context)
+        link = http.client.HTTPSConnection(*self.server, timeout=timeout, context=self.context)
         try:
             link.request(method, path, body, {"Content-Type": "application/json"})
             reply = link.getresponse()
@@ -111,10 +111,17 @@ class Writer:
         return None
 
 
-def probe(cluster: Cluster, action: Callable[[], int]) -> Report:
-    """Runs `action`, which returns an exit status, and reports what a client saw meanwhile."""
-    writer = Writer(cluster)
-    with ThreadPoolExecutor(1, initializer=enter_network, initargs=(cluster.netns,)) as bridge:
+def probe(cluster: Cluster, action: Callable[[], int], node: str | None = None) -> Report:
+    """Runs `action`, which returns an exit status, and reports what a client saw meanwhile.
+
+    The client uses the load balancer, or from a `node` the `kubernetes` Service, as pods do.
+    """
+    network, server = cluster.netns, (GATEWAY, API_PORT)
+    if node:
+        service = cluster.kubectl("get", "service/kubernetes", "-o", "jsonpath={.spec.clusterIP}")
+        network, server = Path(f"/proc/{cluster.pid(node)}/ns/net"), (service.strip(), 443)
+    writer = Writer(cluster, server)
+    with ThreadPoolExecutor(1, initializer=enter_network, initargs=(network,)) as bridge:
         start = time.monotonic()
         writing = bridge.submit(writer.write)
         try:

@@ -35,6 +35,8 @@ pub struct Options {
     pub patches: Option<PathBuf>,
     pub reconfigure: bool,
     pub on_conflict: Policy,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub stand_in: bool,
     pub ignore_preflight_errors: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hooks: Option<PathBuf>,
@@ -112,6 +114,7 @@ impl Options {
             patches: None,
             reconfigure: false,
             on_conflict: Policy::Stop,
+            stand_in: false,
             ignore_preflight_errors: Vec::new(),
             hooks: None,
             hook_timeout: seconds::<HOOK_SECONDS>(),
@@ -148,6 +151,7 @@ impl Options {
             begins_soak: self.soak == Some(SoakStep::Begin),
             reconfigure: self.reconfigure,
             on_conflict: self.on_conflict,
+            stand_in: self.stand_in,
             ignored_checks,
             ..Inputs::default()
         };

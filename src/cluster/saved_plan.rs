@@ -202,6 +202,7 @@ impl SavedPlan {
             ("--reboot", saved.reboot == given.reboot),
             ("--reconfigure", saved.reconfigure == given.reconfigure),
             ("--on-conflict", saved.on_conflict == given.on_conflict),
+            ("--stand-in", saved.stand_in == given.stand_in),
             ("--ignore-preflight-errors", saved.ignore_preflight_errors == given.ignore_preflight_errors),
         ] {
             differences.extend((!is_same).then(|| format!("{flag} is not as in the plan")));

@@ -55,6 +55,8 @@ pub struct FakeMachine {
     /// A restarted kubelet replaces every static pod after this time.
     pub takeover_delay: Cell<Option<Duration>>,
     takeover: Cell<Option<Instant>>,
+    pub has_watchdog: Cell<bool>,
+    pub redirects: Cell<bool>,
     /// Runs before each call, to break something at that moment.
     pub before_call: RefCell<Hook>,
 }
@@ -97,6 +99,8 @@ impl FakeMachine {
             runtime_returns: <_>::default(),
             takeover_delay: <_>::default(),
             takeover: <_>::default(),
+            has_watchdog: <_>::default(),
+            redirects: <_>::default(),
             before_call: RefCell::new(Box::new(|_| {})),
             parsed: <_>::default(),
         }
@@ -111,7 +115,11 @@ impl FakeMachine {
             self.takeover.set(None);
             self.each_sandbox(stop);
         }
-        for component in Component::ALL {
+        for component in Component::ALL.into_iter().chain([Component::StandIn]) {
+            if component == Component::StandIn && !self.disk.exists(component.manifest()) {
+                self.pods.borrow_mut().entry(component).or_default().iter_mut().for_each(|(_, sandbox)| stop(sandbox));
+                continue;
+            }
             let text = self.disk.require(component.manifest()).unwrap();
             let mut parsed = self.parsed.borrow_mut();
             let manifest = parsed.entry(text.clone()).or_insert_with(|| Manifest::parse(component, &text).unwrap());
@@ -245,9 +253,28 @@ impl Machine for FakeMachine {
         if needs.iter().all(|one| self.running_image(*one).is_some()) { Ok(()) } else { Err(Error::failed("down")) }
     }
 
-    async fn is_listening(&self, _: SocketAddr) -> bool {
+    async fn start_stand_in_watchdog(&self) -> Result<()> {
         self.call().await;
-        self.running_image(Component::ApiServer).is_some()
+        self.has_watchdog.set(true);
+        Ok(())
+    }
+
+    async fn stop_stand_in_watchdog(&self) -> Result<()> {
+        self.has_watchdog.set(false);
+        Ok(())
+    }
+
+    async fn redirect_to_stand_in(&self, is_on: bool) -> Result<()> {
+        self.call().await;
+        self.redirects.set(is_on);
+        Ok(())
+    }
+
+    fn disconnect_stand_in(&self) {}
+
+    async fn is_listening(&self, address: SocketAddr) -> bool {
+        self.call().await;
+        self.running_image(if address.port() == 2379 { Component::Etcd } else { Component::ApiServer }).is_some()
     }
 
     async fn served_certificate(&self, _: SocketAddr) -> Option<Vec<u8>> {

@@ -12,7 +12,7 @@ use crate::host::Disk;
 use crate::model::{Component, NodeAccess, PodSwap, Step, Version, paths};
 use crate::redact;
 
-/// Format 2 adds the steps that replace a kubelet. A journal without them is still written as format 1.
+/// Format 2 adds the steps that replace a kubelet or start a stand-in. A journal without them is still written as format 1.
 const NEWEST_FORMAT: u64 = 2;
 const KEPT_JOURNALS: usize = 20;
 
@@ -128,6 +128,7 @@ impl Journal {
         };
         let in_effect = earlier.steps.into_iter().filter_map(|mut entry| match (entry.progress, &mut entry.step) {
             (_, Step::WriteFile { path, after, .. }) if was_edited_since(path, after) => None,
+            (_, Step::StartStandIn { .. }) => None,
             (Progress::Done, _) => Some(entry),
             (Progress::Started, Step::SwapPods { pods, .. }) => {
                 pods.retain(is_in_place);
@@ -190,7 +191,11 @@ impl Journal {
 
     fn updated_text(&mut self) -> Result<String> {
         self.updated = Timestamp::now();
-        if self.steps.iter().any(|entry| matches!(entry.step, Step::BeginKubeletUpgrade { .. })) {
+        if self
+            .steps
+            .iter()
+            .any(|entry| matches!(entry.step, Step::BeginKubeletUpgrade { .. } | Step::StartStandIn { .. }))
+        {
             self.format = NEWEST_FORMAT;
         }
         self.text()

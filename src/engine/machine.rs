@@ -13,7 +13,7 @@ use crate::error::{Context, Error, Result};
 use crate::facts::probe;
 use crate::host::cri::{ContainerExit, Runtime};
 use crate::host::etcd::{self, Etcd};
-use crate::host::{Disk, Draft, binaries, system};
+use crate::host::{Disk, Draft, binaries, stand_in, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::model::json::JsonExt;
 use crate::model::{Binary, Component, EtcdAccess, EtcdMember, NodeAccess, Sandbox, Version};
@@ -38,6 +38,13 @@ pub trait Machine {
     async fn health(&self, manifest: &Manifest) -> Result<()>;
     async fn is_listening(&self, address: SocketAddr) -> bool;
     async fn served_certificate(&self, address: SocketAddr) -> Option<Vec<u8>>;
+
+    async fn start_stand_in_watchdog(&self) -> Result<()>;
+    async fn stop_stand_in_watchdog(&self) -> Result<()>;
+    /// Sets whether new connections to the API server's port go to the stand-in.
+    async fn redirect_to_stand_in(&self, is_on: bool) -> Result<()>;
+    /// Ends the stand-in's connections, to clients and to etcd.
+    fn disconnect_stand_in(&self);
 
     /// Returns once the kubelet answers again.
     async fn restart_kubelet(&self) -> Result<()>;
@@ -135,6 +142,24 @@ impl Machine for ThisMachine {
 
     async fn served_certificate(&self, address: SocketAddr) -> Option<Vec<u8>> {
         web::served_certificate(address).await
+    }
+
+    async fn start_stand_in_watchdog(&self) -> Result<()> {
+        stand_in::start_watchdog(&self.node).await
+    }
+
+    async fn stop_stand_in_watchdog(&self) -> Result<()> {
+        stand_in::stop_watchdog().await
+    }
+
+    async fn redirect_to_stand_in(&self, is_on: bool) -> Result<()> {
+        stand_in::set_redirect(is_on).await
+    }
+
+    fn disconnect_stand_in(&self) {
+        if let Some(address) = probe::manifest(&self.disk, Component::StandIn).ok().and_then(|pod| pod.listener()) {
+            stand_in::disconnect(address);
+        }
     }
 
     async fn restart_kubelet(&self) -> Result<()> {

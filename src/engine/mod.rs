@@ -15,6 +15,7 @@ mod quorum;
 mod reserves;
 pub mod signals;
 pub mod snapshots;
+pub mod stand_in;
 mod swap;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,7 @@ impl Engine<'_> {
     /// Runs a new or interrupted journal to its end. `stop` is asked between steps.
     pub async fn run(&self, journal: &mut Journal, stop: &dyn Fn() -> bool) -> Result<()> {
         let disk = self.machine.disk();
+        stand_in::plan_restart(journal);
         // An undo, or a step that is half done, goes on with whatever reserves are left.
         let can_wait = !journal.is_undoing() && journal.unfinished().all(|entry| entry.progress == Progress::Pending);
         let outcome = match reserves::allocate(disk, journal) {
@@ -60,6 +62,7 @@ impl Engine<'_> {
             }
             _ => self.run_steps(journal, stop).await,
         };
+        self.remove_stand_in().await;
         // After an interruption or a failed undo, a later run still needs what was set aside.
         if journal.state != State::Open && (!journal.is_undoing() || journal.is_fully_undone()) {
             reserves::release(disk, journal);
@@ -143,6 +146,13 @@ impl Engine<'_> {
         }
     }
 
+    /// If this fails, the stand-in's watchdog tries again.
+    async fn remove_stand_in(&self) {
+        if let Err(error) = stand_in::remove_unless_needed(self.machine).await {
+            report::warn(error);
+        }
+    }
+
     /// Runs one step with no journal and no undo.
     pub async fn perform(&self, step: &Step) -> Result<()> {
         self.attempt(step, Some(step.describe()), false).await.map(drop).map_err(|failure| failure.error)
@@ -189,7 +199,9 @@ impl Engine<'_> {
         match step {
             Step::SwapPods { pods, drain_millis, .. } => {
                 swap::run(&waiter, pods, Duration::from_millis(*drain_millis)).await?;
+                self.remove_stand_in().await;
             }
+            Step::StartStandIn { manifest } => stand_in::start(&waiter, manifest).await?,
             Step::SnapshotEtcd { etcd, directory, keep, before } => {
                 snapshots::take(machine, etcd, directory, *keep, before.as_ref()).await?
             }

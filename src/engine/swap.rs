@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
 use super::pod_waiter::{POLL, PodWaiter};
+use super::stand_in;
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::PollTimer;
@@ -99,16 +100,28 @@ async fn await_all(waiter: &PodWaiter<'_>, components: &[Component], ignored_exi
 /// Stops the old pods in reverse order, then starts the new ones. The API server must stop before its etcd, or its
 /// requests would hang instead of failing over.
 async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> Result<()> {
-    let mut stopping = Vec::new();
+    let (machine, mut stopping) = (waiter.machine, Vec::new());
+    let is_due = |component| due.iter().any(|pod| pod.component == component);
+    let has_stand_in = is_due(Component::ApiServer) && stand_in::take_over(machine).await;
+    if machine.disk().exists(Component::StandIn.manifest()) && is_due(Component::ApiServer) {
+        // While etcd is away the port must refuse connections, or the kubelet would hang on etcd's mirror pod.
+        stand_in::redirect(machine, has_stand_in && !is_due(Component::Etcd)).await;
+    }
     for pod in due.iter().rev() {
-        let serving = probe::manifest(waiter.machine.disk(), pod.component)?;
+        let serving = probe::manifest(machine.disk(), pod.component)?;
         // Stopping the API server took some time, in which another etcd member may have failed.
         if pod.component == Component::Etcd && !waiter.etcd.iter().all(EtcdAccess::is_only_member) {
             waiter.ensure_etcd_quorum_again().await?;
         }
-        let pod = stop_old_pod(waiter, pod).await?;
-        if serving.component == Component::ApiServer {
-            stop_api_server(waiter, &serving, &pod.old, drain).await?;
+        let pod = stop_old_pod(waiter, pod, has_stand_in && pod.component == Component::ApiServer).await?;
+        match serving.component {
+            Component::ApiServer if !has_stand_in => stop_api_server(waiter, &serving, &pod.old, drain).await?,
+            Component::Etcd if has_stand_in => {
+                // etcd would wait some seconds for the stand-in's watches to end.
+                await_closed_port(waiter, &serving, &pod.old).await;
+                machine.disconnect_stand_in();
+            }
+            _ => {}
         }
         stopping.push(pod);
     }
@@ -116,11 +129,20 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
     // hang.
     for pod in stopping.iter().rev() {
         start_new_pod(waiter, pod).await?;
+        if has_stand_in && pod.pod.component == Component::Etcd {
+            let mut timer = PollTimer::start();
+            while !waiter.has_pod(Component::Etcd).await && timer.elapsed() < SANDBOX_STOP_TIMEOUT {
+                timer.pause(POLL / 2).await;
+            }
+            stand_in::redirect(machine, true).await;
+        }
     }
     Ok(())
 }
 
-async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap) -> Result<StoppingPod<'a>> {
+/// With `kill`, the container ends before the kubelet can signal it. That is for an API server with a stand-in: asked to
+/// stop, it would take the node out of the `kubernetes` Service's endpoints, and pods could not reach the stand-in.
+async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap, kill: bool) -> Result<StoppingPod<'a>> {
     let (machine, path) = (waiter.machine, pod.component.manifest());
     let mut old = waiter.sandboxes(pod.component).await?;
     old.retain(|sandbox| sandbox.ready);
@@ -128,6 +150,9 @@ async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap) -> Result<St
     let keep_marker =
         machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
     waiter.task.status(&format!("stopping {}", pod.component));
+    for container in old.iter().filter_map(Sandbox::running).filter(|_| kill) {
+        waiter.stop_container(pod.component, &container.id, Duration::ZERO).await?;
+    }
     Ok(StoppingPod { pod, marker: write_marked(waiter, pod)?, old, cgroups_are_visible, keep_marker })
 }
 
@@ -147,22 +172,25 @@ fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
         .map(|()| marker)
 }
 
-/// Waits until the old API server stops listening, gives its requests `drain` to finish, and then kills it. With open
-/// watches it would otherwise use its whole grace period.
-async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) -> Result<()> {
-    let machine = waiter.machine;
-    let containers: Vec<_> = old.iter().filter_map(Sandbox::running).collect();
+/// Waits until the kubelet has signalled the old pod, and that has stopped listening.
+async fn await_closed_port(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox]) {
     let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
     let mut timer = PollTimer::start();
     while let Some(address) = serving.listener()
-        && !containers.is_empty()
+        && old.iter().any(|sandbox| sandbox.running().is_some())
         && timer.elapsed() < MANIFEST_RESCAN + delay.unsigned_abs()
-        && machine.is_listening(address).await
+        && waiter.machine.is_listening(address).await
     {
         timer.pause(POLL / 2).await;
     }
+}
+
+/// Waits until the old API server stops listening, gives its requests `drain` to finish, and then kills it. With open
+/// watches it would otherwise use its whole grace period.
+async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) -> Result<()> {
+    await_closed_port(waiter, serving, old).await;
     waiter.task.status("letting requests to the old kube-apiserver finish");
-    for container in containers {
+    for container in old.iter().filter_map(Sandbox::running) {
         // Send no signal during the drain, because a second SIGTERM makes the API server exit immediately.
         let deadline = Instant::now() + drain;
         while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await? {

@@ -11,6 +11,7 @@ pub mod kubelet;
 pub mod node;
 pub mod nodes;
 pub mod probe;
+pub mod stand_in;
 pub mod usage;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -171,6 +172,9 @@ pub struct System {
     /// The versions for which the node already keeps the binaries that they replace.
     pub previous_kept_for: BTreeSet<Version>,
     pub kubeadm_backups: usize,
+    /// Read only if a stand-in API server was asked for.
+    #[serde(skip)]
+    pub stand_in: Option<Known<stand_in::Room>>,
     /// The certificates and kubeconfigs that running containers mount by their own paths. `None` on a worker.
     pub file_mounts: Option<Known<Vec<FileMount>>>,
 }

@@ -32,6 +32,7 @@ pub async fn read(disk: &Disk) -> Result<Node> {
     for path in disk.list(paths::MANIFESTS)? {
         // Reads the same files as the kubelet, which loads all but hidden ones and skips those that it cannot read.
         if !is_hidden(&path)
+            && path != Component::StandIn.manifest()
             && disk.locate(&path).is_file()
             && let Ok(Some(text)) = disk.read(&path)
         {

@@ -50,7 +50,7 @@ pub async fn health(manifest: &Manifest, kubeconfig: &KubeconfigRef) -> Result<(
     if !is_listening(address).await {
         return Err(Error::failed(format!("nothing listens on {address}")));
     }
-    if manifest.component != Component::ApiServer {
+    if !matches!(manifest.component, Component::ApiServer | Component::StandIn) {
         return web::get(&format!("https://{address}/healthz"), Trust::OwnHost).await.map(drop);
     }
     let api = Api::connect(kubeconfig).await?.direct(address)?;

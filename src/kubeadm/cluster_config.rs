@@ -186,7 +186,7 @@ impl ClusterConfig {
     pub fn extras(&self, component: Component) -> Option<&Extras> {
         match component {
             Component::Etcd => None,
-            Component::ApiServer => Some(&self.api_server),
+            Component::ApiServer | Component::StandIn => Some(&self.api_server),
             Component::ControllerManager => Some(&self.controller_manager),
             Component::Scheduler => Some(&self.scheduler),
         }
@@ -199,7 +199,7 @@ impl ClusterConfig {
     pub fn extra_args_mut(&mut self, component: Component) -> &mut Vec<Arg> {
         match component {
             Component::Etcd => &mut self.etcd.local.extra_args,
-            Component::ApiServer => &mut self.api_server.extra_args,
+            Component::ApiServer | Component::StandIn => &mut self.api_server.extra_args,
             Component::ControllerManager => &mut self.controller_manager.extra_args,
             Component::Scheduler => &mut self.scheduler.extra_args,
         }

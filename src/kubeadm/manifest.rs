@@ -130,7 +130,7 @@ impl Manifest {
     pub fn listener(&self) -> Option<SocketAddr> {
         let default_port = match self.component {
             Component::Etcd => return self.etcd_url()?.split_once("://")?.1.parse().ok(),
-            Component::ApiServer => 6443,
+            Component::ApiServer | Component::StandIn => 6443,
             Component::ControllerManager => 10257,
             Component::Scheduler => 10259,
         };

@@ -16,7 +16,7 @@ pub mod meaning;
 pub mod merge;
 pub mod patches;
 mod probe_ports;
-mod quantity;
+pub mod quantity;
 pub mod rbac;
 pub mod rejections;
 pub mod release;

@@ -19,6 +19,11 @@ pub fn parse(text: &str) -> Option<(u128, bool)> {
     Some((digits.checked_mul(unit)?.div_ceil(scale), suffix.ends_with('i')))
 }
 
+/// The amount in thousandths, rounded up, as CPU is counted.
+pub fn millis(text: &str) -> Option<u64> {
+    parse(text)?.0.div_ceil(NANO / 1000).try_into().ok()
+}
+
 /// Returns Kubernetes' canonical form of a quantity, which uses the largest unit that gives a whole number.
 pub fn canonical(text: &str) -> Option<String> {
     let (amount, binary) = parse(text)?;

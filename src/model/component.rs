@@ -14,6 +14,9 @@ pub enum Component {
     ControllerManager,
     #[serde(rename = "kube-scheduler")]
     Scheduler,
+    /// A second API server, which exists only during a swap. It is in none of the lists below.
+    #[serde(rename = "kube-apiserver-stand-in")]
+    StandIn,
 }
 
 impl Component {
@@ -29,6 +32,7 @@ impl Component {
             Self::ApiServer => "kube-apiserver",
             Self::ControllerManager => "kube-controller-manager",
             Self::Scheduler => "kube-scheduler",
+            Self::StandIn => "kube-apiserver-stand-in",
         }
     }
 

@@ -34,6 +34,10 @@ pub enum Step {
         etcd: Option<EtcdAccess>,
         drain_millis: u64,
     },
+    /// Starts a second API server, which serves until the real one has been replaced.
+    StartStandIn {
+        manifest: String,
+    },
     /// Restarts a component that reads its certificate only when it starts.
     RestartPod {
         component: Component,
@@ -203,6 +207,7 @@ impl Step {
             }
             Self::RenewCertificate { leaf, .. } => format!("renew certificate {}", leaf.name),
             Self::SwapPods { pods, .. } => format!("replace {}", names(pods.iter().map(|p| p.component).collect())),
+            Self::StartStandIn { .. } => "start a stand-in for kube-apiserver".to_owned(),
             Self::RestartPod { component } => format!("restart {component}"),
             Self::AwaitCertificate { component, .. } => format!("confirm that {component} serves its new certificate"),
             Self::WriteFile { path, after: None, .. } => format!("remove {}", path.display()),

@@ -42,6 +42,7 @@ pub struct Inputs {
     pub on_conflict: Policy,
     pub ignored_checks: Vec<String>,
     pub begins_soak: bool,
+    pub stand_in: bool,
     pub takes_back: Option<TakenBack>,
 }
 
@@ -102,6 +103,7 @@ impl Inputs {
             goal: self.goal,
             reconfigure: self.reconfigure,
             policy: self.on_conflict,
+            stand_in: self.stand_in,
             api_servers_are_upgraded: true,
             ..request
         })

@@ -13,6 +13,7 @@ pub mod recovery;
 pub mod restore;
 pub mod revert;
 pub mod rollback;
+pub mod stand_in;
 mod static_pods;
 pub mod unit;
 pub mod upgrade;

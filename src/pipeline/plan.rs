@@ -18,6 +18,8 @@ pub struct Plan {
     pub merges: Vec<Merge>,
     /// Messages for the operator about what the plan does not change, and why.
     pub notes: Vec<String>,
+    /// Why a stand-in API server was asked for and is not used.
+    pub no_stand_in: Option<String>,
     pub images: BTreeSet<String>,
 }
 

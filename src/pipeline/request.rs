@@ -76,6 +76,7 @@ pub struct Request {
     pub backup_folder: PathBuf,
     pub keep_backups: usize,
     pub api_drain: Option<Duration>,
+    pub stand_in: bool,
     pub pull_policy: PullPolicy,
     pub parallel_pulls: usize,
     /// Set by a roll that has drained the node: the run also installs these binaries and restarts the kubelet.

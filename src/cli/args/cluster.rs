@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use jiff::Timestamp;
 
-use super::shared::{Checks, Kubeconfig, Output, ReleaseSource, Side, duration};
+use super::shared::{Checks, Kubeconfig, Output, ReleaseSource, Side, Switch, duration};
 use crate::cluster::options::{MaxUnavailable, Reboot, StopAfter};
 use crate::model::Version;
 
@@ -194,6 +194,9 @@ pub struct Roll {
     /// Drop every local edit; with `cluster sync --check`, count them as drift
     #[arg(long, conflicts_with = "on_conflict")]
     pub reset_local_edits: bool,
+    /// On a lone control plane, try the new API server beside the old one, and let it serve during the swap
+    #[arg(long, switch())]
+    pub stand_in: Option<bool>,
 }
 
 fn deadline(text: &str) -> Result<Timestamp, &'static str> {

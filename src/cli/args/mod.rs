@@ -88,6 +88,8 @@ pub enum Command {
 pub enum Agent {
     Serve,
     Work,
+    Redirect,
+    WatchStandIn,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

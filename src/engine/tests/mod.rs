@@ -2,6 +2,7 @@
 
 mod faults;
 mod kubelet;
+mod stand_in;
 
 use std::cell::Cell;
 use std::time::Duration;

@@ -30,7 +30,7 @@ impl Renderer<'_> {
         let mut defaults = Flags::default();
         match component {
             Component::Etcd => self.etcd_flags(&mut defaults),
-            Component::ApiServer => self.api_server_flags(&mut defaults),
+            Component::ApiServer | Component::StandIn => self.api_server_flags(&mut defaults),
             Component::ControllerManager => self.controller_manager_flags(&mut defaults),
             Component::Scheduler => _ = defaults.kubeconfig("scheduler.conf"),
         }

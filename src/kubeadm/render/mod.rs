@@ -107,7 +107,7 @@ impl Renderer<'_> {
         });
         match component {
             Component::Etcd => pod["metadata"]["annotations"][ETCD_URLS_ANNOTATION] = self.url(2379).into(),
-            Component::ApiServer => {
+            Component::ApiServer | Component::StandIn => {
                 pod["metadata"]["annotations"][ENDPOINT_ANNOTATION] = self.site.endpoint.to_string().into();
             }
             _ => {}
@@ -152,7 +152,7 @@ impl Renderer<'_> {
         let (liveness, readiness, startup) = match component {
             Component::Etcd if has(Change::EtcdLivez) => ("/livez", Some("/readyz"), "/readyz"),
             Component::Etcd => ("/health?exclude=NOSPACE&serializable=true", None, "/health?serializable=false"),
-            Component::ApiServer => ("/livez", Some("/readyz"), "/livez"),
+            Component::ApiServer | Component::StandIn => ("/livez", Some("/readyz"), "/livez"),
             Component::Scheduler if has(Change::SchedulerLivez) => ("/livez", Some("/readyz"), "/livez"),
             Component::Scheduler | Component::ControllerManager => ("/healthz", None, "/healthz"),
         };
@@ -193,7 +193,9 @@ impl Renderer<'_> {
         let bound = || self.config.extra_arg(component, "bind-address").unwrap_or("127.0.0.1").to_owned();
         let (host, port) = match component {
             Component::Etcd => return self.etcd_probe_target(),
-            Component::ApiServer => (self.site.endpoint.ip().to_string(), self.site.endpoint.port()),
+            Component::ApiServer | Component::StandIn => {
+                (self.site.endpoint.ip().to_string(), self.site.endpoint.port())
+            }
             Component::ControllerManager => (bound(), 10257),
             Component::Scheduler => (bound(), 10259),
         };
@@ -239,7 +241,7 @@ pub fn keep_etcd_identity(pod: &mut Value, live: &Manifest) {
 fn requests(component: Component) -> Value {
     match component {
         Component::Etcd => json!({"cpu": "100m", "memory": "100Mi"}),
-        Component::ApiServer => json!({"cpu": "250m"}),
+        Component::ApiServer | Component::StandIn => json!({"cpu": "250m"}),
         Component::ControllerManager => json!({"cpu": "200m"}),
         Component::Scheduler => json!({"cpu": "100m"}),
     }

@@ -62,7 +62,7 @@ impl Renderer<'_> {
                 return vec![data, folder("etcd-certs", &self.pki("etcd"), false)];
             }
             Component::Scheduler => return vec![kubeconfig("scheduler.conf")],
-            Component::ApiServer => self.external_etcd_mounts(),
+            Component::ApiServer | Component::StandIn => self.external_etcd_mounts(),
             Component::ControllerManager => vec![kubeconfig("controller-manager.conf")],
         };
         if component == Component::ControllerManager && !self.release.has(Change::NoFlexVolume) {

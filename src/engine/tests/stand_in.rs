@@ -1,0 +1,114 @@
+//! Swaps with a stand-in API server.
+
+use super::*;
+use crate::engine::stand_in::{REMOVAL_AT_BOOT, remove_unless_needed};
+
+/// The upgrade with a stand-in, whose command has this flag. etcd is replaced only if asked for.
+fn start_with_stand_in(flag: &str, replaces_etcd: bool) -> (FakeMachine, Journal) {
+    let (machine, journal) = start();
+    let container = format!("{{name: kube-apiserver-stand-in, image: 'r/a:v1.34.3', command: [a, {flag}]}}");
+    let mut steps =
+        vec![Step::StartStandIn { manifest: format!("{{kind: Pod, spec: {{containers: [{container}]}}}}") }];
+    steps.extend(steps_of(&journal));
+    for step in &mut steps {
+        if let Step::SwapPods { pods, .. } = step {
+            pods.retain(|pod| replaces_etcd || pod.component != Component::Etcd);
+        }
+    }
+    (machine, Journal::new(journal.node, journal.from, journal.to, steps))
+}
+
+fn stand_in_serves(machine: &FakeMachine) -> bool {
+    machine.redirects.get() && machine.running_image(Component::StandIn).is_some()
+}
+
+fn require_a_server_at_every_call(machine: &FakeMachine) {
+    *machine.before_call.borrow_mut() = Box::new(|machine| {
+        assert!(stand_in_serves(machine) || machine.running_image(Component::ApiServer).is_some());
+    });
+}
+
+#[track_caller]
+fn assert_nothing_is_left(machine: &FakeMachine) {
+    assert!(!machine.disk().exists(Component::StandIn.manifest()) && !machine.disk().exists(REMOVAL_AT_BOOT));
+    assert!(!machine.redirects.get() && !machine.has_watchdog.get());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_answers_throughout_a_swap_and_throughout_its_undo() {
+    for crashes in [false, true] {
+        let (machine, mut journal) = start_with_stand_in("--v=2", false);
+        if crashes {
+            make_crash(&mut journal, Component::ApiServer);
+        }
+        require_a_server_at_every_call(&machine);
+        assert_eq!(run(&machine, &mut journal).await.is_err(), crashes);
+        assert_eq!(tags(&machine)[1], if crashes { "v1.33.4" } else { "v1.34.3" });
+        assert_nothing_is_left(&machine);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_release_that_cannot_start_ends_the_run_before_any_pod_is_stopped() {
+    let (machine, mut journal) = start_with_stand_in(BAD_FLAG, true);
+    let (before, starts) = (tags(&machine), machine.starts());
+    let error = run(&machine, &mut journal).await.unwrap_err();
+    assert!(error.cause.contains(&format!("unknown flag: {BAD_FLAG}")), "{error}");
+    assert_eq!((tags(&machine), machine.starts()), (before, starts + 1));
+    assert_nothing_is_left(&machine);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_kill_at_any_call_the_watchdog_removes_the_stand_in_and_a_rerun_finishes() {
+    for calls in 0.. {
+        let (machine, journal) = start_with_stand_in("--v=2", true);
+        let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 40) };
+        assert!(machine.has_watchdog.get() || !machine.disk().exists(Component::StandIn.manifest()));
+        // Every other time, the rerun comes before the watchdog has acted.
+        if calls % 2 == 0 {
+            remove_unless_needed(&machine).await.unwrap();
+            assert_nothing_is_left(&machine);
+        }
+        run(&machine, &mut left).await.unwrap();
+        assert_all_done(&machine, steps_of(&left));
+        assert_nothing_is_left(&machine);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_watchdog_keeps_a_stand_in_that_is_the_only_healthy_server() {
+    let mut kept = 0;
+    for calls in 0.. {
+        let (machine, mut journal) = start_with_stand_in("--v=2", true);
+        make_crash(&mut journal, Component::ApiServer);
+        if killed_at(calls, &machine, journal).await.is_none() {
+            break;
+        }
+        remove_unless_needed(&machine).await.unwrap();
+        machine.idle();
+        assert_ne!(stand_in_serves(&machine), machine.running_image(Component::ApiServer).is_some(), "{calls} calls");
+        kept += usize::from(stand_in_serves(&machine));
+    }
+    assert!(kept > 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_was_stopped_before_the_swap_starts_its_stand_in_again() {
+    let (machine, mut journal) = start_with_stand_in("--v=2", false);
+    require_a_server_at_every_call(&machine);
+    let engine = Engine { machine: &machine, timeout: DEFAULT_TIMEOUT };
+    engine.run(&mut journal, &|| machine.redirects.get()).await.unwrap_err();
+    assert_nothing_is_left(&machine);
+    run(&machine, &mut journal).await.unwrap();
+    assert_eq!(tags(&machine)[1], "v1.34.3");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rerun_does_not_start_the_stand_in_of_a_failed_run() {
+    let (machine, mut failed) = start_with_stand_in("--v=2", false);
+    make_crash(&mut failed, Component::ApiServer);
+    run(&machine, &mut failed).await.unwrap_err();
+    let rerun = start().1.begin(machine.disk()).unwrap();
+    assert_eq!(rerun.started, failed.started);
+    assert!(!steps_of(&rerun).any(|step| matches!(step, Step::StartStandIn { .. })));
+}

@@ -1,0 +1,62 @@
+//! Finds the API server process that listens on a port, and gets copies of its sockets.
+
+use std::fs;
+use std::net::{SocketAddr, TcpStream};
+use std::path::{Path, PathBuf};
+
+use rustix::net::sockopt::socket_acceptconn;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use crate::error::{Context, Error, Result};
+use crate::model::Component;
+
+pub struct ApiServerProcess {
+    /// Its folder in /proc.
+    pub folder: PathBuf,
+    pub listener: TcpStream,
+}
+
+impl ApiServerProcess {
+    /// Any user can name a process so. Only the address, which one socket alone can hold, tells the right one.
+    pub fn listening_on(is_wanted: impl Fn(SocketAddr) -> bool) -> Result<Self> {
+        let own_network = fs::read_link("/proc/self/ns/net").ok();
+        for folder in fs::read_dir("/proc").context("/proc")?.flatten().map(|entry| entry.path()) {
+            let name = fs::read_to_string(folder.join("comm")).unwrap_or_default();
+            if name.trim() != Component::ApiServer.name() || fs::read_link(folder.join("ns/net")).ok() != own_network {
+                continue;
+            }
+            let found = sockets(&folder).find(|socket| listens(socket) && socket.local_addr().is_ok_and(&is_wanted));
+            if let Some(listener) = found {
+                return Ok(Self { folder, listener });
+            }
+        }
+        Err(Error::failed("cannot get the API server's listening socket"))
+    }
+
+    /// Its connections to clients and to etcd.
+    pub fn connections(&self) -> impl Iterator<Item = TcpStream> {
+        sockets(&self.folder).filter(|socket| !listens(socket))
+    }
+}
+
+fn listens(socket: &TcpStream) -> bool {
+    socket_acceptconn(socket) == Ok(true)
+}
+
+/// Copies a process's IP sockets, one at a time since it may have thousands. It needs the right to trace that process.
+fn sockets(process: &Path) -> impl Iterator<Item = TcpStream> {
+    let number = |path: &Path| path.file_name()?.to_str()?.parse().ok();
+    let handle = number(process).and_then(Pid::from_raw).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let copy = move |entry: fs::DirEntry| {
+        let copied = pidfd_getfd(handle.as_ref()?, number(&entry.path())?, PidfdGetfdFlags::empty()).ok()?;
+        Some(TcpStream::from(copied)).filter(|socket| socket.local_addr().is_ok())
+    };
+    fs::read_dir(process.join("fd")).into_iter().flatten().flatten().filter_map(copy)
+}
+
+/// Reads a size from a file such as /proc/meminfo.
+pub fn bytes_in(file: PathBuf, field: &str) -> Result<u64> {
+    let text = fs::read_to_string(&file).context(file.display())?;
+    let size = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
+    size.map(|kibibytes| kibibytes << 10).ok_or_else(|| Error::failed(format!("{} has no {field}", file.display())))
+}

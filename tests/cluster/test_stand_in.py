@@ -1,0 +1,110 @@
+"""`--stand-in`: a second API server serves while a lone control plane's is replaced."""
+
+import signal
+from collections.abc import Callable
+
+import pytest
+
+from bases import NEW, OLD
+from driver import APPLY, FAILED, MANIFESTS, Lab
+from interruptions import CONTROLLERS, SWAPPING, apply_until, draw, finish, wait_until_serving
+from kubelab.probe import Report, probe
+from kubelab.process import wait_for
+from observe import nothing_changes
+from oracle import Oracle
+
+STAND_IN = "--stand-in"
+KEEP_ETCD = "--etcd-upgrade=false"
+STARTING = ([f"{MANIFESTS}/kube-apiserver-stand-in.yaml"], 3.0)
+
+
+def probe_everywhere(lab: Lab, action: Callable[[], int]) -> list[Report]:
+    """Writes through the load balancer, and through the Service from both nodes."""
+    reports: list[Report] = []
+
+    def from_nodes(*nodes: str) -> int:
+        if not nodes:
+            return action()
+        reports.append(probe(lab, lambda: from_nodes(*nodes[1:]), nodes[0]))
+        return reports[-1].status
+
+    outside = probe(lab, lambda: from_nodes("w1", "cp1"))
+    print(*reports, outside, sep="\n")
+    return [*reports, outside]
+
+
+def wait_until_nothing_is_left(lab: Lab) -> None:
+    def is_gone() -> bool:
+        files = ("find", "/etc/kubernetes", "/etc/tmpfiles.d", "/run", "-maxdepth", "2")
+        traces = (
+            lab.on("cp1", *files),
+            lab.on("cp1", "systemctl", "list-units", "--all", "kubewinch*"),
+            lab.on("cp1", "pgrep", "-af", "kube"),
+            lab.kubectl("get", "pods", "-n", "kube-system"),
+        )
+        return not any("stand-in" in text or "reconciler-type=none" in text for text in traces)
+
+    wait_for("the stand-in to be gone", is_gone, 90)
+
+
+@pytest.mark.alone
+def test_api_stays_up_for_every_client_where_etcd_stays(fresh: Lab) -> None:
+    with nothing_changes(fresh):
+        preview = fresh.kubewinch(*APPLY, STAND_IN, "--dry-run").succeeded()
+    assert "start a stand-in" in preview.stdout
+    reports = probe_everywhere(
+        fresh, lambda: fresh.kubewinch(*APPLY, STAND_IN, KEEP_ETCD).succeeded().status
+    )
+    assert {(one.lost_writes, one.unavailable_s) for one in reports} == {(0, 0)}
+    fresh.assert_runs(NEW)
+    wait_until_nothing_is_left(fresh)
+
+
+def test_end_equals_kubeadms_where_etcd_changes_too(kubeadm: Oracle, fresh: Lab) -> None:
+    reports = probe_everywhere(fresh, lambda: fresh.kubewinch(*APPLY, STAND_IN).succeeded().status)
+    assert {one.lost_writes for one in reports} == {0}
+    wait_until_nothing_is_left(fresh)
+    finish(fresh, kubeadm)
+
+
+def test_release_that_cannot_start_restarts_nothing(fresh: Lab) -> None:
+    def apply() -> int:
+        result = fresh.kubewinch(*APPLY, STAND_IN, fresh.crashing_api_server())
+        assert "Everything" in result.failed(FAILED, within=120)
+        return result.status
+
+    pids = ("pidof", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
+    before = fresh.on("cp1", *pids)
+    assert {one.lost_writes for one in probe_everywhere(fresh, apply)} == {0}
+    wait_until_nothing_is_left(fresh)
+    assert (fresh.on("cp1", *pids), fresh.served_version()) == (before, f"v{OLD}")
+
+
+def test_roll_and_sync_use_it_too(fresh: Lab) -> None:
+    assert "start a stand-in" in fresh.start_roll(STAND_IN).wait().succeeded().stdout
+    config = fresh.stored_config()
+    config["apiServer"].setdefault("extraArgs", []).append({"name": "v", "value": "1"})
+    fresh.store_config(config)
+    reports = probe_everywhere(fresh, lambda: fresh.sync(STAND_IN).succeeded().status)
+    assert {one.lost_writes for one in reports} == {0}
+    assert "--v=1" in fresh.container("kube-apiserver")["command"]
+    wait_until_nothing_is_left(fresh)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("fault", ["kill", "halt"])
+def test_node_recovers_unaided_and_nothing_stays(
+    kubeadm: Oracle, fresh: Lab, fault: str, seed: int
+) -> None:
+    for happened, delay in draw(fresh, f"stand-in {fault} {seed}", STARTING, SWAPPING, CONTROLLERS):
+        run = apply_until(fresh, happened, delay, STAND_IN)
+        if fault == "kill":
+            run.send(signal.SIGKILL)
+            run.wait()
+        else:
+            fresh.halt("cp1")
+            run.wait()
+            fresh.boot("cp1")
+        wait_until_serving(fresh)
+        wait_until_nothing_is_left(fresh)
+    finish(fresh, kubeadm)
