@@ -83,14 +83,17 @@ pub async fn resolve(api: &Api, node: &Node, stated: Vec<NameSource>) -> Result<
         sources.extend(name_from_node_status(api).await);
     }
     sources.push(NameSource::new("the host name", &system::host_name()));
-    let (name, lookup) = (&sources[0].name, ObjectRef::node(&sources[0].name));
-    let cause = match api.get(&lookup).await {
-        Ok(Some(found)) => return Ok(found),
-        Ok(None) => format!("there is no Node named {name}"),
-        Err(error) => error.cause,
-    };
-    Err(Error::failed(format!("{cause}. The first of these sources decides:{}", format_sources(&sources)))
-        .hint("compare with `kubectl get nodes`; if the Node was deleted, restart the kubelet to register it again"))
+    fetch(api, &sources).await
+}
+
+/// Fetches the Node that the first source names.
+async fn fetch(api: &Api, sources: &[NameSource]) -> Result<Value> {
+    let name = &sources[0].name;
+    api.get(&ObjectRef::node(name)).await?.ok_or_else(|| {
+        let sources = format_sources(sources);
+        Error::failed(format!("there is no Node named {name}. The first of these sources decides:{sources}"))
+            .hint("compare with `kubectl get nodes`; if the Node was deleted, restart the kubelet to register it again")
+    })
 }
 
 fn format_sources(sources: &[NameSource]) -> String {
@@ -122,4 +125,19 @@ async fn name_from_node_status(api: &Api) -> Option<NameSource> {
             _ => None,
         }
     })
+}
+
+#[cfg(test)]
+#[tokio::test(start_paused = true)]
+async fn only_a_missing_node_is_blamed_on_the_name() {
+    use crate::api::fake::FakeServer;
+    use crate::api::transport::Transport;
+
+    let error_from = async |api: Api| fetch(&api, &[NameSource::new("--node-name", "cp1")]).await.unwrap_err().cause;
+    let missing = error_from(FakeServer::holding([]).api()).await;
+    assert!(missing.contains("no Node named cp1") && missing.contains("--node-name: cp1"), "{missing}");
+
+    let refuses = tower::service_fn(|_| std::future::ready(Err(Error::failed("connection refused"))));
+    let unreachable = error_from(Api::over(Transport::new(refuses), "fake")).await;
+    assert_eq!(unreachable, "cannot reach the API server at fake: connection refused");
 }
