@@ -165,6 +165,11 @@ impl FakeMachine {
         Some(pods[&component].last()?.1.running()?.id.rsplit(' ').next()?.to_owned())
     }
 
+    /// The runtime reports the sandbox as not ready, while its container keeps running.
+    pub fn lose_sandbox(&self, component: Component) {
+        self.pods.borrow_mut().entry(component).or_default().iter_mut().for_each(|(_, sandbox)| sandbox.ready = false);
+    }
+
     pub fn starts(&self) -> usize {
         self.pods.borrow().values().map(Vec::len).sum()
     }

@@ -4,7 +4,7 @@
 //! be run again after a crash, even while the API is down.
 
 #[cfg(test)]
-mod fake;
+pub mod fake;
 pub mod files;
 pub mod journal;
 mod kubelet;
@@ -18,7 +18,7 @@ pub mod snapshots;
 pub mod stand_in;
 mod swap;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 pub mod undo;
 
 use std::time::Duration;

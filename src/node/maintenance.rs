@@ -5,7 +5,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use super::protocol::{Maintenance, MaintenanceJob, MaintenanceNeeds};
-use super::static_pods::{self, await_static_pods, require_external_etcd};
+use super::static_pods::{self, await_sandboxes, await_static_pods, require_external_etcd};
 use super::{restore, unit};
 use crate::checks::Finding;
 use crate::engine::machine::{Machine, ThisMachine};
@@ -46,14 +46,19 @@ pub async fn run(job: &MaintenanceJob) -> Result<()> {
     }
 }
 
-/// Proves that etcd keeps its quorum without this node, if the node has a member.
-async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
+/// Returns `None` on a node that runs no control plane component.
+async fn control_plane_machine(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
     if !Component::ALL.iter().any(|component| Disk::system().exists(component.manifest())) {
         return Ok(None);
     }
     let cri_socket = preflight::read_node().await?.cri_socket;
     let access = NodeAccess { name: job.node.clone(), cri_socket, kubeconfig: paths::ADMIN_CONF.into(), context: None };
-    let machine = ThisMachine::new(&access)?;
+    ThisMachine::new(&access).map(Some)
+}
+
+/// Proves that etcd keeps its quorum without this node, if the node has a member.
+async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
+    let Some(machine) = control_plane_machine(job).await? else { return Ok(None) };
     if machine.disk().exists(Component::Etcd.manifest()) {
         ensure_etcd_quorum(&machine, &probe::etcd_access(&probe::manifest(machine.disk(), Component::Etcd)?)).await?;
     } else if system::runs_process("etcd") {
@@ -72,7 +77,13 @@ async fn run_hook(job: &MaintenanceJob, sha256: &str, environment: &BTreeMap<Str
     let file = std::fs::File::create(&output).context(output.display())?;
     let script = Script { name: HOOK, path: &path, environment: &environment, timeout: job.timeout };
     script.run(&|line| drop((&file).write_all(format!("{line}\n").as_bytes())), &|| false).await?;
-    await_static_pods(DEFAULT_TIMEOUT).await.map_err(|error| error.within(format!("after {HOOK}")))
+    let await_control_plane = async {
+        // The node is read again, because the hook may have changed the container runtime's socket.
+        let Some(machine) = control_plane_machine(job).await? else { return Ok(()) };
+        await_sandboxes(&machine, DEFAULT_TIMEOUT).await?;
+        await_static_pods(DEFAULT_TIMEOUT).await
+    };
+    await_control_plane.await.map_err(|error| error.within(format!("after {HOOK}")))
 }
 
 async fn reboot(job: &MaintenanceJob) -> Result<()> {

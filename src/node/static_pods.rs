@@ -39,9 +39,26 @@ pub async fn require_external_etcd() -> Result<()> {
     }
 }
 
+/// Waits until each control plane component on this node runs in a ready sandbox.
+///
+/// A container runtime can lose a sandbox when it restarts. The container in it stays healthy for a moment, until the
+/// kubelet notices and restarts the pod, so a health check alone would pass too early.
+pub async fn await_sandboxes(machine: &dyn Machine, timeout: Duration) -> Result<()> {
+    let check = async || {
+        for component in Component::ALL.into_iter().filter(|component| machine.disk().exists(component.manifest())) {
+            let sandboxes = machine.sandboxes(component).await?;
+            if !sandboxes.iter().any(|sandbox| sandbox.ready && sandbox.running().is_some()) {
+                return Err(Error::failed(format!("{component} is not running in a ready pod sandbox")));
+            }
+        }
+        Ok(())
+    };
+    retry(check, timeout).await
+}
+
 /// Waits until each control plane component on this node says that it is healthy. It restarts nothing.
 pub async fn await_static_pods(timeout: Duration) -> Result<()> {
-    let (began, task, disk) = (Instant::now(), Task::start("wait for the static pods"), Disk::system());
+    let disk = Disk::system();
     let check = async || {
         for component in Component::ALL.into_iter().filter(|component| disk.exists(component.manifest())) {
             let health =
@@ -52,6 +69,11 @@ pub async fn await_static_pods(timeout: Duration) -> Result<()> {
             disk.exists(Component::ApiServer.manifest()) && !disk.exists(Component::Etcd.manifest());
         if has_external_etcd && system::runs_process("etcd") { require_external_etcd().await } else { Ok(()) }
     };
+    retry(check, timeout).await
+}
+
+async fn retry(check: impl AsyncFn() -> Result<()>, timeout: Duration) -> Result<()> {
+    let (began, task) = (Instant::now(), Task::start("wait for the static pods"));
     while let Err(error) = check().await {
         if began.elapsed() > timeout {
             return Err(Error::failed(format!("after {} s {error}", timeout.as_secs()))
@@ -61,4 +83,34 @@ pub async fn await_static_pods(timeout: Duration) -> Result<()> {
         sleep(Duration::from_millis(500)).await;
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::DEFAULT_TIMEOUT;
+    use crate::engine::tests::start;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_container_that_outlives_its_sandbox_is_waited_for_until_it_is_replaced() {
+        let (machine, _) = start();
+        let before = machine.starts();
+        machine.lose_sandbox(Component::Etcd);
+        machine.is_slow.set(true);
+        let error = await_sandboxes(&machine, DEFAULT_TIMEOUT).await.unwrap_err();
+        assert!(error.cause.contains("etcd is not running in a ready pod sandbox"), "{error}");
+
+        machine.is_slow.set(false);
+        await_sandboxes(&machine, DEFAULT_TIMEOUT).await.unwrap();
+        assert_eq!(machine.starts(), before + 1);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_runtime_that_is_restarting_is_waited_for() {
+        let (machine, _) = start();
+        let returns = Instant::now() + Duration::from_secs(5);
+        machine.runtime_returns.set(Some(returns));
+        await_sandboxes(&machine, DEFAULT_TIMEOUT).await.unwrap();
+        assert!(Instant::now() >= returns);
+    }
 }

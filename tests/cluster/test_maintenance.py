@@ -189,6 +189,25 @@ def test_patch_night_with_the_example_hooks(fresh: Lab) -> None:
     assert (lab.kubelets(), lab.marks()) == ({"cp1": OLD, "w1": OLD}, {})
 
 
+def test_hook_is_not_over_until_a_lost_etcd_sandbox_is_replaced(fresh: Lab) -> None:
+    """containerd can lose a sandbox when it restarts, and the kubelet then restarts the pod."""
+    labels = (
+        'labels."io.cri-containerd.kind"==sandbox,'
+        f'labels."io.kubernetes.pod.name"=="etcd-cp1{SUFFIX}"'
+    )
+    hook = f"""
+for sandbox in $(ctr -n k8s.io containers list -q '{labels}'); do
+  ctr -n k8s.io tasks kill -s KILL "$sandbox" || true
+done
+sleep 0.2
+"""
+    old = fresh.on("cp1", "pgrep", "-x", "etcd")
+    roll = fresh.start_sync(fresh.hooks(on_node=hook), "--all-nodes", *JSON)
+    roll.run_until(lambda: roll.printed(at("cp1", "kubelet")))
+    assert fresh.on("cp1", "pgrep", "-x", "etcd") != old
+    roll.wait().succeeded()
+
+
 def test_kubelet_that_a_hook_replaced_is_noticed_before_the_reboot(fresh: Lab) -> None:
     replace = f"install /lab/release/v{NEW}/bin/linux/amd64/kubelet /usr/bin/kubelet"
     flags = (fresh.hooks(on_node=replace), "--all-nodes", "--reboot=always", *JSON)

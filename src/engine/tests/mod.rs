@@ -21,7 +21,7 @@ use crate::model::{Component, PodSwap, Step, paths};
 const STORED: &str = include_str!("../../../testdata/formats/journal-1.json");
 
 /// A 1.33.4 node, and the journal of its upgrade to 1.34.3 before the first step.
-fn start() -> (FakeMachine, Journal) {
+pub fn start() -> (FakeMachine, Journal) {
     let stored: Journal = serde_json::from_str(STORED).unwrap();
     // The stored journal holds no keys, so certificates are left to the tests on real clusters.
     let steps: Vec<_> =
