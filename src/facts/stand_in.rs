@@ -1,12 +1,14 @@
 //! Reads how much room a node has for a second API server.
 
+use std::path::PathBuf;
+
 use k8s_openapi::api::core::v1::{self as core, Pod, ResourceRequirements};
 use kube::api::ListParams;
 
 use super::Node;
 use crate::api::{Api, typed};
-use crate::error::{Error, Result};
-use crate::host::listener::{ApiServerProcess, bytes_in};
+use crate::error::{Context, Error, Result};
+use crate::host::listener::ApiServerProcess;
 use crate::host::stand_in;
 use crate::kubeadm::quantity::millis;
 use crate::model::Component;
@@ -47,4 +49,11 @@ fn cpu_request(pod: Pod) -> Option<u64> {
     let resources = containers.map(|container| container.resources).chain([spec.resources]).flatten();
     let requests = resources.filter_map(|ResourceRequirements { requests, .. }| requests).chain(spec.overhead);
     Some(requests.filter_map(|amounts| millis(&amounts.get("cpu")?.0)).fold(0, u64::saturating_add))
+}
+
+/// Reads a size from a file such as /proc/meminfo.
+fn bytes_in(file: PathBuf, field: &str) -> Result<u64> {
+    let text = std::fs::read_to_string(&file).context(file.display())?;
+    let size = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
+    size.map(|kibibytes| kibibytes << 10).ok_or_else(|| Error::failed(format!("{} has no {field}", file.display())))
 }

@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 use rustix::net::sockopt::socket_acceptconn;
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 
-use crate::error::{Context, Error, Result};
+use super::system;
+use crate::error::{Error, Result};
 use crate::model::Component;
 
 pub struct ApiServerProcess {
@@ -20,9 +21,8 @@ impl ApiServerProcess {
     /// Any user can name a process so. Only the address, which one socket alone can hold, tells the right one.
     pub fn listening_on(is_wanted: impl Fn(SocketAddr) -> bool) -> Result<Self> {
         let own_network = fs::read_link("/proc/self/ns/net").ok();
-        for folder in fs::read_dir("/proc").context("/proc")?.flatten().map(|entry| entry.path()) {
-            let name = fs::read_to_string(folder.join("comm")).unwrap_or_default();
-            if name.trim() != Component::ApiServer.name() || fs::read_link(folder.join("ns/net")).ok() != own_network {
+        for folder in system::processes_named(Component::ApiServer.name()) {
+            if fs::read_link(folder.join("ns/net")).ok() != own_network {
                 continue;
             }
             let found = sockets(&folder).find(|socket| listens(socket) && socket.local_addr().is_ok_and(&is_wanted));
@@ -52,11 +52,4 @@ fn sockets(process: &Path) -> impl Iterator<Item = TcpStream> {
         Some(TcpStream::from(copied)).filter(|socket| socket.local_addr().is_ok())
     };
     fs::read_dir(process.join("fd")).into_iter().flatten().flatten().filter_map(copy)
-}
-
-/// Reads a size from a file such as /proc/meminfo.
-pub fn bytes_in(file: PathBuf, field: &str) -> Result<u64> {
-    let text = fs::read_to_string(&file).context(file.display())?;
-    let size = text.lines().find_map(|line| line.strip_prefix(field)?.split_whitespace().next()?.parse::<u64>().ok());
-    size.map(|kibibytes| kibibytes << 10).ok_or_else(|| Error::failed(format!("{} has no {field}", file.display())))
 }

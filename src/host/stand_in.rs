@@ -51,11 +51,9 @@ async fn start_unit(unit: &str, property: &str, role: &str) -> Result<()> {
     if system::is_active(unit).await {
         return Ok(());
     }
-    // The unit starts `env`, because SELinux does not let systemd itself execute a file just anywhere.
     let binary = format!("/proc/{}/exe", std::process::id());
-    let arguments = ["--quiet", "--collect", "--property", property, "--unit", unit, "env", &binary, "agent", role];
-    let started = system::run("systemd-run", &arguments, SYSTEMD_TIMEOUT).await;
-    started.map(drop).map_err(|error| error.hint(format!("see `journalctl -u {unit}`")))
+    let started = system::start_agent_unit(unit, &format!("--property={property}"), &binary, role).await;
+    started.map_err(|error| error.hint(format!("see `journalctl -u {unit}`")))
 }
 
 async fn stop_unit(unit: &str) -> Result<()> {

@@ -67,10 +67,21 @@ pub async fn is_busy(unit: &str) -> Result<bool> {
     }
 }
 
+/// Starts a transient unit that runs `binary agent ROLE`. `option` is one more flag for `systemd-run`.
+pub async fn start_agent_unit(unit: &str, option: &str, binary: &str, role: &str) -> Result<()> {
+    // The unit starts `env`, because SELinux does not let systemd itself execute a file in a place such as /var/lib.
+    let arguments = ["--quiet", "--collect", option, "--unit", unit, "env", binary, "agent", role];
+    run("systemd-run", &arguments, Duration::from_secs(30)).await.map(drop)
+}
+
+/// The folder in /proc of each process with this name.
+pub fn processes_named(name: &str) -> impl Iterator<Item = std::path::PathBuf> {
+    let folders = std::fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.path());
+    folders.filter(move |folder| std::fs::read_to_string(folder.join("comm")).is_ok_and(|found| found.trim() == name))
+}
+
 pub fn runs_process(name: &str) -> bool {
-    let mut processes = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-    processes
-        .any(|process| std::fs::read_to_string(process.path().join("comm")).is_ok_and(|found| found.trim() == name))
+    processes_named(name).next().is_some()
 }
 
 pub async fn is_shutting_down() -> bool {

@@ -93,9 +93,7 @@ pub async fn submit(job: &AnyJob) -> Result<JobResult> {
         Disk::system().remove(STATUS)?;
         // The unit is polled, because `systemd-run --wait` needs D-Bus, which a node may lack.
         let (description, agent) = ("--description=kubewinch upgrade cluster", format!("{}/agent", paths::ROLL));
-        // The unit starts `env`, because SELinux does not let systemd itself execute a file in /var/lib.
-        let arguments = ["--quiet", "--collect", description, "--unit", UNIT, "env", &agent, "agent", "work"];
-        system::run("systemd-run", &arguments, Duration::from_secs(30)).await?;
+        system::start_agent_unit(UNIT, description, &agent, "work").await?;
         wait_while_busy(timeout, &mut print_output).await?;
     }
     result().ok_or_else(|| {
