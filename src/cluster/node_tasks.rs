@@ -313,16 +313,15 @@ impl NodeTasks<'_> {
             untried: untried.map(|(version, uploads)| (version.clone(), uploads.clone())).collect(),
             previewed: preview::enforced_changes(self.plan, batch, node).map(<[_]>::to_vec),
         };
-        let quick_api = context.api.with_retry_timeout(Duration::ZERO);
         let leaders = match self.inventory.unique_host_name(node).filter(|_| !action.is_cluster_wide()) {
-            Some(host_name) => Leaders::on(&quick_api, host_name).await,
+            Some(host_name) => Leaders::on(&context.api, host_name).await,
             None => Leaders::default(),
         };
         let work = async |status: Status| {
             // If the connection is lost, the job may still be running, so the node keeps its marks.
             let could_clear_marks = std::mem::replace(&mut progress.can_clear_marks, false);
             let result = context.transport.submit(&node.info.host, job, status).await?;
-            leaders.release(&quick_api, &result.stopped).await;
+            leaders.release(&context.api, &result.stopped).await;
             let Some(error) = result.error else { return Ok(()) };
             progress.can_clear_marks = match action {
                 Action::Kubelet => could_clear_marks && result.kubelet_is_intact,
