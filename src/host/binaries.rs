@@ -3,7 +3,9 @@
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
+use futures::future::join_all;
 use serde::{Deserialize, Serialize};
+use tokio::task::spawn_blocking;
 
 use super::system::KubeletUnit;
 use super::{Disk, each_chunk, packages, sha256, system};
@@ -29,8 +31,9 @@ pub async fn find() -> Result<(Vec<Binary>, Vec<(&'static str, String)>)> {
     if located.iter().all(|(name, _)| *name != "kubelet") {
         problems.push(("kubelet", "the kubelet's systemd unit names no binary that exists".to_owned()));
     }
-    for (name, path) in located {
-        match inspect(name, path).await {
+    let inspected = located.into_iter().map(async |(name, path)| (name, inspect(name, path).await));
+    for (name, outcome) in join_all(inspected).await {
+        match outcome {
             Ok(binary) => binaries.push(binary),
             Err(problem) => problems.push((name, problem)),
         }
@@ -176,8 +179,13 @@ pub(super) fn copy_atomically(source: &Path, destination: &Path) -> Result<()> {
 }
 
 pub async fn install(binaries: &[Binary], version: &Version) -> Result<()> {
-    for binary in plain_files(binaries) {
-        copy_atomically(&verified_upload(binary, version)?, &binary.path)?;
+    // The node is out of service meanwhile, so the files are copied side by side.
+    let copy = |binary: &Binary| {
+        let (binary, version) = (binary.clone(), version.clone());
+        spawn_blocking(move || copy_atomically(&verified_upload(&binary, &version)?, &binary.path))
+    };
+    for outcome in join_all(plain_files(binaries).map(copy)).await {
+        outcome.context("the copy of a binary")??;
     }
     packages::install(&packages_of(binaries), version).await
 }

@@ -64,10 +64,23 @@ async fn wait_while_busy(timeout: Duration, print_output: &mut dyn FnMut()) -> R
         if began.elapsed() > timeout {
             return Err(Error::failed(format!("{UNIT} does not end")).hint(format!("see `journalctl -u {UNIT}`")));
         }
-        sleep(Duration::from_millis(200)).await;
+        pause_until_result_changes().await;
     }
     print_output();
     Ok(())
+}
+
+/// Sleeps between two calls of `systemctl`, but only briefly once a job has stored its result, since it then ends.
+async fn pause_until_result_changes() {
+    let written = || Disk::system().modified(RESULT).ok();
+    let before = written();
+    for _ in 0..10 {
+        let has_changed = written() != before;
+        sleep(Duration::from_millis(20)).await;
+        if has_changed {
+            return;
+        }
+    }
 }
 
 /// Starts the job, unless an earlier connection already did, and waits for its result.
