@@ -99,6 +99,7 @@ async fn dispatch(command: Command, arguments: &[OsString]) -> Result<()> {
         Command::Completion { shell } => about::completion(shell),
         Command::Agent { role: Agent::Serve } => node::agent::serve().await,
         Command::Agent { role: Agent::Work } => node::agent::work().await,
+        Command::Agent { role: Agent::Decompress } => node::agent::decompress(),
         Command::Agent { role: Agent::Redirect } => node::stand_in::redirect().await,
         Command::Agent { role: Agent::WatchStandIn } => node::stand_in::watch().await,
         Command::Man { folder } => about::man_pages(&folder),

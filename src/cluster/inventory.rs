@@ -348,11 +348,12 @@ async fn inspect_one(
         // A second probe finds this run's own agent, which is not a leftover.
         probe.has_leftovers &= node.probe.as_ref().is_none_or(|first| first.has_leftovers);
         let probe = node.probe.insert(probe);
+        context.transport.upload_agent(&host, probe).await?;
         if !route.goal.is_rollback() {
             node.untried = uploader.upload(context, (&host, probe), &route.hops, &kubelets).await?;
         }
         let request = InspectRequest { run: run.map(str::to_owned), ..route.inspection(context, node) };
-        context.transport.inspect(&host, node.probe.get_or_insert_default(), request, status).await
+        context.transport.inspect(&host, request, status).await
     };
     context.reporter.stage(Some(&host.name), Stage::Check, &context.options.target, work).await
 }

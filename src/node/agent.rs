@@ -1,6 +1,8 @@
 //! The hidden `agent` command: the copy of kubewinch that a roll uploads to each node.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -27,6 +29,13 @@ pub async fn serve() -> Result<()> {
     preflight::require_root()?;
     report::document(json!(answer().await), |reply| format!("{REPLY_PREFIX}{reply}"));
     Ok(())
+}
+
+/// Decompresses an upload from stdin to stdout. It fails if the upload was cut short.
+pub fn decompress() -> Result<()> {
+    // `Stdout` itself is not used, because it would search a binary for line ends and write it in small parts.
+    let stdout = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
+    stdout.and_then(|stdout| zstd::stream::copy_decode(std::io::stdin(), stdout)).context("cannot store an upload")
 }
 
 async fn answer() -> Result<Value> {

@@ -248,9 +248,13 @@ impl Transport for FakeTransport {
         })
     }
 
-    async fn inspect(&self, host: &Host, _: &Probe, request: InspectRequest, _: Status<'_>) -> Result<NodeReport> {
+    async fn upload_agent(&self, host: &Host, _: &Probe) -> Result<()> {
+        self.on(host, |node| node.has_roll_files = true)
+    }
+
+    async fn inspect(&self, host: &Host, request: InspectRequest, _: Status<'_>) -> Result<NodeReport> {
         self.on(host, |node| {
-            node.has_roll_files = true;
+            assert!(node.has_roll_files);
             let kept =
                 |upgrade: &TakenBack| node.kept.get(&upgrade.version).filter(|_| node.kubelet == upgrade.version);
             let previous = request.inputs.takes_back.as_ref().map(|upgrade| kept(upgrade).unwrap_or(&node.kubelet));
@@ -271,7 +275,7 @@ impl Transport for FakeTransport {
     }
 
     async fn upload(&self, host: &Host, _: &Asset) -> Result<()> {
-        self.on(host, |node| node.has_upload = true)
+        self.on(host, |node| node.has_upload = node.has_roll_files)
     }
 
     async fn stage(&self, host: &Host, _: StageRequest) -> Result<Vec<Finding>> {

@@ -2,6 +2,7 @@
 
 mod addresses;
 pub mod agent_binary;
+mod compression;
 #[cfg(test)]
 pub mod fake;
 pub mod ssh;
@@ -59,14 +60,9 @@ pub trait Transport {
     /// Where this host is reached. Two hosts with one destination are a mistake.
     fn destination(&self, host: &Host) -> Result<String>;
     async fn probe(&self, host: &Host) -> Result<Probe>;
-    /// Uploads the agent if the probe did not find it, and gets the node's report.
-    async fn inspect(
-        &self,
-        host: &Host,
-        probe: &Probe,
-        request: InspectRequest,
-        status: Status<'_>,
-    ) -> Result<NodeReport>;
+    /// Uploads the agent, unless the probe found it. The calls below need it, except where they say otherwise.
+    async fn upload_agent(&self, host: &Host, probe: &Probe) -> Result<()>;
+    async fn inspect(&self, host: &Host, request: InspectRequest, status: Status<'_>) -> Result<NodeReport>;
     async fn upload(&self, host: &Host, file: &Asset) -> Result<()>;
     async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>>;
     /// Submits a job, or attaches to it if it is running, and waits for its result. An error means that the job

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
 use super::agent_binary::architecture_of;
+use super::compression::CompressedFiles;
 use super::ssh_command::{Fault, Input, SshCommand, last_lines};
 use super::{Boot, Host, Probe, Status, Transport};
 use crate::assets::Asset;
@@ -38,6 +39,7 @@ pub struct Ssh {
     agents: BTreeMap<&'static str, Asset>,
     /// The directory on each node that holds the agent.
     folder: String,
+    compressed: CompressedFiles,
 }
 
 impl Ssh {
@@ -47,7 +49,8 @@ impl Ssh {
         addresses: BTreeMap<String, String>,
         agents: BTreeMap<&'static str, Asset>,
     ) -> Self {
-        Self { command: SshCommand { config, user }, addresses, agents, folder: paths::ROLL.to_owned() }
+        let (folder, compressed) = (paths::ROLL.to_owned(), CompressedFiles::default());
+        Self { command: SshCommand { config, user }, addresses, agents, folder, compressed }
     }
 
     /// Uses a directory of its own on each node, so that a dry run cannot touch the files of a running roll.
@@ -77,29 +80,17 @@ impl Ssh {
         }
     }
 
-    /// Copies a file, which gets its final name only after the shell command `verify` has succeeded.
-    async fn copy(&self, host: &Host, file: &Asset, folder: &str, name: &str, verify: &str) -> Result<()> {
+    /// Sends `source` to the shell command `write`, which must write `NAME.part`. That file gets its final name only
+    /// if the command succeeds.
+    pub(super) async fn copy(&self, host: &Host, source: &Path, folder: &str, name: &str, write: &str) -> Result<()> {
         let script = format!(
-            "set -e; umask 077; mkdir -p {folder}; cd {folder}; cat >{name}.part; {verify}; chmod 700 {name}.part; \
-             mv {name}.part {name}"
+            "set -e; umask 077; mkdir -p {folder}; cd {folder}; {write}; chmod 700 {name}.part; mv {name}.part {name}"
         );
-        self.run(host, &script, Input::File(&file.path), (LONG_TIMEOUT, RECONNECTIONS), &|_| {}).await.map(drop)
+        self.run(host, &script, Input::File(source), (LONG_TIMEOUT, RECONNECTIONS), &|_| {}).await.map(drop)
     }
 
-    pub(super) async fn upload_agent(&self, host: &Host, probe: &Probe) -> Result<()> {
-        let agent = self.agents.get(probe.architecture.as_str()).ok_or_else(|| {
-            Error::failed(format!("there is no kubewinch for its architecture, {}", probe.architecture))
-                .hint("name one with --node-binary")
-        })?;
-        if probe.agent.as_ref() != Some(&agent.sha256) {
-            let verify = format!(
-                "set -- $(sha256sum agent.part); \
-                 [ $1 = {} ] || {{ rm agent.part; echo the copy does not match its checksum >&2; exit 1; }}",
-                agent.sha256
-            );
-            self.copy(host, agent, &self.folder, "agent", &verify).await?;
-        }
-        Ok(())
+    pub(super) fn uploads_folder(&self) -> String {
+        format!("{}/{}", self.folder, paths::UPLOADS_NAME)
     }
 
     pub(super) async fn call<T: DeserializeOwned>(&self, host: &Host, call: Call, status: Status<'_>) -> Result<T> {
@@ -168,20 +159,30 @@ impl Transport for Ssh {
         Ok(probe)
     }
 
-    async fn inspect(
-        &self,
-        host: &Host,
-        probe: &Probe,
-        request: InspectRequest,
-        status: Status<'_>,
-    ) -> Result<NodeReport> {
-        self.upload_agent(host, probe).await?;
+    async fn upload_agent(&self, host: &Host, probe: &Probe) -> Result<()> {
+        let agent = self.agents.get(probe.architecture.as_str()).ok_or_else(|| {
+            Error::failed(format!("there is no kubewinch for its architecture, {}", probe.architecture))
+                .hint("name one with --node-binary")
+        })?;
+        if probe.agent.as_ref() != Some(&agent.sha256) {
+            let write = format!(
+                "cat >agent.part; set -- $(sha256sum agent.part); \
+                 [ $1 = {} ] || {{ rm agent.part; echo the copy does not match its checksum >&2; exit 1; }}",
+                agent.sha256
+            );
+            self.copy(host, &agent.path, &self.folder, "agent", &write).await?;
+        }
+        Ok(())
+    }
+
+    async fn inspect(&self, host: &Host, request: InspectRequest, status: Status<'_>) -> Result<NodeReport> {
         self.call(host, Call::Inspect(request), status).await
     }
 
     /// The agent verifies the file before any use, which is several times faster than sha256sum.
     async fn upload(&self, host: &Host, file: &Asset) -> Result<()> {
-        self.copy(host, file, &format!("{}/{}", self.folder, paths::UPLOADS_NAME), &file.sha256, "true").await
+        let write = format!("{}/agent agent decompress >{}.part", self.folder, file.sha256);
+        self.copy(host, &self.compressed.path_of(file).await?, &self.uploads_folder(), &file.sha256, &write).await
     }
 
     async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>> {

@@ -52,8 +52,9 @@ impl RestoreTransport for Ssh {
         }
     }
 
+    /// It is not compressed, because that would put a copy of the cluster's secrets in the temporary folder.
     async fn upload_snapshot(&self, host: &Host, file: &Asset) -> Result<()> {
-        self.upload(host, file).await
+        self.copy(host, &file.path, &self.uploads_folder(), &file.sha256, &format!("cat >{}.part", file.sha256)).await
     }
 
     async fn restore(&self, host: &Host, step: RestoreStep, status: Status<'_>) -> Result<()> {

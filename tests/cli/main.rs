@@ -4,6 +4,7 @@ mod checks;
 mod credentials;
 mod decisions;
 mod limits;
+mod uploads;
 
 use std::collections::BTreeSet;
 use std::fs;

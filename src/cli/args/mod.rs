@@ -88,6 +88,7 @@ pub enum Command {
 pub enum Agent {
     Serve,
     Work,
+    Decompress,
     Redirect,
     WatchStandIn,
 }

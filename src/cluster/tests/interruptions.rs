@@ -5,6 +5,7 @@ use serde_json::json;
 use super::simulation::{Simulation, new, object, old, pod, releases};
 use crate::cluster::history::{self, NodeState, RunState};
 use crate::cluster::options::MaxUnavailable;
+use crate::facts::nodes;
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
 use crate::node::inputs::Action;
@@ -47,8 +48,10 @@ async fn break_every_call(fault: Fault, uses_saved_plan: bool) {
             return assert!(call > 150, "a roll has only {call} calls");
         }
         cluster.transport.calls.break_call(None);
-        // Now and then the rerun comes from another workstation, and must wait for the Lease to expire.
-        if call % 16 == 0 {
+        // Now and then the rerun comes from another workstation, and must wait for the Lease to expire. That is allowed
+        // only while every control plane is Ready.
+        let nodes = nodes::list(&cluster.server.api()).await.unwrap();
+        if call % 16 == 0 && nodes.iter().all(|node| node.ready || !node.control_plane) {
             let lease = ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch");
             cluster.server.edit(&lease, &json!({"spec": {"holderIdentity": "a roll from elsewhere"}}));
         }
