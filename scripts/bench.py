@@ -17,6 +17,7 @@ import bench_inputs
 import bench_scale
 from floor import Floor, measure_floor
 from kubelab import kubeadm, workstation
+from kubelab.bad_release import crashing_api_server
 from kubelab.base import VIRTUAL_MACHINE, Base
 from kubelab.cluster import Cluster
 from kubelab.earlier import kubewinch_at
@@ -35,7 +36,13 @@ SCENARIOS = {
 }
 AT_SCALE = ("plan", "inputs", "simulated")
 ASKING = "kubewinch --kubeadm"
-WITH_STAND_IN = ("kubewinch --stand-in", "kubewinch --stand-in --etcd-upgrade=false")
+BAD_RELEASE = "kubewinch --stand-in, to a release that cannot start"
+# The floor is measured after the last of these, which must therefore have upgraded.
+WITH_STAND_IN = {
+    BAD_RELEASE: ["--stand-in"],
+    "kubewinch --stand-in": ["--stand-in"],
+    "kubewinch --stand-in --etcd-upgrade=false": ["--stand-in", "--etcd-upgrade=false"],
+}
 TOOLS = {
     "kubeadm": released(NEW, "kubeadm"),
     **dict.fromkeys(("kubewinch", ASKING, *WITH_STAND_IN), "kubewinch"),
@@ -43,6 +50,11 @@ TOOLS = {
 LOGS = HOME / "bench"
 
 Results = dict[str, list[Report]]
+
+
+def lease_holders(cluster: Cluster) -> str:
+    leases = ("lease/kube-controller-manager", "lease/kube-scheduler")
+    return cluster.kubectl("get", "-n", "kube-system", *leases, "-ojsonpath={..holderIdentity}")
 
 
 def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
@@ -54,8 +66,9 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
         flags.append("--ignore-preflight-errors=all")
     if tool == ASKING:
         flags.append(f"--kubeadm={TOOLS['kubeadm']}")
-    if tool in WITH_STAND_IN:
-        flags += tool.split()[1:]
+    flags += WITH_STAND_IN.get(tool, [])
+    if tool == BAD_RELEASE:
+        flags.append(crashing_api_server(cluster))
 
     def action() -> int:
         with log.open("w") as out:
@@ -63,8 +76,9 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
                 argv = cluster.exec_argv(
                     node, TOOLS.get(tool, "kubewinch"), "upgrade", *words, *flags
                 )
-                if subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out):
-                    raise LabError(f"{tool} failed on {node}; see {log}")
+                status = subprocess.call(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
+                if status != (1 if tool == BAD_RELEASE else 0):
+                    raise LabError(f"{tool} ended with status {status} on {node}; see {log}")
         return 0
 
     def watched_from_a_worker() -> int:
@@ -72,7 +86,11 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
         print(f"- {tool}: the longest gap through the Service was {report.longest_gap_s} s")
         return report.status
 
-    return probe(cluster, watched_from_a_worker if tool in WITH_STAND_IN else action)
+    leaders = lease_holders(cluster) if tool == BAD_RELEASE else None
+    report = probe(cluster, watched_from_a_worker if tool in WITH_STAND_IN else action)
+    if leaders is not None and lease_holders(cluster) != leaders:
+        raise LabError(f"a controller lost its Lease during {tool}")
+    return report
 
 
 def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:

@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 
 from bases import NEW
+from kubelab import bad_release
 from kubelab.base import Base
 from kubelab.cluster import Cluster
 from kubelab.layout import API_PORT, address, released
@@ -359,12 +360,7 @@ class Lab(Cluster):
         return path
 
     def crashing_api_server(self) -> str:
-        """Returns a flag that makes the new API server, and only it, exit as it starts."""
-        policy = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Everything}]\n"
-        flag = "--audit-policy-file=" + self.write(f"{PKI}/invalid-policy.yaml", policy)
-        patch = [{"op": "add", "path": "/spec/containers/0/command/-", "value": flag}]
-        self.write("/root/crash/kube-apiserver+json.yaml", patch)
-        return "--patches=/root/crash"
+        return bad_release.crashing_api_server(self)
 
 
 def kubeadm_document(kind: str, api: str = "v1beta4", **fields: object) -> dict[str, object]:
