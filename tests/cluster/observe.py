@@ -6,6 +6,7 @@ import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -116,6 +117,17 @@ def assert_same(ours: Any, theirs: Any) -> None:
     assert not found, "\n".join(found)
 
 
+def stamp(path: Path) -> object:
+    """Changes whenever the file is touched. A roll hard-links a binary as it stages the next one,
+    which changes only its ctime."""
+    if path.is_dir():
+        return "folder"
+    found = path.lstat()
+    if path.name in ("kubelet", "kubeadm", "kubectl"):
+        return [found.st_ino, found.st_mtime_ns, found.st_mode, found.st_uid, found.st_gid]
+    return found.st_ctime_ns
+
+
 def written_files(lab: Lab, nodes: list[str], own_state: bool) -> dict[str, object]:
     """Every file that differs from the nodes' common image, with when it was last touched."""
     found: dict[str, object] = {}
@@ -124,7 +136,7 @@ def written_files(lab: Lab, nodes: list[str], own_state: bool) -> dict[str, obje
         for path in upper.rglob("*"):
             name = f"/{path.relative_to(upper)}"
             if not VOLATILE.match(name) and (own_state or not name.startswith(STATE_DIR)):
-                found[f"{node} {name}"] = "folder" if path.is_dir() else path.lstat().st_ctime_ns
+                found[f"{node} {name}"] = stamp(path)
     return found
 
 
