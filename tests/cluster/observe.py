@@ -123,7 +123,7 @@ def stamp(path: Path) -> object:
     if path.is_dir():
         return "folder"
     found = path.lstat()
-    if path.name in ("kubelet", "kubeadm", "kubectl"):
+    if path.parent.name == "bin" and path.name in ("kubelet", "kubeadm", "kubectl"):
         return [found.st_ino, found.st_mtime_ns, found.st_mode, found.st_uid, found.st_gid]
     return found.st_ctime_ns
 
