@@ -18,8 +18,9 @@ NEVER = 9999
 
 
 def build_release(folder: Path, out: Path) -> None:
-    # Sharing the target folder saves building the dependencies again.
-    target = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")).resolve()
+    # These builds have a target folder of their own. In a shared one, cargo would take their
+    # output for an up-to-date build of the working tree, and scripts/release would package it.
+    target = Path(os.environ.get("CARGO_TARGET_DIR", REPOSITORY / "target")).resolve() / "earlier"
     run("env", f"CARGO_TARGET_DIR={target}", folder / "scripts/release")
     shutil.copy(folder / "dist/kubewinch", out)
 
