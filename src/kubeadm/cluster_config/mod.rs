@@ -1,5 +1,7 @@
 //! kubeadm's ClusterConfiguration, in v1beta3 and v1beta4.
 
+mod document;
+
 use std::collections::BTreeMap;
 
 use jiff::SignedDuration;
@@ -8,16 +10,14 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::decode::{Source, UnknownField, decode};
-use super::release::{Change, Release};
+use super::release::Release;
 use crate::error::{Error, Result};
 use crate::model::json::JsonExt;
-use crate::model::{Component, Version, paths};
+use crate::model::{Component, Version};
 
 pub const V1BETA3: &str = "kubeadm.k8s.io/v1beta3";
 pub const V1BETA4: &str = "kubeadm.k8s.io/v1beta4";
 pub const DEFAULT_REPOSITORY: &str = "registry.k8s.io";
-const EXTRA_ARGS: [&str; 4] =
-    ["/apiServer/extraArgs", "/controllerManager/extraArgs", "/scheduler/extraArgs", "/etcd/local/extraArgs"];
 
 /// The ClusterConfiguration with defaults applied. Fields with a leading underscore are accepted but not used.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -142,12 +142,7 @@ impl ClusterConfig {
             ))
             .hint("correct its kind and apiVersion; `kubeadm config migrate` converts older forms"));
         }
-        let mut document = document.clone();
-        document.drop_nulls();
-        if api_version == V1BETA3 {
-            list_extra_args(&mut document);
-        }
-        fill_defaults(&mut document);
+        let document = document::with_defaults(document);
         let (mut config, unknown) = decode::<Self>(&document, source)?;
         config.document = document;
         config.validate().map_err(|fault| {
@@ -291,26 +286,12 @@ impl ClusterConfig {
     /// Returns a normalised document for comparing two configurations. It ignores the Kubernetes version,
     /// `timeoutForControlPlane`, empty values and the order of `extraArgs`.
     pub fn comparable(&self) -> Value {
-        let mut document = self.document.clone();
-        document.drop_key("", "kubernetesVersion");
-        document.drop_key("/apiServer", "timeoutForControlPlane");
-        // Up to 1.29 kubeadm stored this default as if the user had given it.
-        if let Some(Value::Array(args)) = document.pointer_mut(EXTRA_ARGS[0]) {
-            args.retain(|arg| *arg != json!({"name": "authorization-mode", "value": "Node,RBAC"}));
-        }
-        for pointer in EXTRA_ARGS {
-            if let Some(Value::Array(args)) = document.pointer_mut(pointer) {
-                args.sort_by(|a, b| a.text("/name").cmp(b.text("/name")));
-            }
-        }
-        let mut document = super::meaning::tidy(&document);
-        document.sort_all_objects();
-        document
+        document::comparable(&self.document)
     }
 
     /// Returns the document as this release's kubeadm stores it in the kubeadm-config ConfigMap.
     pub fn stored_form(&self, release: &Release) -> Value {
-        for_release(self.document.clone(), release)
+        document::for_release(self.document.clone(), release)
     }
 
     /// As [`Self::stored_form`], with the changes made since parsing to `extraArgs` and to etcd's image tag.
@@ -329,73 +310,12 @@ impl ClusterConfig {
             let args = self.extra_args(component).iter().map(|arg| json!({"name": arg.name, "value": arg.value}));
             document.mapping(section).insert("extraArgs".into(), args.collect());
         }
-        for_release(document, release)
+        document::for_release(document, release)
     }
-}
-
-fn for_release(mut document: Value, release: &Release) -> Value {
-    document["kubernetesVersion"] = release.version.to_string().into();
-    if release.has(Change::V1beta4) {
-        document.drop_key("/apiServer", "timeoutForControlPlane");
-    } else {
-        to_v1beta3(&mut document);
-    }
-    document.sort_all_objects();
-    document
 }
 
 fn or<'a>(chosen: &'a str, default: &'a str) -> &'a str {
     if chosen.is_empty() { default } else { chosen }
-}
-
-/// Converts each `extraArgs` from v1beta3's map to v1beta4's list.
-fn list_extra_args(document: &mut Value) {
-    for pointer in EXTRA_ARGS {
-        if let Some(args) = document.pointer_mut(pointer)
-            && let Value::Object(map) = args
-        {
-            map.sort_keys();
-            *args = map.iter().map(|(name, value)| json!({"name": name, "value": value})).collect();
-        }
-    }
-}
-
-fn to_v1beta3(document: &mut Value) {
-    document["apiVersion"] = V1BETA3.into();
-    for key in ["proxy", "encryptionAlgorithm", "certificateValidityPeriod", "caCertificateValidityPeriod"] {
-        document.drop_key("", key);
-    }
-    document.fill_from(&json!({"apiServer": {"timeoutForControlPlane": "4m0s"}}));
-    for pointer in EXTRA_ARGS {
-        if let Some(args) = document.pointer_mut(pointer) {
-            *args = args.items("").iter().map(|arg| (arg.text("/name"), arg.text("/value"))).collect();
-        }
-    }
-}
-
-fn fill_defaults(document: &mut Value) {
-    let algorithm = if document["featureGates"]["PublicKeysECDSA"] == true { "ECDSA-P256" } else { "RSA-2048" };
-    document["apiVersion"] = V1BETA4.into();
-    document.fill_from(&json!({
-        "apiServer": {}, "controllerManager": {}, "scheduler": {}, "dns": {}, "proxy": {},
-        "caCertificateValidityPeriod": "87600h0m0s",
-        "certificateValidityPeriod": "8760h0m0s",
-        "certificatesDir": paths::PKI,
-        "clusterName": "kubernetes",
-        "encryptionAlgorithm": algorithm,
-        "imageRepository": DEFAULT_REPOSITORY,
-        "networking": {"dnsDomain": "cluster.local", "serviceSubnet": "10.96.0.0/12"},
-    }));
-    if document["etcd"]["external"].is_null() {
-        document.fill_from(&json!({"etcd": {"local": {"dataDir": "/var/lib/etcd"}}}));
-    }
-    if let Some(Value::Array(names)) = document.pointer_mut("/apiServer/certSANs") {
-        for name in names {
-            if let Value::String(name) = name {
-                name.make_ascii_lowercase();
-            }
-        }
-    }
 }
 
 #[cfg(test)]
