@@ -122,7 +122,7 @@ impl Roll<'_> {
         let api = &self.context.api;
         let (_lock, holder) = lock_workstation(&self.identify_cluster().await?)?;
         let lease = LeaseLock::new(holder);
-        let is_healthy = nodes::list(api).await?.iter().all(|node| node.ready || !node.control_plane);
+        let is_healthy = nodes::control_planes_are_ready(&nodes::list(api).await?);
         let task = Task::start("wait for the Lease");
         lease.wait_until_free(api, is_healthy, &|status| task.status(status)).await?;
         drop(task);

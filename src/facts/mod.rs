@@ -250,7 +250,7 @@ impl Facts {
     pub fn control_plane_is_healthy(&self) -> bool {
         let etcd = self.node.iter().flat_map(|node| &node.etcd).filter(|etcd| etcd.local.is_some());
         self.cluster.as_ref().is_some_and(|cluster| cluster.nodes.is_ok() && cluster.pods.is_ok())
-            && self.nodes().iter().all(|node| node.ready || !node.control_plane)
+            && nodes::control_planes_are_ready(self.nodes())
             && self.cluster.iter().flat_map(|cluster| &cluster.api_servers).all(|server| server.version.is_ok())
             && etcd
                 .into_iter()

@@ -33,6 +33,10 @@ pub fn summarise(node: &Node) -> NodeSummary {
     }
 }
 
+pub fn control_planes_are_ready(nodes: &[NodeSummary]) -> bool {
+    nodes.iter().all(|node| node.ready || !node.control_plane)
+}
+
 /// The parts of a Node that [`summarise`] reads. A page of whole Nodes would take ten times the memory.
 #[derive(Deserialize)]
 struct ListedNode {

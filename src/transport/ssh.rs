@@ -131,10 +131,10 @@ impl Transport for Ssh {
     }
 
     async fn probe(&self, host: &Host) -> Result<Probe> {
-        let (folder, agent) = (&self.folder, format!("{}/agent", self.folder));
+        let (folder, agent, uploads) = (&self.folder, format!("{}/agent", self.folder), self.uploads_folder());
         let script = format!(
             "for tool in {TOOLS}; do command -v $tool >/dev/null || echo missing $tool; done; \
-             echo machine $(uname -m); [ -d {folder} ] && echo leftovers; sha256sum {agent} {folder}/files/* 2>/dev/null; true"
+             echo machine $(uname -m); [ -d {folder} ] && echo leftovers; sha256sum {agent} {uploads}/* 2>/dev/null; true"
         );
         let (mut probe, mut missing) = (Probe::default(), Vec::new());
         let output = self.run(host, &script, Input::Text(""), (SHORT_TIMEOUT, 0), &|_| {}).await?;

@@ -50,8 +50,7 @@ async fn break_every_call(fault: Fault, uses_saved_plan: bool) {
         cluster.transport.calls.break_call(None);
         // Now and then the rerun comes from another workstation, and must wait for the Lease to expire. That is allowed
         // only while every control plane is Ready.
-        let nodes = nodes::list(&cluster.server.api()).await.unwrap();
-        if call % 16 == 0 && nodes.iter().all(|node| node.ready || !node.control_plane) {
+        if call % 16 == 0 && nodes::control_planes_are_ready(&nodes::list(&cluster.server.api()).await.unwrap()) {
             let lease = ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch");
             cluster.server.edit(&lease, &json!({"spec": {"holderIdentity": "a roll from elsewhere"}}));
         }
