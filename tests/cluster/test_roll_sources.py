@@ -71,8 +71,9 @@ def test_s3_source_upgrades_all_nodes_without_sending_them_credentials(fresh: La
     )
     assert fresh.kubelets() == {"cp1": NEW, "w1": NEW}
     for node in fresh.nodes():
-        files = "find /var/lib/kubewinch /run/systemd/transient -type f ! -name '*.db'"
-        search = f"journalctl --no-pager; cat $({files})"
+        # previous/ holds only the old binaries, which are large.
+        files = "find /var/lib/kubewinch /run/systemd/transient -type f ! -path '*/previous/*'"
+        search = f"journalctl --no-pager; {files} -exec cat -v {{}} +"
         seen = fresh.on(node, "sh", "-c", search) + result.output
         assert KEY not in seen
         assert SECRET not in seen
