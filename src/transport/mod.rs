@@ -7,6 +7,7 @@ mod compression;
 pub mod fake;
 pub mod ssh;
 mod ssh_command;
+mod ssh_masters;
 mod ssh_restore;
 
 use std::collections::BTreeSet;

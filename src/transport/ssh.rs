@@ -50,7 +50,7 @@ impl Ssh {
         agents: BTreeMap<&'static str, Asset>,
     ) -> Self {
         let (folder, compressed) = (paths::ROLL.to_owned(), CompressedFiles::default());
-        Self { command: SshCommand { config, user }, addresses, agents, folder, compressed }
+        Self { command: SshCommand::new(config, user), addresses, agents, folder, compressed }
     }
 
     /// Uses a directory of its own on each node, so that a dry run cannot touch the files of a running roll.

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
+use tokio::time::timeout;
 
+use super::ssh_masters::{CONNECTION_FAILED, LoginFailure, Masters};
 use crate::error::{Context, Error, Result};
 use crate::model::paths;
 use crate::node::protocol::OUTPUT_PREFIX;
 
-/// The exit status that ssh uses for its own failures.
-const CONNECTION_FAILED: i32 = 255;
 /// A shell's exit status for a file that it may not execute.
 const CANNOT_EXECUTE: i32 = 126;
 /// ssh options that disable prompts, which nobody could answer, and detect a dead connection.
@@ -27,10 +27,10 @@ const OPTIONS: [&str; 6] = [
 /// The `echo` ends any line that a login script has left open.
 const AS_ROOT: &str = r#"echo; [ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1""#;
 
-#[derive(Default)]
 pub struct SshCommand {
-    pub config: Option<PathBuf>,
-    pub user: Option<String>,
+    config: Option<PathBuf>,
+    user: Option<String>,
+    masters: Masters,
 }
 
 #[derive(Clone, Copy)]
@@ -46,6 +46,10 @@ pub enum Fault {
 }
 
 impl SshCommand {
+    pub fn new(config: Option<PathBuf>, user: Option<String>) -> Self {
+        Self { config, user, masters: Masters::default() }
+    }
+
     /// Runs a script as root, and calls `on_line` with each line of its output as it arrives. Scripts must hold only
     /// constants and checksums; all other data goes through stdin.
     pub async fn run(
@@ -56,23 +60,47 @@ impl SshCommand {
         limit: Duration,
         on_line: &dyn Fn(&str),
     ) -> Result<String, Fault> {
+        let timed_out = |_| Err(Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs()))));
+        // This future is large, and every caller's would hold a copy of it.
+        timeout(limit, Box::pin(self.run_script(destination, script, input, on_line))).await.unwrap_or_else(timed_out)
+    }
+
+    /// An `ssh` command with the options that every connection has.
+    fn ssh(&self) -> Command {
         let mut command = Command::new("ssh");
         command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
         command.args(self.config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
         command.args(self.user.iter().flat_map(|user| ["-l", user]));
-        let remote = shlex::try_join(["sh", "-c", AS_ROOT, "sh", script]).context("a script").map_err(Fault::Script)?;
-        command.args(["--", destination, &remote]);
         // Removes S3 credentials from the environment, so that a `SendEnv *` cannot send them to a node.
         for (name, _) in std::env::vars_os()
             .filter(|(name, _)| ["AWS_", "S3_"].iter().any(|start| name.to_string_lossy().starts_with(start)))
         {
             command.env_remove(name);
         }
+        command.process_group(0).kill_on_drop(true);
+        command
+    }
+
+    async fn run_script(
+        &self,
+        destination: &str,
+        script: &str,
+        input: Input<'_>,
+        on_line: &dyn Fn(&str),
+    ) -> Result<String, Fault> {
+        let socket = self.masters.socket(&|| self.ssh(), destination).await;
+        let mut command = self.ssh();
+        // If the master has just ended, or sshd refuses a second session, ssh makes a connection of its own.
+        if let Some(socket) = socket.map_err(|LoginFailure(stderr)| connection_fault(destination, &stderr))? {
+            command.args(["-o", "ControlMaster=no", "-S"]).arg(socket);
+        }
+        let remote = shlex::try_join(["sh", "-c", AS_ROOT, "sh", script]).context("a script").map_err(Fault::Script)?;
+        command.args(["--", destination, &remote]);
         let (stdin, text) = match input {
             Input::Text(text) => (Stdio::piped(), text),
             Input::File(path) => (std::fs::File::open(path).context(path.display()).map_err(Fault::Script)?.into(), ""),
         };
-        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).kill_on_drop(true);
+        command.stdin(stdin).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command
             .spawn()
             .context("cannot start ssh")
@@ -92,27 +120,31 @@ impl SshCommand {
                 printed.extend([&line, "\n"]);
             }
         };
-        let finished =
-            tokio::time::timeout(limit, async { tokio::join!(write_stdin, read_stdout, child.wait_with_output()).2 })
-                .await;
-        let timed_out = |_| Fault::Script(Error::failed(format!("ssh did not end in {} s", limit.as_secs())));
-        let output = finished.map_err(timed_out)?.context("ssh").map_err(Fault::Script)?;
-        let stderr = last_lines(&String::from_utf8_lossy(&output.stderr));
+        let (.., output) = tokio::join!(write_stdin, read_stdout, child.wait_with_output());
+        let output = output.context("ssh").map_err(Fault::Script)?;
+        let stderr = String::from_utf8_lossy(&output.stderr);
         match output.status.code() {
             Some(0) => Ok(printed),
             Some(CONNECTION_FAILED) | None => {
-                Err(Fault::Connection(Error::failed(format!("the connection to {destination} failed: {stderr}")).hint(
-                    "check that `ssh` reaches it with no prompt; see --ssh-config, --ssh-user and --node-addresses",
-                )))
+                Err(connection_fault(destination, &(self.masters.stderr(destination).await + &stderr)))
             }
-            Some(status) => Err(Fault::Script(script_error(status, &stderr, &printed))),
+            Some(status) => Err(Fault::Script(script_error(status, &last_lines(&stderr), &printed))),
         }
     }
 }
 
+fn connection_fault(destination: &str, stderr: &str) -> Fault {
+    let error = Error::failed(format!("the connection to {destination} failed: {}", last_lines(stderr)));
+    Fault::Connection(
+        error.hint("check that `ssh` reaches it with no prompt; see --ssh-config, --ssh-user and --node-addresses"),
+    )
+}
+
 pub fn last_lines(output: &str) -> String {
     // An output line may be a part of an etcd snapshot, which masking would not recognise.
-    let is_noise = |line: &str| line.starts_with("Warning: Permanently added") || line.starts_with(OUTPUT_PREFIX);
+    let is_noise = |line: &str| {
+        ["Warning: Permanently added", "mux_client_", OUTPUT_PREFIX].iter().any(|start| line.starts_with(start))
+    };
     let lines = output.lines().filter(|line| !line.is_empty() && !is_noise(line));
     let lines: Vec<_> = lines.collect();
     lines[lines.len().saturating_sub(4)..].join(" ")
