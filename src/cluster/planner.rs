@@ -226,7 +226,7 @@ impl Planner<'_> {
         (!tasks.is_empty()).then(|| KubeletUpgrade { node, version: to.clone(), is_unfinished, tasks })
     }
 
-    /// The nodes that match `--canary`, or else one worker.
+    /// The nodes that match `--canary`, or else the first worker. A rollback takes the last.
     fn choose_canaries(&self, upgrades: &[KubeletUpgrade]) -> BTreeSet<String> {
         let candidates =
             upgrades.iter().filter(|upgrade| !upgrade.is_unfinished && upgrade.tasks.contains(&Task::Cordon));
@@ -240,7 +240,12 @@ impl Planner<'_> {
                 && self.canaries.as_ref().is_none_or(|names| names.contains(node.name()))
         };
         // A node that the operator has cordoned runs no workloads, so it is the canary only if all are cordoned.
-        let chosen = candidates.filter(is_allowed).min_by_key(|node| (goes_alone(node), node.info.marks.unschedulable));
+        let preference = |node: &&NodeEntry| (goes_alone(node), node.info.marks.unschedulable);
+        let chosen = match self.options.goal {
+            // The upgrade drained the last worker last, so it has the fewest pods. Only a canary's are evicted twice.
+            Goal::Rollback => candidates.filter(is_allowed).rev().min_by_key(preference),
+            _ => candidates.filter(is_allowed).min_by_key(preference),
+        };
         chosen.map(|node| node.name().to_owned()).into_iter().collect()
     }
 

@@ -59,7 +59,7 @@ async fn a_minor_goes_back_only_with_force_in_reverse_order_and_only_once() {
     for _ in 0..2 {
         cluster.roll_back(old(), true).await.unwrap();
     }
-    let kubelets = ["w1", "w3", "w2", "cp2", "cp1"].map(|node| format!("{node} Kubelet"));
+    let kubelets = ["w3", "w2", "w1", "cp2", "cp1"].map(|node| format!("{node} Kubelet"));
     let rest = ["cp1 Addons", "cp2 ControlPlane", "cp1 ControlPlane"].map(String::from);
     assert_eq!(cluster.take_jobs(), [&kubelets[..], &rest].concat());
     cluster.assert_all_at(&old(), "");
@@ -174,12 +174,12 @@ async fn no_api_server_goes_back_under_a_newer_kubelet_or_kube_proxy() {
     cluster.server.remove(&pod_ref("web-2"));
     *cluster.transport.on_job.borrow_mut() = Box::new(|server, job| {
         assert_ne!(job.action, Action::ControlPlane);
-        if job.node == "w1" {
-            server.edit(&ObjectRef::node("w2"), &ready(false));
+        if job.node == "w2" {
+            server.edit(&ObjectRef::node("w1"), &ready(false));
         }
     });
-    assert!(cluster.roll_back(old(), true).await.unwrap_err().cause.contains("still newer than v1.33.4: w2"));
-    cluster.server.edit(&ObjectRef::node("w2"), &ready(true));
+    assert!(cluster.roll_back(old(), true).await.unwrap_err().cause.contains("still newer than v1.33.4: w1"));
+    cluster.server.edit(&ObjectRef::node("w1"), &ready(true));
     assert!(cluster.roll_back(old(), true).await.unwrap_err().cause.contains("kube-proxy is newer than v1.33.4 on w9"));
 }
 
