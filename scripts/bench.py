@@ -8,8 +8,9 @@ import argparse
 import os
 import subprocess
 import sys
-from collections.abc import Iterable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -22,7 +23,7 @@ from kubelab.base import VIRTUAL_MACHINE, Base
 from kubelab.cluster import Cluster
 from kubelab.earlier import kubewinch_at
 from kubelab.kubeadm import LAB_ETCD, Shape
-from kubelab.layout import HOME, address, released
+from kubelab.layout import HOME, address, minor, released
 from kubelab.probe import Report, probe
 from kubelab.process import LabError, run
 from kubelab.vm import VirtualMachine
@@ -34,6 +35,11 @@ SCENARIOS = {
     "roll": Base("bench-roll", Shape(OLD, control_planes=3, workers=3), (NEW,)),
     "vm": VIRTUAL_MACHINE,
 }
+ROLLED_BACK = (
+    Base("bench-patch", Shape("1.34.0", control_planes=3, workers=3), (NEW,)),
+    SCENARIOS["roll"],
+)
+ROLLBACK = "kubewinch cluster rollback"
 AT_SCALE = ("plan", "inputs", "simulated")
 ASKING = "kubewinch --kubeadm"
 BAD_RELEASE = "kubewinch --stand-in, to a release that cannot start"
@@ -93,27 +99,53 @@ def upgrade(cluster: Cluster, tool: str, log: Path) -> Report:
     return report
 
 
-def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
-    """Upgrades every node, kubelets too, while a client also calls a Service with a budget."""
-    workstation.deploy(cluster, "web", replicas=2, min_available=1)
-
-    def action() -> int:
-        with log.open("w") as out, redirect_stdout(out):
-            if tool == "kubeadm":
-                kubeadm.roll(cluster, NEW)
-            elif subprocess.call(
-                workstation.roll_argv(cluster, binary, NEW, "--yes", LAB_ETCD),
-                stdout=out,
-                stderr=out,
-            ):
-                raise LabError(f"the roll failed; see {log}")
-        return 0
-
+def probe_api_and_service(cluster: Cluster, tool: str, action: Callable[[], int]) -> Report:
     with workstation.calling(cluster, address("w1")) as calls:
         report = probe(cluster, action)
     print(f"- {tool}: the Service missed {len(calls.missed)} of {calls.made} calls", flush=True)
     print(*calls.missed, sep="\n", file=sys.stderr)
     return report
+
+
+def run_logged(argv: list[str], log: Path) -> int:
+    with log.open("w") as out:
+        if status := subprocess.call(argv, stdout=out, stderr=out):
+            raise LabError(f"kubewinch ended with status {status}; see {log}")
+    return status
+
+
+def roll(cluster: Cluster, tool: str, binary: Path, log: Path) -> Report:
+    """Upgrades every node, kubelets too, while a client also calls a Service with a budget."""
+    workstation.deploy(cluster, "web", replicas=2, min_available=1)
+
+    def action() -> int:
+        if tool != "kubeadm":
+            return run_logged(workstation.roll_argv(cluster, binary, NEW, "--yes", LAB_ETCD), log)
+        with log.open("w") as out, redirect_stdout(out):
+            kubeadm.roll(cluster, NEW)
+        return 0
+
+    return probe_api_and_service(cluster, tool, action)
+
+
+def measure_rollback(cluster: Cluster, base: Base, binary: Path, runs: int) -> Results:
+    """Rolls each copy of the cluster and takes that roll back at once, with the same clients."""
+    results: Results = {"kubewinch": [], ROLLBACK: []}
+    old = base.shape.version
+    force = [] if minor(old) == minor(NEW) else ["--force"]
+    for count in range(1, runs + 1):
+        base.start(cluster)
+        log = LOGS / f"rollback-{old}-{count}.log"
+        results["kubewinch"].append(roll(cluster, "kubewinch", binary, log.with_suffix(".roll")))
+        flags = (*workstation.roll_flags(cluster), "--yes", *force)
+        argv = cluster.net_argv(binary, "cluster", "rollback", *flags)
+        report = probe_api_and_service(cluster, ROLLBACK, partial(run_logged, argv, log))
+        print(f"{old} {count}/{runs}: {results['kubewinch'][-1]}, back: {report}", file=sys.stderr)
+        kubelets = cluster.kubectl("get", "nodes", "-ojsonpath={..kubeletVersion}").split()
+        if report.lost_writes is None or set(kubelets) != {f"v{old}"}:
+            raise LabError(f"the cluster is not back at {old}; see {log}")
+        results[ROLLBACK].append(report)
+    return results
 
 
 def measure(
@@ -180,10 +212,25 @@ def print_floor(floors: list[Floor], results: Results) -> None:
         print(f"| {tool}'s outage above the floor | {outage - median(totals):.1f} s |")
 
 
+@contextmanager
+def printing_cpu_steal() -> Iterator[None]:
+    """Says how much CPU time a hypervisor withheld, since that distorts the figures."""
+
+    def ticks() -> list[int]:
+        """The machine's CPU times, from `user` to `steal`."""
+        return [int(word) for word in Path("/proc/stat").read_text().split()[1:9]]
+
+    before = ticks()
+    yield
+    spent = [now - then for now, then in zip(ticks(), before, strict=True)]
+    print(f"\nCPU steal: {spent[-1] / sum(spent):.0%}", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("--runs", type=int, default=3, help="runs of each tool (default: 3)")
-    parser.add_argument("--scenario", choices=[*SCENARIOS, *AT_SCALE], help="only this scenario")
+    scenarios = [*SCENARIOS, "rollback", *AT_SCALE]
+    parser.add_argument("--scenario", choices=scenarios, help="only this scenario")
     parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
     parser.add_argument("--tool", choices=("kubeadm", "kubewinch"), help="only this tool")
     parser.add_argument("--ask-kubeadm", action="store_true", help=f"also time `{ASKING}`")
@@ -210,9 +257,15 @@ def main() -> None:
         tools[args.baseline] = args.runs
     LOGS.mkdir(parents=True, exist_ok=True)
     cluster = VirtualMachine() if args.scenario == "vm" else Cluster("bench")
-    usual = [name for name in (*SCENARIOS, *AT_SCALE) if name != "vm"]
+    usual = [name for name in scenarios if name != "vm"]
     try:
         for scenario in [args.scenario] if args.scenario else usual:
+            if scenario == "rollback":
+                for base in ROLLED_BACK:
+                    print(f"\n## rollback: {base.shape.version} to {NEW} and back\n", flush=True)
+                    with printing_cpu_steal():
+                        print_comparison(measure_rollback(cluster, base, binary, args.runs))
+                continue
             print(f"\n## {scenario}: {OLD} to {NEW}; runs: {tools}\n", flush=True)
             if scenario in AT_SCALE:
                 SCENARIOS["single"].start(cluster)
@@ -225,8 +278,9 @@ def main() -> None:
                 else:
                     bench_scale.simulated_roll(cluster, binary, OLD, NEW, LOGS)
                 continue
-            results, floors = measure(cluster, scenario, tools, binary)
-            print_comparison(results)
+            with printing_cpu_steal():
+                results, floors = measure(cluster, scenario, tools, binary)
+                print_comparison(results)
             if floors:
                 print_floor(floors, results)
     finally:
