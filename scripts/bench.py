@@ -141,8 +141,7 @@ def measure_rollback(cluster: Cluster, base: Base, binary: Path, runs: int) -> R
         argv = cluster.net_argv(binary, "cluster", "rollback", *flags)
         report = probe_api_and_service(cluster, ROLLBACK, partial(run_logged, argv, log))
         print(f"{old} {count}/{runs}: {results['kubewinch'][-1]}, back: {report}", file=sys.stderr)
-        kubelets = cluster.kubectl("get", "nodes", "-ojsonpath={..kubeletVersion}").split()
-        if report.lost_writes is None or set(kubelets) != {f"v{old}"}:
+        if report.lost_writes is None or set(cluster.kubelets().values()) != {old}:
             raise LabError(f"the cluster is not back at {old}; see {log}")
         results[ROLLBACK].append(report)
     return results

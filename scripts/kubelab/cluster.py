@@ -88,6 +88,14 @@ class Cluster:
     def kubectl(self, *argv: object, stdin: str = "") -> str:
         return run(*self.kubectl_argv(*argv), stdin=stdin)
 
+    def kubelets(self) -> dict[str, str]:
+        """The version that each kubelet reports, without its `v`, by the node's short name."""
+        nodes = json.loads(self.kubectl("get", "nodes", "-ojson"))["items"]
+        return {
+            n["metadata"]["name"].split(".")[0]: n["status"]["nodeInfo"]["kubeletVersion"][1:]
+            for n in nodes
+        }
+
     def containers(self, node: str, *names: str) -> set[str]:
         """The ids of a node's running containers: all of them, or those with these names."""
         ctr = partial(self.on, node, "ctr", "-n", "k8s.io")

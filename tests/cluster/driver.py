@@ -195,13 +195,6 @@ class Lab(Cluster):
     def pod_capacities(self) -> list[int]:
         return [int(node["status"]["capacity"]["pods"]) for node in self.get("nodes")["items"]]
 
-    def kubelets(self) -> dict[str, str]:
-        nodes = self.get("nodes")["items"]
-        return {
-            n["metadata"]["name"].split(".")[0]: n["status"]["nodeInfo"]["kubeletVersion"][1:]
-            for n in nodes
-        }
-
     def marks(self) -> dict[str, str]:
         """Returns the nodes that are cordoned, or have a kubewinch annotation or taint."""
         found = {}
