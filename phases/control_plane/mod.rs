@@ -63,8 +63,10 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
 
     let drain_millis =
         request.api_drain.unwrap_or(if is_alone { SINGLE_API_SERVER_DRAIN } else { HA_DRAIN }).as_millis() as u64;
+    let stop_early = controllers.iter().map(|change| change.swap.component).filter(|_| !is_alone).collect();
+    let groups = [(base, etcd, stop_early), (controllers, None, Vec::new())];
     let mut restarted = Vec::new();
-    for (group, etcd) in [(base, etcd), (controllers, None)].into_iter().filter(|(group, _)| !group.is_empty()) {
+    for (group, etcd, stop_early) in groups.into_iter().filter(|(group, ..)| !group.is_empty()) {
         let mut pods: Vec<PodSwap> = group.iter().map(|change| change.swap.clone()).collect();
         if pods.iter().all(|pod| pod.component == Component::Etcd) {
             // Restart the API server too. If it kept running, its requests would hang while etcd is down.
@@ -72,7 +74,7 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             pods.push(PodSwap { component: Component::ApiServer, before: text.into(), after: text.into() });
         }
         restarted.extend(pods.iter().map(|pod| pod.component));
-        plan.steps.push(Step::SwapPods { pods, etcd, drain_millis });
+        plan.steps.push(Step::SwapPods { pods, etcd, drain_millis, stop_early });
         // A soak keeps the old manifests but for their images, so it keeps their merge bases too.
         for change in group.iter().filter(|_| !request.begins_soak) {
             record::write(plan, node, change.swap.component.name(), &change.image, &change.sides);

@@ -45,6 +45,14 @@ pub struct FakeMachine {
     pub ignores_manifests: Cell<bool>,
     /// This kubelet puts off etcd's final pod, and the others' interim ones.
     pub is_slow: Cell<bool>,
+    /// If set, this kubelet needs that long to finish with a pod whose cgroup is gone, and then removes its containers. It
+    /// delays by 10 s a pod whose manifest it reads meanwhile.
+    pub cleanup_time: Cell<Option<Duration>>,
+    cleanup_ends: RefCell<BTreeMap<Component, Instant>>,
+    /// When each delayed manifest may start, by its text.
+    delays: RefCell<BTreeMap<String, Instant>>,
+    /// Ports that refuse connections although their component runs.
+    pub closed_ports: RefCell<BTreeSet<u16>>,
     /// The installed kubelet binary, its backup, and the one that was last started.
     pub kubelet: RefCell<Kubelet>,
     pub leader: Cell<u64>,
@@ -95,6 +103,10 @@ impl FakeMachine {
             member_list_fails: <_>::default(),
             ignores_manifests: <_>::default(),
             is_slow: <_>::default(),
+            cleanup_time: <_>::default(),
+            cleanup_ends: <_>::default(),
+            delays: <_>::default(),
+            closed_ports: <_>::default(),
             controllers_return: <_>::default(),
             runtime_returns: <_>::default(),
             takeover_delay: <_>::default(),
@@ -127,6 +139,7 @@ impl FakeMachine {
             let history = pods.entry(component).or_default();
             let id = format!("{component} {} {}", history.len(), manifest.image());
             let is_held_back = self.controllers_return.get().is_some_and(|time| Instant::now() < time);
+            let is_delayed = self.cleanup_time.get().map(|_| self.clean_up(component, &text, history));
             match history.last_mut().filter(|(_, sandbox)| sandbox.ready) {
                 Some((_, sandbox)) if is_held_back && component > Component::ApiServer => end_containers(sandbox),
                 Some((source, sandbox)) if *source == text || self.ignores_manifests.get() => {
@@ -138,9 +151,16 @@ impl FakeMachine {
                             .push(Container { id: format!("{} {}", sandbox.containers.len(), sandbox.id), state });
                     }
                 }
-                Some((_, sandbox)) => stop(sandbox),
+                Some((_, sandbox)) => {
+                    stop(sandbox);
+                    let ends = self.cleanup_time.get().map(|time| (component, Instant::now() + time));
+                    self.cleanup_ends.borrow_mut().extend(ends);
+                }
+                None if is_delayed == Some(true) => {}
                 // A pod that replaces one that was still ending is put off, as the real kubelet does.
-                None if manifest.marker.is_some() && !self.calls_left.get().is_multiple_of(16) => {}
+                None if is_delayed.is_none()
+                    && manifest.marker.is_some()
+                    && !self.calls_left.get().is_multiple_of(16) => {}
                 None if self.is_slow.get() && manifest.marker.is_none() == (component == Component::Etcd) => {}
                 None => {
                     let (uid, marker) = (id.clone(), manifest.marker.clone());
@@ -151,6 +171,20 @@ impl FakeMachine {
                 }
             }
         }
+    }
+
+    /// Removes stopped pods' containers once `cleanup_time` is over. Returns whether this manifest's pod is delayed.
+    fn clean_up(&self, component: Component, text: &str, history: &mut [(String, Sandbox)]) -> bool {
+        let (now, mut delays) = (Instant::now(), self.delays.borrow_mut());
+        if self.cleanup_ends.borrow().get(&component).is_some_and(|end| now < *end) {
+            delays.entry(text.to_owned()).or_insert(now + Duration::from_secs(10));
+        } else {
+            history
+                .iter_mut()
+                .filter(|(_, sandbox)| !sandbox.ready)
+                .for_each(|(_, sandbox)| sandbox.containers.clear());
+        }
+        delays.get(text).is_some_and(|end| now < *end)
     }
 
     /// Lets the kubelet finish what it has begun.
@@ -279,7 +313,8 @@ impl Machine for FakeMachine {
 
     async fn is_listening(&self, address: SocketAddr) -> bool {
         self.call().await;
-        self.running_image(if address.port() == 2379 { Component::Etcd } else { Component::ApiServer }).is_some()
+        let component = if matches!(address.port(), 2379 | 2380) { Component::Etcd } else { Component::ApiServer };
+        self.running_image(component).is_some() && !self.closed_ports.borrow().contains(&address.port())
     }
 
     async fn served_certificate(&self, _: SocketAddr) -> Option<Vec<u8>> {

@@ -16,6 +16,7 @@ mod reserves;
 pub mod signals;
 pub mod snapshots;
 pub mod stand_in;
+mod stop;
 mod swap;
 #[cfg(test)]
 pub mod tests;
@@ -197,8 +198,8 @@ impl Engine<'_> {
         let etcd = etcd.filter(|etcd| !(is_undo && etcd.is_only_member()));
         let waiter = PodWaiter { machine, task, timeout: self.timeout, etcd };
         match step {
-            Step::SwapPods { pods, drain_millis, .. } => {
-                swap::run(&waiter, pods, Duration::from_millis(*drain_millis)).await?;
+            Step::SwapPods { pods, drain_millis, stop_early, .. } => {
+                swap::run(&waiter, pods, stop_early, Duration::from_millis(*drain_millis)).await?;
                 self.remove_stand_in().await;
             }
             Step::StartStandIn { manifest } => stand_in::start(&waiter, manifest).await?,

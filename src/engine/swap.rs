@@ -14,17 +14,20 @@ use tokio::time::{Instant, sleep};
 use super::files::{changed_meanwhile, same_manifest};
 use super::pod_waiter::{POLL, PodWaiter};
 use super::stand_in;
+use super::stop::{self, MANIFEST_RESCAN};
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::PollTimer;
+use crate::kubeadm::comments;
 use crate::kubeadm::manifest::Manifest;
-use crate::kubeadm::{comments, go_duration};
 use crate::model::json::JsonExt;
 use crate::model::{Component, EtcdAccess, INTERIM_MARKER, PodSwap, Sandbox};
+use crate::report;
 
-/// The longest that the kubelet takes to notice a manifest change. It rescans the directory periodically, in case it
-/// missed an inotify event.
-const MANIFEST_RESCAN: Duration = Duration::from_secs(22);
+/// The kubelet lists its containers once a second, and only then sees that a pod has stopped.
+const KUBELET_RELIST: Duration = Duration::from_millis(1200);
+/// How long to wait for the kubelet to remove a stopped pod's cgroups.
+const CGROUP_REMOVAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long to wait for a sandbox to stop after its containers have. It normally takes a few seconds.
 const SANDBOX_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for the kubelet to begin creating a pod. If it takes longer, the kubelet has delayed the pod.
@@ -36,7 +39,8 @@ const SLOW_ETCD_START: Duration = Duration::from_secs(15);
 /// A static pod whose old instance is terminating.
 struct StoppingPod<'a> {
     pod: &'a PodSwap,
-    marker: String,
+    /// The marker of the new manifest on disk. It is `None` if the old pod had been stopped early, and none was needed.
+    marker: Option<String>,
     old: Vec<Sandbox>,
     /// Whether the old pod's cgroups are visible. If not, only the runtime can tell when the pod is gone.
     cgroups_are_visible: bool,
@@ -57,7 +61,12 @@ impl From<Error> for Failure {
     }
 }
 
-pub async fn run(waiter: &PodWaiter<'_>, pods: &[PodSwap], drain: Duration) -> Result<(), Failure> {
+pub async fn run(
+    waiter: &PodWaiter<'_>,
+    pods: &[PodSwap],
+    stop_early: &[Component],
+    drain: Duration,
+) -> Result<(), Failure> {
     let mut due = Vec::new();
     for pod in pods {
         let text = waiter.machine.disk().require(pod.component.manifest())?;
@@ -77,9 +86,31 @@ pub async fn run(waiter: &PodWaiter<'_>, pods: &[PodSwap], drain: Duration) -> R
     if due.iter().any(|pod| pod.component == Component::Etcd) {
         waiter.ensure_etcd_quorum().await?;
     }
-    let all = || pods.iter().map(|pod| pod.component).collect();
-    replace(waiter, &due, drain).await.map_err(|error| Failure { error, broken: all() })?;
+    let stop_early = stop_early.iter().filter(|_| !due.is_empty());
+    let stopped: Vec<_> = stop_early.filter_map(|one| Some((one, stop_controller(waiter, *one).ok()?))).collect();
+    let outcome = match replace(waiter, &due, drain).await {
+        Ok(()) => await_healthy(waiter, pods, ignored_exits).await,
+        Err(error) => Err(Failure { error, broken: pods.iter().map(|pod| pod.component).collect() }),
+    };
+    // After a failure no step replaces these controllers. If this write fails, their marked manifests still run.
+    for (component, original) in stopped.iter().filter(|_| outcome.is_err()) {
+        waiter.machine.disk().write(component.manifest(), original, 0o600).unwrap_or_else(report::detail);
+    }
+    outcome
+}
 
+/// Stops a controller by marking its old manifest, and returns the text that was there. The kubelet starts the marked pod
+/// after its usual delay, so the controller comes back at its old version even if this process is killed.
+fn stop_controller(waiter: &PodWaiter<'_>, component: Component) -> Result<String> {
+    let original = waiter.machine.disk().require(component.manifest())?;
+    write_marked(waiter, component, &original).map(|_| original)
+}
+
+async fn await_healthy(
+    waiter: &PodWaiter<'_>,
+    pods: &[PodSwap],
+    mut ignored_exits: Vec<String>,
+) -> Result<(), Failure> {
     let (base, rest): (Vec<_>, Vec<_>) = pods.iter().map(|pod| pod.component).partition(|one| *one == Component::Etcd);
     let began = Instant::now();
     await_all(waiter, &base, &ignored_exits).await?;
@@ -107,20 +138,23 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
         // While etcd is away the port must refuse connections, or the kubelet would hang on etcd's mirror pod.
         stand_in::redirect(machine, has_stand_in && !is_due(Component::Etcd)).await;
     }
+    let has_peers = !waiter.etcd.iter().all(EtcdAccess::is_only_member);
     for pod in due.iter().rev() {
         let serving = probe::manifest(machine.disk(), pod.component)?;
         // Stopping the API server took some time, in which another etcd member may have failed.
-        if pod.component == Component::Etcd && !waiter.etcd.iter().all(EtcdAccess::is_only_member) {
+        if pod.component == Component::Etcd && has_peers {
             waiter.ensure_etcd_quorum_again().await?;
         }
+        let peer_port = stop::open_peer_port(waiter, &serving).await;
         let pod = stop_old_pod(waiter, pod, has_stand_in && pod.component == Component::ApiServer).await?;
-        match serving.component {
-            Component::ApiServer if !has_stand_in => stop_api_server(waiter, &serving, &pod.old, drain).await?,
-            Component::Etcd if has_stand_in => {
+        match (serving.component, peer_port) {
+            (Component::ApiServer, _) if !has_stand_in => stop::api_server(waiter, &serving, &pod.old, drain).await?,
+            (Component::Etcd, _) if has_stand_in => {
                 // etcd would wait some seconds for the stand-in's watches to end.
-                await_closed_port(waiter, &serving, &pod.old).await;
+                stop::await_shutdown(waiter, &serving, &pod.old).await;
                 machine.disconnect_stand_in();
             }
+            (Component::Etcd, Some(peers)) if has_peers => stop::etcd(waiter, &serving, &pod.old, peers).await?,
             _ => {}
         }
         stopping.push(pod);
@@ -145,6 +179,10 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
 async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap, kill: bool) -> Result<StoppingPod<'a>> {
     let (machine, path) = (waiter.machine, pod.component.manifest());
     let mut old = waiter.sandboxes(pod.component).await?;
+    if was_stopped_early(waiter, pod, &old)? {
+        let cgroups_are_visible = !machine.pods_with_cgroups().is_empty();
+        return Ok(StoppingPod { pod, marker: None, old, cgroups_are_visible, keep_marker: false });
+    }
     old.retain(|sandbox| sandbox.ready);
     let cgroups_are_visible = has_cgroups(waiter, &old);
     let keep_marker =
@@ -153,7 +191,16 @@ async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap, kill: bool) 
     for container in old.iter().filter_map(Sandbox::running).filter(|_| kill) {
         waiter.stop_container(pod.component, &container.id, Duration::ZERO).await?;
     }
-    Ok(StoppingPod { pod, marker: write_marked(waiter, pod)?, old, cgroups_are_visible, keep_marker })
+    let marker = Some(write_marked(waiter, pod.component, &pod.after)?);
+    Ok(StoppingPod { pod, marker, old, cgroups_are_visible, keep_marker })
+}
+
+/// Whether a controller's old pod has ended, and the kubelet is still delaying the marked one.
+fn was_stopped_early(waiter: &PodWaiter<'_>, pod: &PodSwap, sandboxes: &[Sandbox]) -> Result<bool> {
+    let marker = probe::manifest(waiter.machine.disk(), pod.component)?.marker;
+    Ok(Component::ELECTED.contains(&pod.component)
+        && marker.is_some()
+        && sandboxes.iter().all(|sandbox| !sandbox.ready && sandbox.marker != marker))
 }
 
 fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
@@ -161,44 +208,24 @@ fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
     sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
 }
 
-/// Writes the new manifest with a unique marker annotation, and returns the marker.
-fn write_marked(waiter: &PodWaiter<'_>, pod: &PodSwap) -> Result<String> {
-    let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(pod.component, &pod.after)?.pod);
+/// Writes a manifest with a unique marker annotation, and returns the marker.
+fn write_marked(waiter: &PodWaiter<'_>, component: Component, text: &str) -> Result<String> {
+    let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(component, text)?.pod);
     interim.mapping(&["metadata", "annotations"]).insert(INTERIM_MARKER.into(), marker.clone().into());
-    waiter
-        .machine
-        .disk()
-        .write(pod.component.manifest(), &comments::rewrite(&pod.after, &interim), 0o600)
-        .map(|()| marker)
+    waiter.machine.disk().write(component.manifest(), &comments::rewrite(text, &interim), 0o600).map(|()| marker)
 }
 
-/// Waits until the kubelet has signalled the old pod, and that has stopped listening.
-async fn await_closed_port(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox]) {
-    let delay = serving.flag("shutdown-delay-duration").and_then(|delay| go_duration(&delay)).unwrap_or_default();
-    let mut timer = PollTimer::start();
-    while let Some(address) = serving.listener()
-        && old.iter().any(|sandbox| sandbox.running().is_some())
-        && timer.elapsed() < MANIFEST_RESCAN + delay.unsigned_abs()
-        && waiter.machine.is_listening(address).await
-    {
-        timer.pause(POLL / 2).await;
+/// Whether the kubelet has finished with a pod whose sandboxes stopped this long ago.
+///
+/// It then removes the pod's cgroups and containers. The cgroups alone prove nothing, since its housekeeping can remove
+/// them up to a second earlier.
+fn is_gone(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>, sandboxes: &[Sandbox], waited: Duration) -> bool {
+    if !stopping.cgroups_are_visible {
+        return waited > KUBELET_RELIST;
     }
-}
-
-/// Waits until the old API server stops listening, gives its requests `drain` to finish, and then kills it. With open
-/// watches it would otherwise use its whole grace period.
-async fn stop_api_server(waiter: &PodWaiter<'_>, serving: &Manifest, old: &[Sandbox], drain: Duration) -> Result<()> {
-    await_closed_port(waiter, serving, old).await;
-    waiter.task.status("letting requests to the old kube-apiserver finish");
-    for container in old.iter().filter_map(Sandbox::running) {
-        // Send no signal during the drain, because a second SIGTERM makes the API server exit immediately.
-        let deadline = Instant::now() + drain;
-        while Instant::now() < deadline && waiter.container_runs(serving.component, &container.id).await? {
-            sleep(POLL.min(drain)).await;
-        }
-        waiter.stop_container(serving.component, &container.id, Duration::ZERO).await?;
-    }
-    Ok(())
+    let has_containers = sandboxes.iter().any(|sandbox| !sandbox.containers.is_empty());
+    waited > CGROUP_REMOVAL_TIMEOUT
+        || (!has_cgroups(waiter, &stopping.old) && (!has_containers || waited > KUBELET_RELIST))
 }
 
 /// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod.
@@ -207,19 +234,17 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
     let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
     let mut deadline = MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
     let (mut timer, mut stopped_at) = (PollTimer::start(), None);
-    loop {
-        let sandboxes = waiter.sandboxes(component).await?;
-        if sandboxes.iter().any(|sandbox| sandbox.marker.as_ref() == Some(&stopping.marker)) {
+    while stopping.marker.is_some() {
+        let mut sandboxes = waiter.sandboxes(component).await?;
+        if sandboxes.iter().any(|sandbox| sandbox.marker == stopping.marker) {
             return Ok(());
         }
-        let is_old = |sandbox: &&Sandbox| sandbox.ready && stopping.old.iter().any(|old| old.id == sandbox.id);
-        let still_ready: Vec<_> = sandboxes.iter().filter(is_old).collect();
+        sandboxes.retain(|sandbox| stopping.old.iter().any(|old| old.id == sandbox.id));
+        let still_ready: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.ready).collect();
         if still_ready.is_empty() {
-            // Wait until the kubelet has removed the old pod's cgroups. If they are not visible, wait long enough for
-            // the kubelet's next check of its pods.
             let waited = timer.elapsed().saturating_sub(*stopped_at.get_or_insert(timer.elapsed()));
-            let is_gone = stopping.cgroups_are_visible && !has_cgroups(waiter, &stopping.old);
-            if is_gone || waited > Duration::from_secs(if stopping.cgroups_are_visible { 4 } else { 1 }) {
+            if is_gone(waiter, stopping, &sandboxes, waited) {
+                sleep(POLL / 2).await;
                 break;
             }
         } else if timer.elapsed() > deadline {
@@ -231,7 +256,6 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
         waiter.task.status("waiting for the kubelet to remove the old pods");
         timer.pause(POLL / 2).await;
     }
-    sleep(POLL / 2).await;
     let before = machine.pods_with_cgroups();
     write_final(waiter, stopping)?;
     // On a busy node the kubelet may still have been cleaning up the old pod, and then delays the new one. Writing a
@@ -242,7 +266,7 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
             break;
         }
         if timer.elapsed() > POD_CREATE_TIMEOUT {
-            write_marked(waiter, stopping.pod)?;
+            write_marked(waiter, component, &stopping.pod.after)?;
             sleep(POLL * 3).await;
             break;
         }
@@ -256,6 +280,6 @@ fn write_final(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()>
     if stopping.keep_marker {
         return Ok(());
     }
-    crate::report::detail(format!("placing the manifest of {}", stopping.pod.component));
+    report::detail(format!("placing the manifest of {}", stopping.pod.component));
     waiter.machine.disk().write(stopping.pod.component.manifest(), &stopping.pod.after, 0o600)
 }

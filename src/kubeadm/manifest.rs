@@ -145,9 +145,18 @@ impl Manifest {
         self.host_path(&self.flag("data-dir")?)
     }
 
-    /// Returns the first of etcd's `--listen-client-urls`, with a wildcard address replaced by loopback.
     pub fn etcd_url(&self) -> Option<String> {
-        let urls = self.flag("listen-client-urls")?;
+        self.first_url("listen-client-urls")
+    }
+
+    /// Where etcd listens for the other members.
+    pub fn etcd_peer_listener(&self) -> Option<SocketAddr> {
+        self.first_url("listen-peer-urls")?.split_once("://")?.1.parse().ok()
+    }
+
+    /// Returns the first URL in a flag, with a wildcard address replaced by loopback.
+    fn first_url(&self, flag: &str) -> Option<String> {
+        let urls = self.flag(flag)?;
         Some(urls.split(',').next()?.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:"))
     }
 }

@@ -33,6 +33,9 @@ pub enum Step {
         pods: Vec<PodSwap>,
         etcd: Option<EtcdAccess>,
         drain_millis: u64,
+        /// Controllers that a later step replaces. They stop with the API server, so that another node's can lead.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        stop_early: Vec<Component>,
     },
     /// Starts a second API server, which serves until the real one has been replaced.
     StartStandIn {
@@ -157,8 +160,9 @@ impl Step {
     /// drain.
     pub fn inverse(&self) -> Option<Self> {
         Some(match self.clone() {
-            Self::SwapPods { pods, etcd, drain_millis } => {
-                Self::SwapPods { pods: pods.iter().map(PodSwap::inverse).collect(), etcd, drain_millis }
+            Self::SwapPods { pods, etcd, drain_millis, .. } => {
+                let pods = pods.iter().map(PodSwap::inverse).collect();
+                Self::SwapPods { pods, etcd, drain_millis, stop_early: Vec::new() }
             }
             Self::WriteFile { path, before, after } => Self::WriteFile { path, before: after, after: before },
             Self::SetServer { path, before, after } => Self::SetServer { path, before: after, after: before },

@@ -16,7 +16,7 @@ use crate::host::{Disk, binaries, previous, reboot, system};
 use crate::kubeadm::merge::Outcome;
 use crate::kubeadm::release::Release;
 use crate::kubeadm::{kubelet_config, short_digest, soak};
-use crate::model::{Binary, Component, Goal, Image, ObjectRef, Step, Version, paths};
+use crate::model::{Binary, Component, Goal, INTERIM_MARKER, Image, ObjectRef, Step, Version, paths};
 use crate::phases::{self, config_fetch};
 use crate::pipeline::{Command, Discovery, KubeadmChoice, Request};
 use crate::report::edits;
@@ -232,9 +232,10 @@ fn digests(facts: &Facts) -> BTreeMap<String, String> {
 fn written_by(run: &str, facts: &Facts) -> Result<BTreeSet<String>> {
     let (journals, mut written) = (Journal::of_run(&Disk::system(), run)?, BTreeSet::new());
     let file = |path: &std::path::Path| facts.node.as_ref().and_then(|node| node.file(path));
-    for entry in journals.iter().flat_map(|journal| &journal.steps).filter(|entry| entry.progress != Progress::Pending)
-    {
+    for entry in journals.iter().flat_map(|journal| &journal.steps) {
+        let has_begun = entry.progress != Progress::Pending;
         match &entry.step {
+            _ if !has_begun => {}
             Step::WriteFile { path, after, .. } if file(path) == after.as_deref() => {
                 written.insert(path.display().to_string());
             }
@@ -246,10 +247,12 @@ fn written_by(run: &str, facts: &Facts) -> Result<BTreeSet<String>> {
             _ => {}
         }
         // A swap or its undo may leave the interim annotation in a manifest, so these are compared when parsed.
+        // A controller gets that annotation before its own swap if it is stopped early.
         for pod in entry.step.swaps() {
             let path = pod.component.manifest();
             let text = file(&path).unwrap_or_default();
-            if [&pod.before, &pod.after].iter().any(|known| same_manifest(pod.component, known, text)) {
+            let is_known = [&pod.before, &pod.after].iter().any(|known| same_manifest(pod.component, known, text));
+            if is_known && (has_begun || text.contains(INTERIM_MARKER)) {
                 written.insert(path.display().to_string());
             }
         }

@@ -1,12 +1,14 @@
 """Three control planes with stacked etcd, behind a load balancer."""
 
 import re
+import signal
 from dataclasses import dataclass, field
 
 import pytest
 
 from bases import HA, NEW, OLD
-from driver import APPLY, MANIFESTS, REFUSED, Lab
+from driver import APPLY, FAILED, MANIFESTS, REFUSED, Lab
+from interruptions import API_SERVER, apply_until, change_of
 from kubelab.kubeadm import LAB_ETCD
 from kubelab.probe import Report, probe
 from kubelab.process import wait_for
@@ -14,6 +16,7 @@ from observe import nothing_changes
 
 pytestmark = pytest.mark.alone
 NODE = ("upgrade", "node", LAB_ETCD)
+CONTROLLERS = ("kube-controller-manager", "kube-scheduler")
 
 
 @dataclass
@@ -98,3 +101,26 @@ def test_run_on_another_control_plane_is_refused_naming_the_holder(lab: Lab) -> 
     first.wait().succeeded()
     assert "cp1" in second.failed(REFUSED)
     lab.assert_runs(OLD, "cp2")
+
+
+def test_controllers_that_stop_with_the_api_server_return_after_a_failure_or_a_kill(
+    lab: Lab,
+) -> None:
+    lab.fresh(HA)
+    manifests = [lab.path("cp1", f"{MANIFESTS}/{name}.yaml") for name in CONTROLLERS]
+    before = [path.read_text() for path in manifests]
+    lab.kubewinch(*APPLY, LAB_ETCD, lab.crashing_api_server()).failed(FAILED, within=180)
+    assert [path.read_text() for path in manifests] == before
+    lab.assert_is_back_at(OLD)
+    lab.settle()
+
+    def running() -> list[list[str]]:
+        return [lab.running_tags(name) for name in CONTROLLERS]
+
+    run = apply_until(lab, change_of(lab, API_SERVER), 0, LAB_ETCD)
+    run.send(signal.SIGKILL)
+    run.wait()
+    wait_for("the controllers to stop", lambda: running() == [[], []])
+    wait_for("the old controllers to return", lambda: running() == [[f"v{OLD}"]] * 2)
+    lab.kubewinch(*APPLY, LAB_ETCD).succeeded()
+    lab.assert_runs(NEW)

@@ -7,8 +7,8 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::kubelet::{assert_put_back, before_upgrade};
-use super::{assert_all_done, make_crash, run, start, steps_of, tags};
-use crate::engine::fake::{FakeMachine, member};
+use super::{assert_all_done, make_crash, run, start, steps_of, tags, with_peers};
+use crate::engine::fake::FakeMachine;
 use crate::engine::journal::{Journal, State};
 use crate::engine::machine::Machine;
 use crate::engine::{DEFAULT_TIMEOUT, Engine, undo};
@@ -38,18 +38,6 @@ fn fill_disk(machine: &FakeMachine) {
 fn has_reserves(machine: &FakeMachine) -> bool {
     let files = [paths::MANIFESTS, paths::STATE, "/var/lib/kubelet"].map(|folder| machine.disk().list(folder).unwrap());
     files.concat().iter().any(|file| file.to_string_lossy().contains("reserve"))
-}
-
-fn with_peers() -> (FakeMachine, Journal) {
-    let (machine, journal) = start();
-    machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.5.21")]);
-    let mut journal = journal;
-    for entry in &mut journal.steps {
-        if let Step::SwapPods { etcd: Some(etcd), .. } = &mut entry.step {
-            etcd.peers = vec!["cp2".into(), "cp3".into()];
-        }
-    }
-    (machine, journal)
 }
 
 fn fail_a_peer(machine: &FakeMachine) {

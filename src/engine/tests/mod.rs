@@ -3,6 +3,7 @@
 mod faults;
 mod kubelet;
 mod stand_in;
+mod swap;
 
 use std::cell::Cell;
 use std::time::Duration;
@@ -37,6 +38,18 @@ pub fn start() -> (FakeMachine, Journal) {
     }
     machine.idle();
     (machine, Journal::new(stored.node, stored.from, stored.to, steps))
+}
+
+/// As [`start`], on one of three control planes.
+fn with_peers() -> (FakeMachine, Journal) {
+    let (machine, mut journal) = start();
+    machine.peers.replace(vec![member(2, "3.5.21"), member(3, "3.5.21")]);
+    for entry in &mut journal.steps {
+        if let Step::SwapPods { etcd: Some(etcd), stop_early, .. } = &mut entry.step {
+            (etcd.peers, *stop_early) = (vec!["cp2".into(), "cp3".into()], Component::ELECTED.into());
+        }
+    }
+    (machine, journal)
 }
 
 async fn run(machine: &FakeMachine, journal: &mut Journal) -> Result<()> {

@@ -75,7 +75,7 @@ impl Edits {
             let moves_control_plane = version != target || journal.from == *target;
             for entry in journal.steps.iter().filter(|entry| entry.progress != Progress::Pending) {
                 match &entry.step {
-                    Step::SwapPods { pods, etcd, drain_millis } if moves_control_plane => {
+                    Step::SwapPods { pods, etcd, drain_millis, .. } if moves_control_plane => {
                         pods.iter().for_each(|pod| {
                             note(&mut edits.manifests, &pod.component, [&pod.before, &pod.after], is_ours)
                         });

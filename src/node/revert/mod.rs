@@ -126,7 +126,7 @@ impl<'a> Reversal<'a> {
         let components: Vec<_> = controllers.iter().chain(&base).map(|pod| pod.component).collect();
         // The controllers go first, since they must never be newer than their API server.
         let groups = [(controllers, None), (base, etcd)].into_iter().filter(|(pods, _)| !pods.is_empty());
-        let swaps = groups.map(|(pods, etcd)| Step::SwapPods { pods, etcd, drain_millis });
+        let swaps = groups.map(|(pods, etcd)| Step::SwapPods { pods, etcd, drain_millis, stop_early: Vec::new() });
         let records = self.file_steps(|path| component_of_record(path).is_some_and(goes_back))?;
         let verify = (!components.is_empty()).then_some(Step::Verify { components });
         Ok(snapshot.into_iter().chain(swaps).chain(records).chain(verify).collect())

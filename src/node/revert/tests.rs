@@ -62,7 +62,7 @@ fn a_flag_that_was_added_between_a_soak_and_its_commit_stays() {
     {
         let pods = vec![PodSwap { component: Component::Scheduler, before, after: after.clone() }];
         journal.steps.truncate(1);
-        journal.steps[0].step = Step::SwapPods { pods, etcd: None, drain_millis: 0 };
+        journal.steps[0].step = Step::SwapPods { pods, etcd: None, drain_millis: 0, stop_early: Vec::new() };
     }
     let (edits, mut text) = (edits_of(&[soaked, committed]), present);
     for _ in 0..2 {
