@@ -84,8 +84,8 @@ pub async fn stage(binaries: &[Binary], version: &Version) -> Result<()> {
     packages::download(&packages_of(binaries), version).await
 }
 
-/// Returns the path of a binary's upload, after checking its SHA-256. The install checks it again, because an
-/// upload is not synced to disk and the node may have lost power since.
+/// Returns the path of a binary's upload, after checking its SHA-256. The install checks it again, because hours
+/// may have passed since it was staged.
 fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
     let missing = || Error::failed(format!("{} was not uploaded", binary.name)).hint(UPLOAD_AGAIN);
     verified(
@@ -179,12 +179,15 @@ pub(super) fn copy_atomically(source: &Path, destination: &Path) -> Result<()> {
 }
 
 pub async fn install(binaries: &[Binary], version: &Version) -> Result<()> {
-    // The node is out of service meanwhile, so the files are copied side by side.
-    let copy = |binary: &Binary| {
+    // The node is out of service meanwhile, so the files are installed side by side, and copied only if they must be.
+    let install = |binary: &Binary| {
         let (binary, version) = (binary.clone(), version.clone());
-        spawn_blocking(move || copy_atomically(&verified_upload(&binary, &version)?, &binary.path))
+        spawn_blocking(move || {
+            let upload = verified_upload(&binary, &version)?;
+            Disk::system().link(&upload, &binary.path, 0o755).or_else(|_| copy_atomically(&upload, &binary.path))
+        })
     };
-    for outcome in join_all(plain_files(binaries).map(copy)).await {
+    for outcome in join_all(plain_files(binaries).map(install)).await {
         outcome.context("the copy of a binary")??;
     }
     packages::install(&packages_of(binaries), version).await

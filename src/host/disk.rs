@@ -146,6 +146,13 @@ impl Disk {
         Draft::start(named, mode).map_err(|error| write_failure(path.as_ref(), &error))
     }
 
+    /// Replaces a file atomically with a hard link to `source`, which gets the old file's owner, mode and SELinux label.
+    /// It fails if the two are on different file systems.
+    pub fn link(&self, source: impl AsRef<Path>, path: impl AsRef<Path>, mode: u32) -> Result<()> {
+        let draft = Draft::linked(&self.locate(source), self.locate(&path), mode);
+        draft.map_err(|error| write_failure(path.as_ref(), &error))?.commit()
+    }
+
     /// Renames a file or a directory, and syncs both parent directories.
     pub fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
         let paths = [self.locate(&from), self.locate(&to)];
@@ -239,6 +246,14 @@ impl Draft {
         create_folder(folder_of(&destination))?;
         let _ = fs::remove_file(&temporary);
         let file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
+        Self { file, temporary, named, destination }.with_owner_and_mode(mode)
+    }
+
+    fn linked(source: &Path, named: PathBuf, mode: u32) -> io::Result<Self> {
+        let destination = resolve(&named);
+        let (file, temporary) = (File::open(source)?, hidden_beside(&destination));
+        let _ = fs::remove_file(&temporary);
+        fs::hard_link(source, &temporary)?;
         Self { file, temporary, named, destination }.with_owner_and_mode(mode)
     }
 
@@ -338,6 +353,25 @@ mod tests {
     }
 
     #[test]
+    fn a_linked_file_gets_the_old_mode_and_leaves_other_links_to_the_old_file_alone() {
+        let root = tempfile::tempdir().unwrap();
+        let disk = Disk::under(root.path());
+        disk.write("/bin/kubelet", "old", 0o750).unwrap();
+        disk.write("/upload", "new", 0o700).unwrap();
+        fs::hard_link(disk.locate("/bin/kubelet"), disk.locate("/backup")).unwrap();
+        // The second time, both names are one file already.
+        for _ in 0..2 {
+            disk.link("/upload", "/bin/kubelet", 0o755).unwrap();
+            assert_eq!(
+                ["/bin/kubelet", "/upload", "/backup"].map(|path| disk.require(path).unwrap()),
+                ["new", "new", "old"]
+            );
+            assert_eq!(fs::metadata(disk.locate("/bin/kubelet")).unwrap().mode() & 0o777, 0o750);
+            assert_eq!(disk.list("/bin").unwrap(), [Path::new("/bin/kubelet")]);
+        }
+    }
+
+    #[test]
     fn a_replaced_file_keeps_its_selinux_label() {
         let root = tempfile::tempdir().unwrap();
         let (disk, label) = (Disk::under(root.path()), b"system_u:object_r:kubelet_exec_t:s0\0");
@@ -350,6 +384,9 @@ mod tests {
         };
         let before = read();
         disk.write("/kubelet", "new", 0o755).unwrap();
+        assert_eq!(read(), before);
+        disk.write("/upload", "newer", 0o700).unwrap();
+        disk.link("/upload", "/kubelet", 0o755).unwrap();
         assert_eq!(read(), before);
     }
 
