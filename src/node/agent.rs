@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
@@ -24,6 +25,9 @@ use crate::report;
 /// A dry run that was killed leaves its agent behind. One this old cannot be in use.
 const ABANDONED_PREVIEW: Duration = Duration::from_secs(24 * 3600);
 
+/// An upload is synced to disk in parts of this size. Written back all at once, it would hold up etcd's own syncs.
+const SYNC_BYTES: u64 = 4 << 20;
+
 /// Reads one call from stdin, and prints its reply.
 pub async fn serve() -> Result<()> {
     preflight::require_root()?;
@@ -31,11 +35,21 @@ pub async fn serve() -> Result<()> {
     Ok(())
 }
 
-/// Decompresses an upload from stdin to stdout. It fails if the upload was cut short.
+/// Decompresses an upload from stdin into a file that is stdout. It fails if the upload was cut short.
 pub fn decompress() -> Result<()> {
-    // `Stdout` itself is not used, because it would search a binary for line ends and write it in small parts.
-    let stdout = std::io::stdout().as_fd().try_clone_to_owned().map(File::from);
-    stdout.and_then(|stdout| zstd::stream::copy_decode(std::io::stdin(), stdout)).context("cannot store an upload")
+    let store = || {
+        // `Stdout` itself is not used, because it would search a binary for line ends and write it in small parts.
+        let mut file = File::from(std::io::stdout().as_fd().try_clone_to_owned()?);
+        let mut upload = zstd::Decoder::new(std::io::stdin())?;
+        let mut part = Vec::new();
+        while (&mut upload).take(SYNC_BYTES).read_to_end(&mut part)? > 0 {
+            file.write_all(&part)?;
+            file.sync_data()?;
+            part.clear();
+        }
+        Ok::<_, std::io::Error>(())
+    };
+    store().context("cannot store an upload")
 }
 
 async fn answer() -> Result<Value> {
