@@ -78,7 +78,7 @@ impl<'a> Poll<'a> {
         }
         stop_if_interrupted()?;
         (self.status)(state);
-        sleep((self.elapsed() / 40).clamp(Duration::from_millis(250), Duration::from_secs(3))).await;
+        sleep((self.elapsed() / 40).clamp(Duration::from_millis(100), Duration::from_secs(3))).await;
         Ok(true)
     }
 

@@ -4,13 +4,14 @@
 
 use std::time::Duration;
 
+use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 use serde_json::Value;
 
 use super::context::Poll;
 use crate::api::{Api, typed};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kubeadm::addons::Addon;
 use crate::model::Component;
 use crate::transport::Status;
@@ -24,24 +25,54 @@ const ABANDONED: SignedDuration = SignedDuration::from_hours(1);
 /// kube-proxy is waited for only this long, since it rolls one node at a time and a large cluster takes hours.
 const PROXY_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Waits until both leaders renew their Leases. Holding one proves nothing: a dead leader keeps it for 15 s.
-pub async fn await_leaders(api: &Api, status: Status<'_>) -> Result<()> {
-    // The Leases carry the control planes' time, so they are compared with the API server's clock and not ours.
-    let now = api.time().await?.unwrap_or_else(Timestamp::now);
-    let of = |component| await_leader(api, component, now, status);
-    tokio::try_join!(of(Component::ControllerManager), of(Component::Scheduler)).map(drop)
+/// What is known of the controller manager and the scheduler since a control plane last restarted.
+#[derive(Clone, Copy, Default)]
+pub enum Leaders {
+    #[default]
+    Unknown,
+    /// When each had last renewed its Lease, as read after the restart.
+    LastRenewed([Option<Timestamp>; 2]),
+    Working,
 }
 
-async fn await_leader(api: &Api, component: Component, now: Timestamp, status: Status<'_>) -> Result<()> {
-    let times = async || {
-        let lease: Option<Lease> = typed::get(&api.namespaced("kube-system"), component.name()).await?;
-        let times = lease.and_then(|lease| lease.spec).map(|spec| [spec.acquire_time, spec.renew_time]);
-        Ok::<_, Error>(times.map(|times| times.map(|time| time.map(|time| time.0).unwrap_or_default())))
-    };
-    let is_in_use = |[_, renewed]: &[Timestamp; 2]| now.duration_since(*renewed) < ABANDONED;
-    let Some([_, first]) = times().await?.filter(is_in_use) else { return Ok(()) };
+impl Leaders {
+    /// Reading this right after a restart lets a renewal during the node's gates count.
+    pub async fn read(api: &Api) -> Result<Self> {
+        last_renewals(api).await.map(Self::LastRenewed)
+    }
+
+    /// Waits until both leaders renew their Leases. Holding one proves nothing: a dead leader keeps it for 15 s.
+    pub async fn await_working(self, api: &Api, status: Status<'_>) -> Result<()> {
+        let renewals = match self {
+            Self::Unknown => last_renewals(api).await?,
+            Self::LastRenewed(renewals) => renewals,
+            Self::Working => return Ok(()),
+        };
+        // The Leases carry the control planes' time, so they are compared with the API server's clock and not ours.
+        let now = api.time().await?.unwrap_or_else(Timestamp::now);
+        let in_use = Component::ELECTED.into_iter().zip(renewals).filter_map(|(component, renewed)| {
+            Some((component, renewed.filter(|renewed| now.duration_since(*renewed) < ABANDONED)?))
+        });
+        try_join_all(in_use.map(|(component, first)| await_renewal(api, component, first, status))).await.map(drop)
+    }
+}
+
+/// When a component's Lease was acquired, and when it was last renewed.
+async fn lease_times(api: &Api, component: Component) -> Result<Option<[Timestamp; 2]>> {
+    let lease: Option<Lease> = typed::get(&api.namespaced("kube-system"), component.name()).await?;
+    let times = lease.and_then(|lease| lease.spec).map(|spec| [spec.acquire_time, spec.renew_time]);
+    Ok(times.map(|times| times.map(|time| time.map(|time| time.0).unwrap_or_default())))
+}
+
+async fn last_renewals(api: &Api) -> Result<[Option<Timestamp>; 2]> {
+    let [first, second] = Component::ELECTED.map(|component| lease_times(api, component));
+    let times: [_; 2] = tokio::try_join!(first, second)?.into();
+    Ok(times.map(|times| times.map(|[_, renewed]| renewed)))
+}
+
+async fn await_renewal(api: &Api, component: Component, first: Timestamp, status: Status<'_>) -> Result<()> {
     let (poll, state) = (Poll::start(ELECTION_TIMEOUT, status), format!("no {component} has renewed its Lease"));
-    while times()
+    while lease_times(api, component)
         .await?
         .is_some_and(|[acquired, renewed]| renewed == first || renewed.duration_since(acquired) < WARM_UP)
     {
@@ -148,13 +179,26 @@ mod tests {
             }
             Ok(())
         };
-        let waiter = async { await_leaders(&api, &|_| {}).await.map(|()| began.elapsed().as_secs()) };
+        let waiter = async { Leaders::Unknown.await_working(&api, &|_| {}).await.map(|()| began.elapsed().as_secs()) };
         assert_eq!(tokio::try_join!(waiter, successor).unwrap().0, 19);
     }
 
     #[tokio::test(start_paused = true)]
+    async fn a_renewal_counts_only_if_it_came_after_the_restart() {
+        for renews in [true, false] {
+            let (api, lease) = server_with_lease(SignedDuration::from_secs(1));
+            let leaders = Leaders::read(&api).await.unwrap();
+            if renews {
+                let renewal = spec(Timestamp::UNIX_EPOCH, Timestamp::now());
+                api.patch(&api.require(&lease).await.unwrap(), &renewal, WriteMode::Store).await.unwrap();
+            }
+            assert_eq!(leaders.await_working(&api, &|_| {}).await.is_ok(), renews);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
     async fn no_leader_is_an_error_unless_elections_are_not_in_use() {
-        let outcome = async |age| await_leaders(&server_with_lease(age).0, &|_| {}).await;
+        let outcome = async |age| Leaders::Unknown.await_working(&server_with_lease(age).0, &|_| {}).await;
         assert!(outcome(SignedDuration::ZERO).await.unwrap_err().cause.contains("no kube-controller-manager"));
         assert_eq!(outcome(ABANDONED * 2).await, Ok(()));
     }

@@ -188,12 +188,12 @@ impl Inventory {
         self.nodes.values().filter_map(|node| Some((node, node.control_plane()?)))
     }
 
-    /// A control plane's host name, unless another one has it too.
-    pub fn unique_host_name<'a>(&'a self, node: &'a NodeEntry) -> Option<&'a str> {
+    /// Whether this is a control plane whose host name no other control plane has.
+    pub fn has_unique_host_name(&self, node: &NodeEntry) -> bool {
         let host_name =
-            |node: &'a NodeEntry| node.control_plane().and(node.report()).map(|report| report.host_name.as_str());
-        let own = host_name(node).filter(|name| !name.is_empty())?;
-        (self.nodes.values().filter(|other| host_name(other) == Some(own)).count() == 1).then_some(own)
+            |node: &NodeEntry| node.control_plane().and(node.report()).map(|report| report.host_name.clone());
+        let Some(own) = host_name(node).filter(|name| !name.is_empty()) else { return false };
+        self.nodes.values().filter_map(host_name).filter(|name| *name == own).count() == 1
     }
 
     pub fn route(&self) -> Result<Route> {

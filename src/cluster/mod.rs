@@ -20,7 +20,6 @@ pub mod history;
 mod hook_runs;
 pub mod hooks;
 mod inventory;
-mod leaders;
 mod maintenance_checks;
 mod marks;
 mod node_cache;

@@ -7,11 +7,11 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep};
 
 use super::context::{Context, Poll, stop_if_interrupted};
+use super::controllers::Leaders;
 use super::events::Stage;
 use super::hook_runs::HookRuns;
 use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry};
-use super::leaders::Leaders;
 use super::marks::{self, Gates, Marks};
 use super::node_cache::NodeCache;
 use super::node_info::NodeInfo;
@@ -19,7 +19,7 @@ use super::options::Reboot;
 use super::plan::{Batch, ClusterPlan, Task};
 use super::record::Recorder;
 use super::staging::Staged;
-use super::{controllers, drain, gates, pods, preview, reboot, workloads};
+use super::{drain, gates, pods, preview, reboot, workloads};
 use crate::api::lease::LeaseLock;
 use crate::error::{Error, Kind, Result};
 use crate::node::inputs::Action;
@@ -51,8 +51,7 @@ pub struct NodeTasks<'a> {
     pub lease: &'a LeaseLock,
     pub nodes: &'a NodeCache,
     pub recorder: &'a Recorder,
-    /// False from a control plane's restart until its controllers have been seen to work again.
-    pub controllers_are_ready: Cell<bool>,
+    pub leaders: Cell<Leaders>,
     /// Whether a worker has passed its gates at the version that kubelets are now going to.
     pub a_worker_has_passed: Cell<bool>,
 }
@@ -218,7 +217,9 @@ impl NodeTasks<'_> {
     async fn begin_maintenance(&self, progress: &mut NodeProgress<'_>, more: impl Fn(&mut Gates)) -> Result<(), Stop> {
         self.lease.confirm(&self.context.api).await?;
         progress.can_clear_marks = false;
-        self.controllers_are_ready.update(|are_ready| are_ready && !progress.node.is_control_plane());
+        if progress.node.is_control_plane() {
+            self.leaders.set(Leaders::Unknown);
+        }
         self.mark_changed(progress, more).await
     }
 
@@ -288,10 +289,8 @@ impl NodeTasks<'_> {
     }
 
     pub async fn await_leaders(&self, status: Status<'_>) -> Result<()> {
-        if !self.controllers_are_ready.get() {
-            controllers::await_leaders(&self.context.api, status).await?;
-            self.controllers_are_ready.set(true);
-        }
+        self.leaders.get().await_working(&self.context.api, status).await?;
+        self.leaders.set(Leaders::Working);
         Ok(())
     }
 
@@ -312,16 +311,12 @@ impl NodeTasks<'_> {
             uploads: self.staged.uploads(node, &batch.version),
             untried: untried.map(|(version, uploads)| (version.clone(), uploads.clone())).collect(),
             previewed: preview::enforced_changes(self.plan, batch, node).map(<[_]>::to_vec),
-        };
-        let leaders = match self.inventory.unique_host_name(node).filter(|_| !action.is_cluster_wide()) {
-            Some(host_name) => Leaders::on(&context.api, host_name).await,
-            None => Leaders::default(),
+            releases_leases: !action.is_cluster_wide() && self.inventory.has_unique_host_name(node),
         };
         let work = async |status: Status| {
             // If the connection is lost, the job may still be running, so the node keeps its marks.
             let could_clear_marks = std::mem::replace(&mut progress.can_clear_marks, false);
             let result = context.transport.submit(&node.info.host, job, status).await?;
-            leaders.release(&context.api, &result.stopped).await;
             let Some(error) = result.error else { return Ok(()) };
             progress.can_clear_marks = match action {
                 Action::Kubelet => could_clear_marks && result.kubelet_is_intact,
@@ -331,11 +326,15 @@ impl NodeTasks<'_> {
             Err(error.hint(format!("on {}: {hint}", node.name())))
         };
         let outcome = context.reporter.stage(Some(node.name()), batch.stage, &batch.version, work).await;
-        if node.is_control_plane() && !action.is_cluster_wide() {
-            self.controllers_are_ready.set(false);
+        let restarts_controllers = node.is_control_plane() && !action.is_cluster_wide();
+        if restarts_controllers {
+            self.leaders.set(Leaders::Unknown);
         }
         outcome?;
         self.recorder.upgraded(node, batch);
+        if restarts_controllers {
+            self.leaders.set(Leaders::read(&context.api.with_retry_timeout(Duration::ZERO)).await.unwrap_or_default());
+        }
         let mut summary = context.reporter.summary.borrow_mut();
         match action {
             Action::ControlPlane => _ = summary.control_planes.insert(node.name().to_owned()),

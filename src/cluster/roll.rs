@@ -302,7 +302,7 @@ impl Roll<'_> {
     ) -> Result<()> {
         let context = &self.context;
         for _ in 0..MAX_PLANS {
-            let (nodes, controllers_are_ready) = (&NodeCache::new(), Cell::new(false));
+            let nodes = &NodeCache::new();
             let executor = Executor::new(NodeTasks {
                 context,
                 inventory,
@@ -311,7 +311,7 @@ impl Roll<'_> {
                 lease,
                 nodes,
                 recorder,
-                controllers_are_ready,
+                leaders: Cell::default(),
                 a_worker_has_passed: Cell::new(false),
             });
             tokio::select! { outcome = executor.run() => outcome?, never = nodes.watch(&context.api) => match never {} }

@@ -1,6 +1,6 @@
 //! The hidden `agent` command: the copy of kubewinch that a roll uploads to each node.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::fd::AsFd;
@@ -11,14 +11,13 @@ use serde_json::{Value, json};
 use super::inputs::Action;
 use super::protocol::{AnyJob, Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
-use super::{inspect, maintenance, restore, revert, unit};
+use super::{inspect, leaders, maintenance, restore, revert, unit};
 use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
 use crate::engine::journal::Journal;
 use crate::engine::snapshots;
 use crate::error::{Context, Error, Result};
-use crate::host::cri::Runtime;
 use crate::host::{Disk, binaries, previous, reboot, system};
-use crate::model::{Binary, Component, ContainerState, Version, paths};
+use crate::model::{Binary, Version, paths};
 use crate::phases::{preflight, readiness};
 use crate::report;
 
@@ -135,36 +134,18 @@ pub async fn work() -> Result<()> {
             return unit::store_result(&JobResult { id: job.id, error, ..JobResult::default() });
         }
     };
-    let before = controller_containers(&job).await;
-    let error = run_job(&job).await.inspect_err(report::error).err();
-    let after = controller_containers(&job).await;
-    let has_stopped = |component: &Component| {
-        before
-            .get(component)
-            .zip(after.get(component))
-            .is_some_and(|(old, now)| !old.is_empty() && old.is_disjoint(now))
-    };
-    let stopped = Component::ELECTED.into_iter().filter(has_stopped).collect();
+    // This future is large, and the wrapper around it would hold a copy on the stack.
+    let work = Box::pin(run_job(&job));
+    let outcome =
+        match maintenance::control_plane_machine(&job.node).await.ok().flatten().filter(|_| job.releases_leases) {
+            Some(machine) => leaders::release_during(&machine, &system::host_name(), work).await,
+            None => work.await,
+        };
+    let error = outcome.inspect_err(report::error).err();
     let journal = Journal::load(&Disk::system());
     let kubelet_is_intact =
         journal.is_ok_and(|journal| journal.is_none_or(|journal| !journal.is_kubelet_half_upgraded()));
-    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact, stopped })
-}
-
-/// The containers of the controller manager and the scheduler that have not exited. One that is unknown has no entry.
-async fn controller_containers(job: &Job) -> BTreeMap<Component, BTreeSet<String>> {
-    let mut found = BTreeMap::new();
-    if job.action.is_cluster_wide() || !inspect::is_control_plane() {
-        return found;
-    }
-    let Ok(runtime) = preflight::read_node().await.and_then(|node| Runtime::at(&node.cri_socket)) else { return found };
-    for component in Component::ELECTED {
-        let Ok(sandboxes) = runtime.sandboxes(component, &job.node).await else { continue };
-        let containers = sandboxes.into_iter().flat_map(|sandbox| sandbox.containers);
-        let live = containers.filter(|container| container.state != ContainerState::Exited);
-        found.insert(component, live.map(|container| container.id).collect());
-    }
-    found
+    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact })
 }
 
 /// Stages the planned version if the installed kubelet is of another, as after an `on-node` hook that upgraded its

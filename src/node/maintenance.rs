@@ -47,18 +47,18 @@ pub async fn run(job: &MaintenanceJob) -> Result<()> {
 }
 
 /// Returns `None` on a node that runs no control plane component.
-async fn control_plane_machine(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
+pub async fn control_plane_machine(node: &str) -> Result<Option<ThisMachine>> {
     if !Component::ALL.iter().any(|component| Disk::system().exists(component.manifest())) {
         return Ok(None);
     }
     let cri_socket = preflight::read_node().await?.cri_socket;
-    let access = NodeAccess { name: job.node.clone(), cri_socket, kubeconfig: paths::ADMIN_CONF.into(), context: None };
+    let access = NodeAccess { name: node.to_owned(), cri_socket, kubeconfig: paths::ADMIN_CONF.into(), context: None };
     ThisMachine::new(&access).map(Some)
 }
 
 /// Proves that etcd keeps its quorum without this node, if the node has a member.
 async fn machine_that_may_go_down(job: &MaintenanceJob) -> Result<Option<ThisMachine>> {
-    let Some(machine) = control_plane_machine(job).await? else { return Ok(None) };
+    let Some(machine) = control_plane_machine(&job.node).await? else { return Ok(None) };
     if machine.disk().exists(Component::Etcd.manifest()) {
         ensure_etcd_quorum(&machine, &probe::etcd_access(&probe::manifest(machine.disk(), Component::Etcd)?)).await?;
     } else if system::runs_process("etcd") {
@@ -79,7 +79,7 @@ async fn run_hook(job: &MaintenanceJob, sha256: &str, environment: &BTreeMap<Str
     script.run(&|line| drop((&file).write_all(format!("{line}\n").as_bytes())), &|| false).await?;
     let await_control_plane = async {
         // The node is read again, because the hook may have changed the container runtime's socket.
-        let Some(machine) = control_plane_machine(job).await? else { return Ok(()) };
+        let Some(machine) = control_plane_machine(&job.node).await? else { return Ok(()) };
         await_sandboxes(&machine, DEFAULT_TIMEOUT).await?;
         await_static_pods(DEFAULT_TIMEOUT).await
     };

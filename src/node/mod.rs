@@ -5,6 +5,7 @@ pub mod certs;
 mod changes;
 pub mod inputs;
 mod inspect;
+mod leaders;
 mod maintenance;
 pub mod preview;
 pub mod proposal;

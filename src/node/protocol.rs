@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::inputs::{Action, Inputs};
 use crate::checks::Finding;
 use crate::error::Error;
-use crate::model::{Component, Version};
+use crate::model::Version;
 
 /// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
 /// protocol, so the number before the colon goes up whenever these types change.
@@ -198,6 +198,8 @@ pub struct Job {
     pub untried: UntriedReleases,
     /// What the preview showed for this job, if it could be known. The job refuses to make any other edit.
     pub previewed: Option<Vec<PlannedChange>>,
+    /// Whether to release the Lease of a leader that the job stops. The node's host name must be unique for that.
+    pub releases_leases: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -235,9 +237,6 @@ pub struct JobResult {
     pub error: Option<Error>,
     /// After a failure: the kubelet was not changed, or has been put back.
     pub kubelet_is_intact: bool,
-    /// The leader-electing components whose process from before the job has ended.
-    #[serde(default)]
-    pub stopped: Vec<Component>,
 }
 
 /// One phase of a restore on one control plane. Every control plane finishes a phase before any begins the next.

@@ -67,7 +67,7 @@ impl Execution<'_> {
         let (user, ended) = (api.user_name().await?, Some(Timestamp::now()));
         self.update_records(&api, Attempt { user, holder: holder.to_owned(), started, ended, error: None }).await?;
         self.reporter.stage(None, Stage::RestartKubelets, version, async |_| self.restart_kubelets().await).await?;
-        let leaders = async |status: Status| controllers::await_leaders(&api, status).await;
+        let leaders = async |status: Status| controllers::Leaders::Unknown.await_working(&api, status).await;
         self.reporter.stage(None, Stage::Rollout, version, leaders).await?;
         self.on_all(RestorePhase::Finish).await
     }
