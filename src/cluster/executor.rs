@@ -36,18 +36,14 @@ impl<'a> Executor<'a> {
     }
 
     pub async fn run(&self) -> Result<()> {
-        let are_kubelets = |a: &Batch, b: &Batch| a.stage == Stage::Kubelet && b.stage == Stage::Kubelet;
-        for batches in self.tasks.plan.batches_to_run().chunk_by(are_kubelets) {
-            if batches[0].stage == Stage::ControlPlane
-                && self.tasks.inventory.goal.is_upgrade()
-                && !self.is_too_late(&batches[0])
-            {
-                self.tasks.recorder.begin_hop(&batches[0].version).await?;
-            }
-            match batches[0].stage {
-                Stage::Kubelet => self.upgrade_kubelets(batches).await?,
-                Stage::Rollout => self.await_controllers_and_addons(&batches[0]).await?,
-                _ => _ = self.run_batch(&batches[0], &batches[0].nodes, None).await?,
+        let go_together = |a: &Batch, b: &Batch| {
+            use Stage::{Addons, Kubelet, Rollout};
+            matches!((a.stage, b.stage), (Addons, Rollout) | (Rollout | Kubelet, Kubelet))
+        };
+        for batches in self.tasks.plan.batches_to_run().chunk_by(go_together) {
+            match batches.iter().position(|batch| batch.stage == Stage::Kubelet) {
+                Some(first) => self.upgrade_kubelets(&batches[..first], &batches[first..]).await?,
+                None => self.run_other_batches(batches).await?,
             }
         }
         match self.tasks.context.options.stop_after.filter(|_| self.tasks.plan.stop_before.is_some()) {
@@ -56,6 +52,21 @@ impl<'a> Executor<'a> {
             None if self.tasks.context.inputs.begins_soak => Err(soak::begun()),
             None => Ok(()),
         }
+    }
+
+    /// Runs batches that restart no kubelet.
+    async fn run_other_batches(&self, batches: &'a [Batch]) -> Result<()> {
+        for batch in batches {
+            if batch.stage == Stage::ControlPlane && self.tasks.inventory.goal.is_upgrade() && !self.is_too_late(batch)
+            {
+                self.tasks.recorder.begin_hop(&batch.version).await?;
+            }
+            match batch.stage {
+                Stage::Rollout => self.await_controllers_and_addons(batch).await?,
+                _ => _ = self.run_batch(batch, &batch.nodes, None).await?,
+            }
+        }
+        Ok(())
     }
 
     /// Whether `--deadline` keeps this batch's nodes from starting. A node that an earlier attempt began is not new.
@@ -79,11 +90,15 @@ impl<'a> Executor<'a> {
         context.reporter.stage(None, Stage::Rollout, &batch.version, work).await
     }
 
-    /// Runs consecutive kubelet batches. Their nodes are tainted meanwhile, so that evicted pods move to nodes that
-    /// are already done and are not evicted twice.
-    async fn upgrade_kubelets(&self, batches: &'a [Batch]) -> Result<()> {
+    /// Runs the add-ons' batches, if there are any, and then consecutive kubelet batches.
+    ///
+    /// The kubelets' nodes are tainted meanwhile, so that evicted pods move to nodes that are already done and are not
+    /// evicted twice. The first one to be drained is tainted before the add-ons, so that new CoreDNS pods avoid it.
+    async fn upgrade_kubelets(&self, addons: &'a [Batch], batches: &'a [Batch]) -> Result<()> {
         let to_drain = || batches.iter().filter(|batch| batch.has(Task::Cordon)).flat_map(|batch| &batch.nodes);
         let outcome = async {
+            self.set_taints(to_drain().take(1).filter(|_| !addons.is_empty()), true).await?;
+            self.run_other_batches(addons).await?;
             self.set_taints(to_drain(), true).await?;
             self.run_kubelet_batches(batches).await
         };

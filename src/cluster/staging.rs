@@ -11,9 +11,10 @@ use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry, Route};
 use super::plan::{ClusterPlan, Task};
 use crate::assets::{self, Asset};
-use crate::checks::{Finding, Severity, enforce};
+use crate::checks::{Finding, IMAGE_PULL, Severity, enforce};
 use crate::error::Result;
-use crate::model::{BINARIES, Version};
+use crate::kubeadm::addons::Addon;
+use crate::model::{BINARIES, Image, Version};
 use crate::node::protocol::{StageRequest, Uploads};
 use crate::report::{self, ProgressCount, count};
 use crate::transport::{Host, Status};
@@ -68,9 +69,11 @@ pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterP
     }
     let task = report::Task::start(format!("stage files and images on {}", count(versions.len(), "node")));
     let (route, progress) = (inventory.route()?, ProgressCount::start("", versions.len()));
+    let proxy_images = proxy_images(inventory);
     let stage = async |(name, versions): (&String, Vec<&Version>)| {
         let node = &inventory.nodes[name];
-        let work = async |_: Status| stage_node(context, &route, &staged, node, &versions).await;
+        let images = node.control_plane().map_or(&proxy_images, |state| &state.images);
+        let work = async |_: Status| stage_node(context, &route, &staged, node, &versions, images).await;
         let outcome = context.reporter.stage(Some(name), Stage::Files, &inventory.target, work).await;
         progress.advance();
         let findings = outcome.unwrap_or_else(|error| vec![checks::node_access(&error)]);
@@ -83,12 +86,19 @@ pub async fn stage(context: &Context<'_>, inventory: &Inventory, plan: &ClusterP
     enforce(&findings).map(|()| staged)
 }
 
+/// The new kube-proxy images. Workers pull them ahead, because a node has no kube-proxy while its new pod pulls one.
+fn proxy_images(inventory: &Inventory) -> BTreeSet<String> {
+    let images = inventory.control_planes().flat_map(|(_, state)| &state.images);
+    images.filter(|image| Image::parse(image).repository.ends_with(Addon::KubeProxy.name())).cloned().collect()
+}
+
 async fn stage_node(
     context: &Context<'_>,
     route: &Route,
     staged: &Staged,
     node: &NodeEntry,
     versions: &[&Version],
+    images: &BTreeSet<String>,
 ) -> Result<Vec<Finding>> {
     let binaries = versions.iter().flat_map(|version| release_paths(node, version)).map(|(_, path)| &staged.0[&path]);
     for file in binaries.chain(context.hooks.get(&Hook::OnNode).map(|hook| &hook.file)) {
@@ -100,11 +110,16 @@ async fn stage_node(
         node: node.name().to_owned(),
         inputs: context.inputs.clone(),
         target: context.options.target.clone(),
-        images: node.control_plane().map(|state| state.images.clone()).unwrap_or_default(),
+        images: images.clone(),
         releases: versions.iter().map(|version| ((*version).clone(), staged.uploads(node, version))).collect(),
         recheck: (node.is_control_plane() && !node.untried.is_empty()).then(|| route.inspection(context, node).into()),
     };
-    context.transport.stage(&node.info.host, request).await
+    let mut findings = context.transport.stage(&node.info.host, request).await?;
+    // A worker's kubelet may have registry credentials that this pull lacks, and kube-proxy may not run there at all.
+    for finding in findings.iter_mut().filter(|finding| finding.check == IMAGE_PULL && !node.is_control_plane()) {
+        finding.severity = Severity::Warning;
+    }
+    Ok(findings)
 }
 
 /// Removes the agent and the staged files from these hosts. A failure is only a warning.

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::{Boot, Host, Probe, Status, Transport};
 use crate::api::fake::FakeServer;
 use crate::assets::Asset;
-use crate::checks::Finding;
+use crate::checks::{Finding, image_pull};
 use crate::error::{Error, Result};
 use crate::model::{ObjectRef, Version, paths};
 use crate::node::inputs::{Action, TakenBack};
@@ -93,6 +93,8 @@ pub struct FakeNode {
     pub kept: BTreeMap<Version, Version>,
     pub has_served_new_minor: bool,
     pub is_unhealthy: bool,
+    pub pulled_images: BTreeSet<String>,
+    pub cannot_pull: bool,
 }
 
 pub struct FakeTransport {
@@ -133,6 +135,8 @@ impl FakeNode {
             kept: BTreeMap::new(),
             has_served_new_minor: false,
             is_unhealthy: false,
+            pulled_images: BTreeSet::new(),
+            cannot_pull: false,
         }
     }
 
@@ -158,6 +162,7 @@ impl FakeNode {
             soaking: self.soaking.clone(),
             has_served_new_minor: self.has_served_new_minor,
             is_unhealthy: self.is_unhealthy,
+            images: ["kube-apiserver", "kube-proxy"].map(|name| format!("registry.example/{name}:{hop}")).into(),
             ..ControlPlaneState::at(version)
         };
         let is_own_write = run.is_some() && self.config.1.as_ref() == run;
@@ -278,8 +283,14 @@ impl Transport for FakeTransport {
         self.on(host, |node| node.has_upload = node.has_roll_files)
     }
 
-    async fn stage(&self, host: &Host, _: StageRequest) -> Result<Vec<Finding>> {
-        self.on(host, |_| Vec::new())
+    async fn stage(&self, host: &Host, request: StageRequest) -> Result<Vec<Finding>> {
+        self.on(host, |node| {
+            if node.cannot_pull {
+                return request.images.iter().map(|image| image_pull::failure(image, "unauthorized")).collect();
+            }
+            node.pulled_images.extend(request.images);
+            Vec::new()
+        })
     }
 
     /// A job has two calls, so that a fault can also leave it half done, as a power cut would.

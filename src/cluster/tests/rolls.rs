@@ -1,5 +1,7 @@
 //! Whole rolls on a simulated cluster: order, gates, the preview and the record.
 
+use std::cell::RefCell;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,6 +14,7 @@ use crate::cluster::history::{self, NodeRecord, NodeState, Run, RunState};
 use crate::cluster::options::MaxUnavailable;
 use crate::error::{Error, Kind};
 use crate::facts::nodes::CONTROL_PLANE_LABEL;
+use crate::kubeadm::addons::Addon;
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 use crate::node::inputs::Action;
@@ -44,6 +47,40 @@ async fn a_roll_is_recorded_with_events_and_a_second_one_changes_nothing() {
     let before = ["Node", "ConfigMap", "Event"].map(|kind| cluster.server.all(kind));
     cluster.roll().await.unwrap();
     assert_eq!(["Node", "ConfigMap", "Event"].map(|kind| cluster.server.all(kind)), before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn workers_pull_kube_proxy_ahead_and_only_a_control_planes_failed_pull_blocks() {
+    let cluster = Simulation::new(1, 2);
+    cluster.edit_node("cp1", |node| node.cannot_pull = true);
+    cluster.edit_node("w2", |node| node.cannot_pull = true);
+    assert_eq!(cluster.roll().await.unwrap_err().kind, Kind::Refused);
+    let pulled = cluster.transport.nodes.borrow()["w1"].pulled_images.clone();
+    assert_eq!(pulled, [format!("registry.example/kube-proxy:{}", new())].into());
+
+    cluster.edit_node("cp1", |node| node.cannot_pull = false);
+    cluster.roll().await.unwrap();
+    assert_eq!(cluster.upgraded_kubelets(), ["w1", "cp1", "w2"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_the_canary_is_tainted_while_the_add_ons_roll_out_and_not_after_they_fail() {
+    let cluster = Simulation::new(1, 2);
+    let tainted = Rc::new(RefCell::new(Vec::new()));
+    let seen = tainted.clone();
+    *cluster.transport.on_job.borrow_mut() = Box::new(move |server, job| {
+        if job.action == Action::Addons {
+            let nodes = server.all("Node").into_iter().filter(|node| !node.items("/spec/taints").is_empty());
+            seen.replace(nodes.map(|node| node.text("/metadata/name").to_owned()).collect());
+            // Its pods never become available.
+            let stuck = json!({"spec": {"replicas": 2}, "status": {"replicas": 3, "availableReplicas": 2}});
+            server.edit(&Addon::CoreDns.workload(), &stuck);
+        }
+    });
+    cluster.server.put(object("apps/v1", "Deployment", "kube-system", "coredns", json!({})));
+    assert!(cluster.roll().await.unwrap_err().cause.contains("coredns has 0 of 2 pods updated"));
+    assert_eq!(*tainted.borrow(), ["w1"]);
+    assert_eq!(cluster.marked_nodes(), [].into());
 }
 
 #[tokio::test(start_paused = true)]
