@@ -26,6 +26,8 @@ use crate::report;
 
 /// The kubelet lists its containers once a second, and only then sees that a pod has stopped.
 const KUBELET_RELIST: Duration = Duration::from_millis(1200);
+/// Where the kubelet keeps each pod's files. With another `--root-dir`, a swap can take a second longer.
+const KUBELET_PODS: &str = "/var/lib/kubelet/pods";
 /// How long to wait for the kubelet to remove a stopped pod's cgroups.
 const CGROUP_REMOVAL_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long to wait for a sandbox to stop after its containers have. It normally takes a few seconds.
@@ -161,8 +163,9 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
     }
     // Start etcd first. If the API server listened without etcd, the kubelet's request for etcd's mirror pod would
     // hang.
+    let mut stopped_at = None;
     for pod in stopping.iter().rev() {
-        start_new_pod(waiter, pod).await?;
+        start_new_pod(waiter, pod, &mut stopped_at).await?;
         if has_stand_in && pod.pod.component == Component::Etcd {
             let mut timer = PollTimer::start();
             while !waiter.has_pod(Component::Etcd).await && timer.elapsed() < SANDBOX_STOP_TIMEOUT {
@@ -217,23 +220,32 @@ fn write_marked(waiter: &PodWaiter<'_>, component: Component, text: &str) -> Res
 
 /// Whether the kubelet has finished with a pod whose sandboxes stopped this long ago.
 ///
-/// It then removes the pod's cgroups and containers. The cgroups alone prove nothing, since its housekeeping can remove
-/// them up to a second earlier.
+/// Its last act is to remove the pod's cgroups. But its housekeeping can remove them up to a second earlier, together
+/// with the pod's `volumes` folder. Then the pod counts as gone once its containers are removed, or that second is over.
 fn is_gone(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>, sandboxes: &[Sandbox], waited: Duration) -> bool {
     if !stopping.cgroups_are_visible {
         return waited > KUBELET_RELIST;
     }
-    let has_containers = sandboxes.iter().any(|sandbox| !sandbox.containers.is_empty());
-    waited > CGROUP_REMOVAL_TIMEOUT
-        || (!has_cgroups(waiter, &stopping.old) && (!has_containers || waited > KUBELET_RELIST))
+    if has_cgroups(waiter, &stopping.old) {
+        return waited > CGROUP_REMOVAL_TIMEOUT;
+    }
+    let has_volumes = |old: &Sandbox| waiter.machine.disk().exists(format!("{KUBELET_PODS}/{}/volumes", old.uid));
+    stopping.old.iter().any(has_volumes)
+        || sandboxes.iter().all(|sandbox| sandbox.containers.is_empty())
+        || waited > KUBELET_RELIST
 }
 
-/// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod.
-async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Result<()> {
+/// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod. `stopped_at`
+/// is shared by the pods of one swap, so that their waits do not add up.
+async fn start_new_pod(
+    waiter: &PodWaiter<'_>,
+    stopping: &StoppingPod<'_>,
+    stopped_at: &mut Option<Instant>,
+) -> Result<()> {
     let (machine, component) = (waiter.machine, stopping.pod.component);
     let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
     let mut deadline = MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
-    let (mut timer, mut stopped_at) = (PollTimer::start(), None);
+    let mut timer = PollTimer::start();
     while stopping.marker.is_some() {
         let mut sandboxes = waiter.sandboxes(component).await?;
         if sandboxes.iter().any(|sandbox| sandbox.marker == stopping.marker) {
@@ -241,9 +253,9 @@ async fn start_new_pod(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>) -> Re
         }
         sandboxes.retain(|sandbox| stopping.old.iter().any(|old| old.id == sandbox.id));
         let still_ready: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.ready).collect();
-        if still_ready.is_empty() {
-            let waited = timer.elapsed().saturating_sub(*stopped_at.get_or_insert(timer.elapsed()));
-            if is_gone(waiter, stopping, &sandboxes, waited) {
+        *stopped_at = still_ready.is_empty().then(|| stopped_at.unwrap_or_else(Instant::now));
+        if let Some(stopped_at) = stopped_at {
+            if is_gone(waiter, stopping, &sandboxes, stopped_at.elapsed()) {
                 sleep(POLL / 2).await;
                 break;
             }

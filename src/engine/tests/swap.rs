@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{assert_all_done, killed_at, make_crash, run, steps_of, tags, with_peers};
+use super::{assert_all_done, killed_at, make_crash, run, start, steps_of, tags, with_peers};
 use crate::engine::fake::FakeMachine;
 use crate::engine::journal::Journal;
 use crate::engine::machine::Machine;
@@ -34,6 +34,19 @@ async fn a_final_manifest_waits_for_the_kubelet_even_if_the_old_cgroup_is_gone_e
     }
     assert_eq!(machine.starts(), 8, "each pod starts once more");
     assert!(began.elapsed() < Duration::from_secs(3), "simulated time: {:?}", began.elapsed());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_swap_waits_once_for_its_pods_and_not_at_all_if_housekeeping_has_not_removed_their_cgroups() {
+    for (has_volumes, limit_millis) in [(false, 3500), (true, 1000)] {
+        let ((machine, mut journal), began) = (start(), Instant::now());
+        for component in Component::ALL.into_iter().filter(|_| has_volumes) {
+            let uid = machine.sandboxes(component).await.unwrap().remove(0).uid;
+            machine.disk().create_folder(format!("/var/lib/kubelet/pods/{uid}/volumes")).unwrap();
+        }
+        run(&machine, &mut journal).await.unwrap();
+        assert!(began.elapsed().as_millis() < limit_millis, "simulated time: {:?}", began.elapsed());
+    }
 }
 
 #[tokio::test(start_paused = true)]
