@@ -136,11 +136,13 @@ pub async fn work() -> Result<()> {
     };
     // This future is large, and the wrapper around it would hold a copy on the stack.
     let work = Box::pin(run_job(&job));
-    let outcome =
-        match maintenance::control_plane_machine(&job.node).await.ok().flatten().filter(|_| job.releases_leases) {
-            Some(machine) => leaders::release_during(&machine, &system::host_name(), work).await,
-            None => work.await,
-        };
+    let outcome = if job.releases_leases
+        && let Ok(Some(machine)) = maintenance::control_plane_machine(&job.node).await
+    {
+        leaders::release_during(&machine, &system::host_name(), work).await
+    } else {
+        work.await
+    };
     let error = outcome.inspect_err(report::error).err();
     let journal = Journal::load(&Disk::system());
     let kubelet_is_intact =
