@@ -326,15 +326,12 @@ impl NodeTasks<'_> {
             Err(error.hint(format!("on {}: {hint}", node.name())))
         };
         let outcome = context.reporter.stage(Some(node.name()), batch.stage, &batch.version, work).await;
-        let restarts_controllers = node.is_control_plane() && !action.is_cluster_wide();
-        if restarts_controllers {
-            self.leaders.set(Leaders::Unknown);
+        // The job may have restarted the controllers, so only later renewals of their Leases show that they work.
+        if node.is_control_plane() && !action.is_cluster_wide() {
+            self.leaders.set(Leaders::read(&context.api.with_retry_timeout(Duration::ZERO)).await.unwrap_or_default());
         }
         outcome?;
         self.recorder.upgraded(node, batch);
-        if restarts_controllers {
-            self.leaders.set(Leaders::read(&context.api.with_retry_timeout(Duration::ZERO)).await.unwrap_or_default());
-        }
         let mut summary = context.reporter.summary.borrow_mut();
         match action {
             Action::ControlPlane => _ = summary.control_planes.insert(node.name().to_owned()),

@@ -129,7 +129,7 @@ impl Manifest {
     /// Returns the address at which the component can be reached from its own host, or `None` if it does not listen.
     pub fn listener(&self) -> Option<SocketAddr> {
         let default_port = match self.component {
-            Component::Etcd => return self.etcd_url()?.split_once("://")?.1.parse().ok(),
+            Component::Etcd => return address_in(&self.etcd_url()?),
             Component::ApiServer | Component::StandIn => 6443,
             Component::ControllerManager => 10257,
             Component::Scheduler => 10259,
@@ -151,7 +151,7 @@ impl Manifest {
 
     /// Where etcd listens for the other members.
     pub fn etcd_peer_listener(&self) -> Option<SocketAddr> {
-        self.first_url("listen-peer-urls")?.split_once("://")?.1.parse().ok()
+        address_in(&self.first_url("listen-peer-urls")?)
     }
 
     /// Returns the first URL in a flag, with a wildcard address replaced by loopback.
@@ -159,6 +159,10 @@ impl Manifest {
         let urls = self.flag(flag)?;
         Some(urls.split(',').next()?.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:"))
     }
+}
+
+fn address_in(url: &str) -> Option<SocketAddr> {
+    url.split_once("://")?.1.parse().ok()
 }
 
 pub fn container_flags(container: &Value) -> Vec<(String, String)> {
