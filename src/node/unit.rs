@@ -21,6 +21,9 @@ const RESULT: &str = "/var/lib/kubewinch/roll/result.json";
 const STATUS: &str = "/var/lib/kubewinch/roll/status";
 /// Every wait within a job has its own, shorter timeout.
 const JOB_TIMEOUT: Duration = Duration::from_secs(80 * 60);
+const FILE_POLL: Duration = Duration::from_millis(25);
+/// Each call of `systemctl` takes CPU time from the components that the job is waiting for.
+const SYSTEMD_POLL: Duration = Duration::from_secs(1);
 
 fn read<T: DeserializeOwned>(path: &str) -> Option<T> {
     serde_json::from_str(&Disk::system().read(path).ok()??).ok()
@@ -51,35 +54,34 @@ pub async fn await_idle() -> Result<()> {
 
 /// Waits until no job is running, and prints each new status for the coordinator meanwhile.
 async fn wait_while_busy(timeout: Duration, print_output: &mut dyn FnMut()) -> Result<()> {
-    let (began, mut printed) = (Instant::now(), String::new());
+    let result_written = || Disk::system().modified(RESULT).ok();
+    let (began, earlier_result, mut printed) = (Instant::now(), result_written(), String::new());
     while system::is_busy(UNIT).await? {
-        print_output();
-        if let Ok(status) = std::fs::read_to_string(STATUS)
-            && !status.is_empty()
-            && status != printed
-        {
-            report::result(format!("{STATUS_PREFIX}{status}"));
-            printed = status;
-        }
         if began.elapsed() > timeout {
             return Err(Error::failed(format!("{UNIT} does not end")).hint(format!("see `journalctl -u {UNIT}`")));
         }
-        pause_until_result_changes().await;
+        // A job stores its result just before it ends. Until then, systemd is asked only to notice a job that has died.
+        let asked = Instant::now();
+        loop {
+            print_output();
+            print_new_status(&mut printed);
+            sleep(FILE_POLL).await;
+            if result_written() != earlier_result || asked.elapsed() > SYSTEMD_POLL {
+                break;
+            }
+        }
     }
     print_output();
     Ok(())
 }
 
-/// Sleeps between two calls of `systemctl`, but only briefly once a job has stored its result, since it then ends.
-async fn pause_until_result_changes() {
-    let written = || Disk::system().modified(RESULT).ok();
-    let before = written();
-    for _ in 0..10 {
-        let has_changed = written() != before;
-        sleep(Duration::from_millis(20)).await;
-        if has_changed {
-            return;
-        }
+fn print_new_status(printed: &mut String) {
+    if let Ok(status) = std::fs::read_to_string(STATUS)
+        && !status.is_empty()
+        && status != *printed
+    {
+        report::result(format!("{STATUS_PREFIX}{status}"));
+        *printed = status;
     }
 }
 
