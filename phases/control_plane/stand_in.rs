@@ -34,6 +34,10 @@ pub fn pod(old: &Manifest, new: &Manifest, room: Option<&Known<Room>>) -> Result
         format!("--secure-port={port}"),
         "--endpoint-reconciler-type=none".into(),
         "--shutdown-delay-duration=0s".into(),
+        // /readyz repeats its last etcd check for half of this time. So while etcd restarts, a load balancer keeps
+        // sending requests, which wait for etcd. There is no other server to send them to.
+        "--etcd-healthcheck-timeout=20s".into(),
+        "--etcd-readycheck-timeout=20s".into(),
     ];
 
     let (mut spec, mut container) = (new.pod["spec"].clone(), new.container().clone());

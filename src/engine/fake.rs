@@ -288,7 +288,9 @@ impl Machine for FakeMachine {
 
     async fn health(&self, manifest: &Manifest) -> Result<()> {
         self.call().await;
-        let needs = [manifest.component, manifest.component.min(Component::Etcd)];
+        // A stand-in stays ready for some seconds without etcd.
+        let base = if manifest.component == Component::StandIn { Component::StandIn } else { Component::Etcd };
+        let needs = [manifest.component, base];
         if needs.iter().all(|one| self.running_image(*one).is_some()) { Ok(()) } else { Err(Error::failed("down")) }
     }
 

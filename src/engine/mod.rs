@@ -10,6 +10,7 @@ pub mod journal;
 mod kubelet;
 pub mod machine;
 pub mod objects;
+mod old_pod;
 mod pod_waiter;
 mod quorum;
 mod reserves;

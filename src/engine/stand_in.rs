@@ -68,6 +68,12 @@ async fn is_healthy(machine: &dyn Machine, component: Component) -> bool {
     machine.health(&manifest).await.is_ok()
 }
 
+/// A local etcd is asked too, because the stand-in stays ready for some seconds without it.
+async fn can_serve(machine: &dyn Machine) -> bool {
+    let has_etcd = !machine.disk().exists(Component::Etcd.manifest()) || is_healthy(machine, Component::Etcd).await;
+    has_etcd && is_healthy(machine, STAND_IN).await
+}
+
 /// Removes the stand-in, unless it runs and the real server is not healthy. In that case it is made to serve.
 pub async fn remove_unless_needed(machine: &dyn Machine) -> Result<()> {
     let disk = machine.disk();
@@ -75,7 +81,7 @@ pub async fn remove_unless_needed(machine: &dyn Machine) -> Result<()> {
         return Ok(());
     }
     if !is_healthy(machine, Component::ApiServer).await && runs(machine).await != Some(false) {
-        return if is_healthy(machine, STAND_IN).await { machine.redirect_to_stand_in(true).await } else { Ok(()) };
+        return if can_serve(machine).await { machine.redirect_to_stand_in(true).await } else { Ok(()) };
     }
     machine.redirect_to_stand_in(false).await?;
     disk.remove(STAND_IN.manifest())?;

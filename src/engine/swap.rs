@@ -5,6 +5,7 @@
 //! then without it, once the old pod is gone. The kubelet treats the second manifest as a different pod and starts it
 //! immediately. If the marked pod has already started by then, it is kept, and the swap only takes longer.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -12,9 +13,9 @@ use jiff::Timestamp;
 use tokio::time::{Instant, sleep};
 
 use super::files::{changed_meanwhile, same_manifest};
+use super::old_pod::{OldPod, Removal, SANDBOX_STOP_TIMEOUT};
 use super::pod_waiter::{POLL, PodWaiter};
-use super::stand_in;
-use super::stop::{self, MANIFEST_RESCAN};
+use super::{stand_in, stop};
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::PollTimer;
@@ -24,16 +25,10 @@ use crate::model::json::JsonExt;
 use crate::model::{Component, EtcdAccess, INTERIM_MARKER, PodSwap, Sandbox};
 use crate::report;
 
-/// The kubelet lists its containers once a second, and only then sees that a pod has stopped.
-const KUBELET_RELIST: Duration = Duration::from_millis(1200);
-/// Where the kubelet keeps each pod's files. With another `--root-dir`, a swap can take a second longer.
-const KUBELET_PODS: &str = "/var/lib/kubelet/pods";
-/// How long to wait for the kubelet to remove a stopped pod's cgroups.
-const CGROUP_REMOVAL_TIMEOUT: Duration = Duration::from_secs(4);
-/// How long to wait for a sandbox to stop after its containers have. It normally takes a few seconds.
-const SANDBOX_STOP_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long to wait for the kubelet to begin creating a pod. If it takes longer, the kubelet has delayed the pod.
 const POD_CREATE_TIMEOUT: Duration = Duration::from_secs(2);
+/// The kubelet's one second between two listings, less the time that etcd's pod needs to stop, and a margin.
+const ETCD_STOP_DELAY: Duration = Duration::from_millis(400);
 /// If etcd takes longer than this to start, API server exits during that time do not count as crashes. An API server
 /// exits after 20 s without etcd.
 const SLOW_ETCD_START: Duration = Duration::from_secs(15);
@@ -43,9 +38,7 @@ struct StoppingPod<'a> {
     pod: &'a PodSwap,
     /// The marker of the new manifest on disk. It is `None` if the old pod had been stopped early, and none was needed.
     marker: Option<String>,
-    old: Vec<Sandbox>,
-    /// Whether the old pod's cgroups are visible. If not, only the runtime can tell when the pod is gone.
-    cgroups_are_visible: bool,
+    old: OldPod,
     /// Whether to leave the marker in the manifest. Set if the final manifest was already on disk and its container was
     /// not running, because the kubelet may have that pod in back-off.
     keep_marker: bool,
@@ -137,8 +130,7 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
     let is_due = |component| due.iter().any(|pod| pod.component == component);
     let has_stand_in = is_due(Component::ApiServer) && stand_in::take_over(machine).await;
     if machine.disk().exists(Component::StandIn.manifest()) && is_due(Component::ApiServer) {
-        // While etcd is away the port must refuse connections, or the kubelet would hang on etcd's mirror pod.
-        stand_in::redirect(machine, has_stand_in && !is_due(Component::Etcd)).await;
+        stand_in::redirect(machine, has_stand_in).await;
     }
     let has_peers = !waiter.etcd.iter().all(EtcdAccess::is_only_member);
     for pod in due.iter().rev() {
@@ -147,16 +139,22 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
         if pod.component == Component::Etcd && has_peers {
             waiter.ensure_etcd_quorum_again().await?;
         }
+        if pod.component == Component::Etcd && has_stand_in {
+            await_moment_to_stop_etcd(waiter, &stopping).await?;
+            // While etcd is away the port must refuse connections, or the kubelet would hang on etcd's mirror pod.
+            stand_in::redirect(machine, false).await;
+        }
         let peer_port = stop::open_peer_port(waiter, &serving).await;
         let pod = stop_old_pod(waiter, pod, has_stand_in && pod.component == Component::ApiServer).await?;
+        let old = &pod.old.sandboxes;
         match (serving.component, peer_port) {
-            (Component::ApiServer, _) if !has_stand_in => stop::api_server(waiter, &serving, &pod.old, drain).await?,
+            (Component::ApiServer, _) if !has_stand_in => stop::api_server(waiter, &serving, old, drain).await?,
             (Component::Etcd, _) if has_stand_in => {
                 // etcd would wait some seconds for the stand-in's watches to end.
-                stop::await_shutdown(waiter, &serving, &pod.old).await;
+                stop::await_shutdown(waiter, &serving, old).await;
                 machine.disconnect_stand_in();
             }
-            (Component::Etcd, Some(peers)) if has_peers => stop::etcd(waiter, &serving, &pod.old, peers).await?,
+            (Component::Etcd, Some(peers)) if has_peers => stop::etcd(waiter, &serving, old, peers).await?,
             _ => {}
         }
         stopping.push(pod);
@@ -177,25 +175,34 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
     Ok(())
 }
 
+/// Times etcd's stop so that it ends just before the kubelet next lists its containers, which shortens the time without
+/// etcd by most of a second. The removal of the old API server's pod shows when the kubelet last listed them.
+async fn await_moment_to_stop_etcd(waiter: &PodWaiter<'_>, stopping: &[StoppingPod<'_>]) -> Result<()> {
+    for api_server in stopping {
+        await_removal(waiter, api_server, &mut None).await?;
+        sleep(ETCD_STOP_DELAY).await;
+    }
+    Ok(())
+}
+
 /// With `kill`, the container ends before the kubelet can signal it. That is for an API server with a stand-in: asked to
 /// stop, it would take the node out of the `kubernetes` Service's endpoints, and pods could not reach the stand-in.
 async fn stop_old_pod<'a>(waiter: &PodWaiter<'_>, pod: &'a PodSwap, kill: bool) -> Result<StoppingPod<'a>> {
     let (machine, path) = (waiter.machine, pod.component.manifest());
-    let mut old = waiter.sandboxes(pod.component).await?;
-    if was_stopped_early(waiter, pod, &old)? {
-        let cgroups_are_visible = !machine.pods_with_cgroups().is_empty();
-        return Ok(StoppingPod { pod, marker: None, old, cgroups_are_visible, keep_marker: false });
+    let sandboxes = waiter.sandboxes(pod.component).await?;
+    if was_stopped_early(waiter, pod, &sandboxes)? {
+        let old = OldPod { sandboxes, cgroups_are_visible: !machine.pods_with_cgroups().is_empty() };
+        return Ok(StoppingPod { pod, marker: None, old, keep_marker: false });
     }
-    old.retain(|sandbox| sandbox.ready);
-    let cgroups_are_visible = has_cgroups(waiter, &old);
-    let keep_marker =
-        machine.disk().require(&path)? == pod.after && old.iter().all(|sandbox| sandbox.running().is_none());
+    let old = OldPod::of_ready(waiter, sandboxes);
+    let running = || old.sandboxes.iter().filter_map(Sandbox::running);
+    let keep_marker = machine.disk().require(&path)? == pod.after && running().next().is_none();
     waiter.task.status(&format!("stopping {}", pod.component));
-    for container in old.iter().filter_map(Sandbox::running).filter(|_| kill) {
+    for container in running().filter(|_| kill) {
         waiter.stop_container(pod.component, &container.id, Duration::ZERO).await?;
     }
     let marker = Some(write_marked(waiter, pod.component, &pod.after)?);
-    Ok(StoppingPod { pod, marker, old, cgroups_are_visible, keep_marker })
+    Ok(StoppingPod { pod, marker, old, keep_marker })
 }
 
 /// Whether a controller's old pod has ended, and the kubelet is still delaying the marked one.
@@ -206,11 +213,6 @@ fn was_stopped_early(waiter: &PodWaiter<'_>, pod: &PodSwap, sandboxes: &[Sandbox
         && sandboxes.iter().all(|sandbox| !sandbox.ready && sandbox.marker != marker))
 }
 
-fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
-    let pods = waiter.machine.pods_with_cgroups();
-    sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
-}
-
 /// Writes a manifest with a unique marker annotation, and returns the marker.
 fn write_marked(waiter: &PodWaiter<'_>, component: Component, text: &str) -> Result<String> {
     let (marker, mut interim) = (Timestamp::now().to_string(), Manifest::parse(component, text)?.pod);
@@ -218,62 +220,40 @@ fn write_marked(waiter: &PodWaiter<'_>, component: Component, text: &str) -> Res
     waiter.machine.disk().write(component.manifest(), &comments::rewrite(text, &interim), 0o600).map(|()| marker)
 }
 
-/// Whether the kubelet has finished with a pod whose sandboxes stopped this long ago.
-///
-/// Its last act is to remove the pod's cgroups. But its housekeeping can remove them up to a second earlier, together
-/// with the pod's `volumes` folder. Then the pod counts as gone once its containers are removed, or that second is over.
-fn is_gone(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>, sandboxes: &[Sandbox], waited: Duration) -> bool {
-    if !stopping.cgroups_are_visible {
-        return waited > KUBELET_RELIST;
-    }
-    if has_cgroups(waiter, &stopping.old) {
-        return waited > CGROUP_REMOVAL_TIMEOUT;
-    }
-    let has_volumes = |old: &Sandbox| waiter.machine.disk().exists(format!("{KUBELET_PODS}/{}/volumes", old.uid));
-    stopping.old.iter().any(has_volumes)
-        || sandboxes.iter().all(|sandbox| sandbox.containers.is_empty())
-        || waited > KUBELET_RELIST
+async fn await_removal(
+    waiter: &PodWaiter<'_>,
+    stopping: &StoppingPod<'_>,
+    stopped_at: &mut Option<Instant>,
+) -> Result<Removal> {
+    let Some(marker) = &stopping.marker else { return Ok(Removal::Done) };
+    stopping.old.await_removal(waiter, stopping.pod, marker, stopped_at).await
 }
 
-/// Waits until the old pod is gone, then writes the final manifest so that the kubelet starts the new pod. `stopped_at`
-/// is shared by the pods of one swap, so that their waits do not add up.
+/// Writes the final manifest as soon as the old pod is gone, so that the kubelet starts the new pod.
 async fn start_new_pod(
     waiter: &PodWaiter<'_>,
     stopping: &StoppingPod<'_>,
     stopped_at: &mut Option<Instant>,
 ) -> Result<()> {
-    let (machine, component) = (waiter.machine, stopping.pod.component);
-    let grace = Manifest::parse(component, &stopping.pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
-    let mut deadline = MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
-    let mut timer = PollTimer::start();
-    while stopping.marker.is_some() {
-        let mut sandboxes = waiter.sandboxes(component).await?;
-        if sandboxes.iter().any(|sandbox| sandbox.marker == stopping.marker) {
-            return Ok(());
-        }
-        sandboxes.retain(|sandbox| stopping.old.iter().any(|old| old.id == sandbox.id));
-        let still_ready: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.ready).collect();
-        *stopped_at = still_ready.is_empty().then(|| stopped_at.unwrap_or_else(Instant::now));
-        if let Some(stopped_at) = stopped_at {
-            if is_gone(waiter, stopping, &sandboxes, stopped_at.elapsed()) {
-                sleep(POLL / 2).await;
-                break;
-            }
-        } else if timer.elapsed() > deadline {
+    match await_removal(waiter, stopping, stopped_at).await? {
+        Removal::MarkedPodStarted => Ok(()),
+        Removal::Stuck => {
             write_final(waiter, stopping)?;
-            return waiter.restart_stuck_kubelet(component).await;
-        } else if still_ready.iter().all(|sandbox| sandbox.running().is_none()) {
-            deadline = deadline.min(timer.elapsed() + SANDBOX_STOP_TIMEOUT);
+            waiter.restart_stuck_kubelet(stopping.pod.component).await
         }
-        waiter.task.status("waiting for the kubelet to remove the old pods");
-        timer.pause(POLL / 2).await;
+        Removal::Done => {
+            let before = waiter.machine.pods_with_cgroups();
+            write_final(waiter, stopping)?;
+            retry_if_delayed(waiter, stopping, &before).await
+        }
     }
-    let before = machine.pods_with_cgroups();
-    write_final(waiter, stopping)?;
-    // On a busy node the kubelet may still have been cleaning up the old pod, and then delays the new one. Writing a
-    // new marker makes it a different pod, which starts sooner than the back-off ends.
-    let mut timer = PollTimer::start();
-    while stopping.cgroups_are_visible && machine.pods_with_cgroups().is_subset(&before) {
+}
+
+/// On a busy node the kubelet may still have been cleaning up the old pod, and then delays the new one. Writing a new
+/// marker makes it a different pod, which starts sooner than the back-off ends. `before` is the pods that had cgroups.
+async fn retry_if_delayed(waiter: &PodWaiter<'_>, stopping: &StoppingPod<'_>, before: &BTreeSet<String>) -> Result<()> {
+    let (component, mut timer) = (stopping.pod.component, PollTimer::start());
+    while stopping.old.cgroups_are_visible && waiter.machine.pods_with_cgroups().is_subset(before) {
         if waiter.has_pod(component).await {
             break;
         }

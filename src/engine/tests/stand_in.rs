@@ -1,5 +1,8 @@
 //! Swaps with a stand-in API server.
 
+use std::cell::Cell;
+use std::rc::Rc;
+
 use super::*;
 use crate::engine::stand_in::{REMOVAL_AT_BOOT, remove_unless_needed};
 
@@ -49,6 +52,22 @@ async fn a_server_answers_throughout_a_swap_and_throughout_its_undo() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_stand_in_serves_until_the_old_api_server_is_gone_and_only_then_is_etcd_stopped() {
+    let (machine, mut journal) = start_with_stand_in("--v=2", true);
+    let old_etcd = machine.disk().require(Component::Etcd.manifest()).unwrap();
+    let served_alone = Rc::new(Cell::new(false));
+    let seen = served_alone.clone();
+    *machine.before_call.borrow_mut() = Box::new(move |machine| {
+        let has_old_etcd = machine.disk().require(Component::Etcd.manifest()).unwrap() == old_etcd;
+        let serves_alone = stand_in_serves(machine) && machine.running_image(Component::ApiServer).is_none();
+        seen.set(seen.get() || (has_old_etcd && serves_alone));
+        assert!(has_old_etcd || seen.get());
+    });
+    run(&machine, &mut journal).await.unwrap();
+    assert!(served_alone.get());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_release_that_cannot_start_ends_the_run_before_any_pod_is_stopped() {
     let (machine, mut journal) = start_with_stand_in(BAD_FLAG, true);
     let (before, starts) = (tags(&machine), machine.starts());
@@ -90,6 +109,25 @@ async fn the_watchdog_keeps_a_stand_in_that_is_the_only_healthy_server() {
         kept += usize::from(stand_in_serves(&machine));
     }
     assert!(kept > 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_watchdog_leaves_the_port_closed_while_etcd_is_away() {
+    let mut cases = 0;
+    for calls in 0.. {
+        let (machine, mut journal) = start_with_stand_in("--v=2", true);
+        make_crash(&mut journal, Component::Etcd);
+        if killed_at(calls, &machine, journal).await.is_none() {
+            break;
+        }
+        let is_closed = !machine.redirects.get();
+        remove_unless_needed(&machine).await.unwrap();
+        if is_closed && machine.running_image(Component::Etcd).is_none() {
+            assert!(!machine.redirects.get(), "{calls} calls");
+            cases += 1;
+        }
+    }
+    assert!(cases > 0);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,0 +1,102 @@
+//! Tells when the kubelet has finished removing a static pod, so that it will start another of that name without delay.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::pod_waiter::{POLL, PodWaiter};
+use super::stop::MANIFEST_RESCAN;
+use crate::error::Result;
+use crate::host::PollTimer;
+use crate::kubeadm::manifest::Manifest;
+use crate::model::{PodSwap, Sandbox};
+
+/// The kubelet lists its containers once a second, and only then sees that a pod has stopped.
+const KUBELET_RELIST: Duration = Duration::from_millis(1200);
+/// Where the kubelet keeps each pod's files. With another `--root-dir`, a swap can take a second longer.
+const KUBELET_PODS: &str = "/var/lib/kubelet/pods";
+/// How long to wait for the kubelet to remove a stopped pod's cgroups.
+const CGROUP_REMOVAL_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long to wait for a sandbox to stop after its containers have. It normally takes a few seconds.
+pub const SANDBOX_STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// A static pod as it was before the kubelet was told to stop it.
+pub struct OldPod {
+    pub sandboxes: Vec<Sandbox>,
+    /// Whether its cgroups are visible. If not, only the runtime can tell when the pod is gone.
+    pub cgroups_are_visible: bool,
+}
+
+/// How the wait for an old pod ended.
+pub enum Removal {
+    Done,
+    /// The kubelet has already started the pod of the marked manifest.
+    MarkedPodStarted,
+    /// The kubelet has not stopped the old pod in time.
+    Stuck,
+}
+
+impl OldPod {
+    /// Sandboxes that are not ready are left out, since the kubelet has finished with them.
+    pub fn of_ready(waiter: &PodWaiter<'_>, mut sandboxes: Vec<Sandbox>) -> Self {
+        sandboxes.retain(|sandbox| sandbox.ready);
+        Self { cgroups_are_visible: has_cgroups(waiter, &sandboxes), sandboxes }
+    }
+
+    /// `stopped_at` is shared by the pods of one swap, so that their waits do not add up.
+    pub async fn await_removal(
+        &self,
+        waiter: &PodWaiter<'_>,
+        pod: &PodSwap,
+        marker: &str,
+        stopped_at: &mut Option<Instant>,
+    ) -> Result<Removal> {
+        let grace = Manifest::parse(pod.component, &pod.before)?.pod["spec"]["terminationGracePeriodSeconds"].as_u64();
+        let mut deadline = MANIFEST_RESCAN + Duration::from_secs(grace.unwrap_or(30).min(3600));
+        let mut timer = PollTimer::start();
+        loop {
+            let mut sandboxes = waiter.sandboxes(pod.component).await?;
+            if sandboxes.iter().any(|sandbox| sandbox.marker.as_deref() == Some(marker)) {
+                return Ok(Removal::MarkedPodStarted);
+            }
+            sandboxes.retain(|sandbox| self.sandboxes.iter().any(|old| old.id == sandbox.id));
+            let still_ready: Vec<_> = sandboxes.iter().filter(|sandbox| sandbox.ready).collect();
+            *stopped_at = still_ready.is_empty().then(|| stopped_at.unwrap_or_else(Instant::now));
+            if let Some(stopped_at) = stopped_at {
+                if self.is_gone(waiter, &sandboxes, stopped_at.elapsed()) {
+                    sleep(POLL / 2).await;
+                    return Ok(Removal::Done);
+                }
+            } else if timer.elapsed() > deadline {
+                return Ok(Removal::Stuck);
+            } else if still_ready.iter().all(|sandbox| sandbox.running().is_none()) {
+                deadline = deadline.min(timer.elapsed() + SANDBOX_STOP_TIMEOUT);
+            }
+            waiter.task.status("waiting for the kubelet to remove the old pods");
+            timer.pause(POLL / 2).await;
+        }
+    }
+
+    /// Whether the kubelet has finished with this pod, whose sandboxes stopped this long ago.
+    ///
+    /// Its last act is to remove the pod's cgroups. But its housekeeping can remove them up to a second earlier, together
+    /// with the pod's `volumes` folder. Then the pod counts as gone once its containers are removed, or that second is
+    /// over.
+    fn is_gone(&self, waiter: &PodWaiter<'_>, sandboxes: &[Sandbox], waited: Duration) -> bool {
+        if !self.cgroups_are_visible {
+            return waited > KUBELET_RELIST;
+        }
+        if has_cgroups(waiter, &self.sandboxes) {
+            return waited > CGROUP_REMOVAL_TIMEOUT;
+        }
+        let has_volumes = |old: &Sandbox| waiter.machine.disk().exists(format!("{KUBELET_PODS}/{}/volumes", old.uid));
+        self.sandboxes.iter().any(has_volumes)
+            || sandboxes.iter().all(|sandbox| sandbox.containers.is_empty())
+            || waited > KUBELET_RELIST
+    }
+}
+
+fn has_cgroups(waiter: &PodWaiter<'_>, sandboxes: &[Sandbox]) -> bool {
+    let pods = waiter.machine.pods_with_cgroups();
+    sandboxes.iter().any(|sandbox| pods.contains(&sandbox.uid))
+}
