@@ -140,7 +140,6 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
             waiter.ensure_etcd_quorum_again().await?;
         }
         if pod.component == Component::Etcd && has_stand_in {
-            await_moment_to_stop_etcd(waiter, &stopping).await?;
             // While etcd is away the port must refuse connections, or the kubelet would hang on etcd's mirror pod.
             stand_in::redirect(machine, false).await;
         }
@@ -149,6 +148,7 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
         let old = &pod.old.sandboxes;
         match (serving.component, peer_port) {
             (Component::ApiServer, _) if !has_stand_in => stop::api_server(waiter, &serving, old, drain).await?,
+            (Component::ApiServer, _) if is_due(Component::Etcd) => await_moment_to_stop_etcd(waiter, &pod).await?,
             (Component::Etcd, _) if has_stand_in => {
                 // etcd would wait some seconds for the stand-in's watches to end.
                 stop::await_shutdown(waiter, &serving, old).await;
@@ -177,11 +177,9 @@ async fn replace(waiter: &PodWaiter<'_>, due: &[&PodSwap], drain: Duration) -> R
 
 /// Times etcd's stop so that it ends just before the kubelet next lists its containers, which shortens the time without
 /// etcd by most of a second. The removal of the old API server's pod shows when the kubelet last listed them.
-async fn await_moment_to_stop_etcd(waiter: &PodWaiter<'_>, stopping: &[StoppingPod<'_>]) -> Result<()> {
-    for api_server in stopping {
-        await_removal(waiter, api_server, &mut None).await?;
-        sleep(ETCD_STOP_DELAY).await;
-    }
+async fn await_moment_to_stop_etcd(waiter: &PodWaiter<'_>, api_server: &StoppingPod<'_>) -> Result<()> {
+    await_removal(waiter, api_server, &mut None).await?;
+    sleep(ETCD_STOP_DELAY).await;
     Ok(())
 }
 
