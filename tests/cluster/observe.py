@@ -21,6 +21,7 @@ SERVER_FIELDS = ("creationTimestamp", "generation", "managedFields", "resourceVe
 YAML_KEYS = ("ClusterConfiguration", "kubelet", "config.conf", "kubeconfig.conf")
 CONFIG_HASH = "kubeadm.kubernetes.io/component-config.hash"
 RECORD_LABEL = "kubewinch.io/record"
+CORDON_TAINT = "node.kubernetes.io/unschedulable"
 # What a running node writes by itself.
 VOLATILE = re.compile(r"/var/(log|lib/(cni|etcd|systemd|kubelet/[\w-]+))(/|$)")
 KUBERNETES_AGENT = re.compile(r"kubelet/|kube-(apiserver|controller-manager|scheduler|proxy)/")
@@ -57,8 +58,23 @@ def objects(lab: Lab, kinds: str, *options: str) -> dict[str, Any]:
     return found
 
 
+def wait_for_uncordons(lab: Lab) -> None:
+    """Waits until no uncordoned node has the cordon's taint.
+
+    The controller manager removes it, which takes some seconds if a new kubelet has restarted it.
+    """
+
+    def are_untainted() -> bool:
+        specs = [node["spec"] for node in lab.get("nodes")["items"]]
+        uncordoned = [spec for spec in specs if not spec.get("unschedulable")]
+        return all(t["key"] != CORDON_TAINT for spec in uncordoned for t in spec.get("taints", []))
+
+    wait_for(f"uncordoned nodes to lose the taint {CORDON_TAINT}", are_untainted, 30)
+
+
 def api_state(lab: Lab, records: bool = False) -> State:
     """With `records`, it includes the ConfigMaps in which kubewinch records its rolls."""
+    wait_for_uncordons(lab)
     # The API server maintains the roles with this label itself.
     ours = "--selector=!kubernetes.io/bootstrapping"
     configmaps = objects(lab, "configmaps", *([] if records else [f"--selector=!{RECORD_LABEL}"]))
