@@ -9,6 +9,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::inputs::Action;
+use super::leaders::ReleaseTime;
 use super::protocol::{AnyJob, Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
 use super::{inspect, leaders, maintenance, restore, revert, unit};
@@ -139,7 +140,9 @@ pub async fn work() -> Result<()> {
     let outcome = if job.releases_leases
         && let Ok(Some(machine)) = maintenance::control_plane_machine(&job.node).await
     {
-        leaders::release_during(&machine, &system::host_name(), work).await
+        let controllers_go_first = job.inputs.takes_back.is_some() && job.action == Action::ControlPlane;
+        let time = if controllers_go_first { ReleaseTime::AfterApiServerStops } else { ReleaseTime::AtOnce };
+        leaders::release_during(&machine, &system::host_name(), time, work).await
     } else {
         work.await
     };

@@ -28,13 +28,36 @@ struct Leader {
     containers: BTreeSet<String>,
 }
 
+/// The earliest moment in a job at which a stopped leader's Lease is released.
+#[derive(Clone, Copy)]
+pub enum ReleaseTime {
+    AtOnce,
+    /// For a job that replaces the controllers before the API server, as a rollback does. Released sooner, the Lease could
+    /// go to this node's new controller manager, which exits if its API server stops while it is starting to lead.
+    AfterApiServerStops,
+}
+
 /// Runs a job, and meanwhile releases the Lease of each leader that it stops. No other control plane may have this host name.
-pub async fn release_during<T>(machine: &dyn Machine, host_name: &str, job: impl Future<Output = T>) -> T {
+pub async fn release_during<T>(
+    machine: &dyn Machine,
+    host_name: &str,
+    time: ReleaseTime,
+    job: impl Future<Output = T>,
+) -> T {
     let Ok(api) = machine.api().await else { return job.await };
     let (api, patient_api) = (&api.with_retry_timeout(Duration::ZERO), &api.with_retry_timeout(RELEASE_TIMEOUT));
     let found = join_all(Component::ELECTED.map(|component| Leader::find(machine, api, component, host_name))).await;
     let leaders = || found.iter().flatten();
+    let api_server = match time {
+        ReleaseTime::AtOnce => None,
+        ReleaseTime::AfterApiServerStops => live_containers(machine, Component::ApiServer).await,
+    };
     let watch = async |leader: &Leader| {
+        while let Some(containers) = &api_server
+            && !have_stopped(machine, Component::ApiServer, containers).await
+        {
+            sleep(POLL).await;
+        }
         while leader.release_if_stopped(machine, api).await.is_none() {
             sleep(POLL).await;
         }
@@ -61,6 +84,11 @@ async fn live_containers(machine: &dyn Machine, component: Component) -> Option<
     Some(containers.filter(|one| one.state != ContainerState::Exited).map(|one| one.id).collect())
 }
 
+/// Whether the runtime confirms that none of these containers of a component is left.
+async fn have_stopped(machine: &dyn Machine, component: Component, containers: &BTreeSet<String>) -> bool {
+    live_containers(machine, component).await.is_some_and(|live| live.is_disjoint(containers))
+}
+
 impl Leader {
     async fn find(machine: &dyn Machine, api: &Api, component: Component, host_name: &str) -> Option<Self> {
         // The Lease is read first, so that its holder cannot be in a container that started after the listing.
@@ -72,7 +100,7 @@ impl Leader {
 
     /// Returns `None` while this leader may still hold its Lease.
     async fn release_if_stopped(&self, machine: &dyn Machine, api: &Api) -> Option<()> {
-        live_containers(machine, self.component).await.filter(|live| live.is_disjoint(&self.containers))?;
+        have_stopped(machine, self.component, &self.containers).await.then_some(())?;
         let (mut lease, holder) = read_lease(api, self.component).await?;
         if holder == self.identity {
             lease.spec.get_or_insert_default().holder_identity = Some(String::new());
@@ -135,8 +163,27 @@ mod tests {
                 sleep(Duration::from_secs(1)).await;
                 holder(&machine)
             };
-            assert_eq!(release_during(&machine, "cp1", job).await, expected);
+            assert_eq!(release_during(&machine, "cp1", ReleaseTime::AtOnce, job).await, expected);
             assert_eq!(holder(&machine), expected);
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn in_a_rollback_a_lease_is_released_when_the_api_server_has_stopped_or_else_at_the_end() {
+        for (stops_api_server, expected) in [(true, ""), (false, "cp1_a")] {
+            let machine = node_with_leader("cp1_a");
+            let job = async {
+                stop(&machine, Component::Scheduler).await;
+                sleep(Duration::from_secs(5)).await;
+                assert_eq!(holder(&machine), "cp1_a");
+                if stops_api_server {
+                    stop(&machine, Component::ApiServer).await;
+                }
+                sleep(Duration::from_secs(1)).await;
+                holder(&machine)
+            };
+            assert_eq!(release_during(&machine, "cp1", ReleaseTime::AfterApiServerStops, job).await, expected);
+            assert_eq!(holder(&machine), "");
         }
     }
 
@@ -147,7 +194,7 @@ mod tests {
             machine.runtime_returns.set(Some(Instant::now() + Duration::from_secs(60)));
             sleep(Duration::from_secs(5)).await;
         };
-        release_during(&machine, "cp1", job).await;
+        release_during(&machine, "cp1", ReleaseTime::AtOnce, job).await;
         assert_eq!(holder(&machine), "cp1_a");
     }
 
@@ -161,7 +208,7 @@ mod tests {
                 });
                 stop(&machine, Component::Scheduler).await;
             };
-            release_during(&machine, "cp1", job).await;
+            release_during(&machine, "cp1", ReleaseTime::AtOnce, job).await;
             assert_eq!(holder(&machine), expected);
             assert!(began.elapsed() <= RELEASE_TIMEOUT);
         }
