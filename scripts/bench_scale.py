@@ -21,6 +21,11 @@ from kubelab.workstation import roll_argv
 SIZES = (500, 5000)
 # From the first of these on, as many nodes are in flight as a roll allows.
 ROLL_SIZES = (1000, 2500, 5000)
+# Runs the real ssh, and keeps each of the agent's replies in a file.
+RECORDING_SSH = """#!/bin/bash
+set -o pipefail
+case ${!#} in *serve*) /usr/bin/ssh "$@" | tee "$REPLIES/$$" ;; *) exec /usr/bin/ssh "$@" ;; esac
+"""
 # Stands in for ssh and answers as a worker would. A job is passed on to `act_as_kubelets`.
 SIMULATED_SSH = """#!/bin/sh
 for word; do address=$script; script=$word; done
@@ -120,13 +125,29 @@ def api_calls(cluster: Cluster) -> int:
     return int(sum(map(float, re.findall(pattern, metrics))))
 
 
-def worker_report(cluster: Cluster, binary: Path, new: str) -> str:
-    """A real worker's reply to an inspection, so that simulated ones are as large as real ones."""
-    cluster.install(binary, "kubewinch")
-    inputs = {"reconfigure": False, "on_conflict": "stop", "ignored_checks": []}
-    call = {"call": "inspect", "node": "w1", "inputs": inputs, "hops": [new], "kubelet": new}
-    reply = cluster.on("w1", "kubewinch", "agent", "serve", stdin=json.dumps(call))
-    return reply.strip()
+def environment_with_ssh(folder: Path, script: str) -> dict[str, str]:
+    """Makes `folder`, and returns an environment in which `script` is the ssh on the PATH."""
+    folder.mkdir()
+    (folder / "ssh").write_text(script)
+    (folder / "ssh").chmod(0o755)
+    return os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+
+
+def roll_real_nodes(cluster: Cluster, binary: Path, new: str, logs: Path) -> str:
+    """Returns the worker's first reply to an inspection, which the simulated workers repeat.
+
+    It is recorded because the agent's protocol changes between commits.
+    """
+    replies = cluster.state / "replies"
+    replies.mkdir()
+    env = environment_with_ssh(cluster.state / "recording", RECORDING_SSH)
+    argv = roll_argv(cluster, binary, new, "--yes")
+    timed(argv, logs / "simulated-setup.log", env | {"REPLIES": str(replies)})
+    for file in sorted(replies.iterdir(), key=lambda file: file.stat().st_mtime):
+        for line in file.read_text().splitlines():
+            if '"control_plane":null' in line:
+                return line
+    raise LabError("no worker replied to an inspection")
 
 
 def record_and_status(cluster: Cluster, binary: Path, size: int, logs: Path) -> str:
@@ -143,24 +164,19 @@ def record_and_status(cluster: Cluster, binary: Path, size: int, logs: Path) -> 
 
 def simulated_roll(cluster: Cluster, binary: Path, old: str, new: str, logs: Path) -> None:
     """The real nodes are rolled first. Then only simulated workers are left to do."""
-    prefix, _, reply = worker_report(cluster, binary, new).partition(":")
+    prefix, _, reply = roll_real_nodes(cluster, binary, new, logs).partition(":")
     report = json.loads(reply)
     # A simulated worker has no files to upload to.
     report["Ok"]["kubelet"]["unpackaged"] = []
-    timed(roll_argv(cluster, binary, new, "--yes"), logs / "simulated-setup.log")
     crowd.disable_node_controllers(cluster)
     folder = cluster.state / "simulation"
-    folder.mkdir()
-    (folder / "ssh").write_text(SIMULATED_SSH)
-    (folder / "ssh").chmod(0o755)
-    os.mkfifo(folder / "kubelets")
-    env = os.environ | {
-        "PATH": f"{folder}:{os.environ['PATH']}",
+    env = environment_with_ssh(folder, SIMULATED_SSH) | {
         "KUBELETS": str(folder / "kubelets"),
         "AGENT_SUM": hashlib.sha256(binary.read_bytes()).hexdigest(),
         "PREFIX": f"{prefix}:",
         "REPORT": json.dumps(report),
     }
+    os.mkfifo(folder / "kubelets")
     print("| Simulated workers | Time | API calls | Coordinator's memory | Record | Status |")
     print("|---|---|---|---|---|---|")
     present = 0
