@@ -1,7 +1,7 @@
 //! Releases the Lease of a controller manager or scheduler as soon as a job has stopped it.
 //!
-//! Those components exit without releasing it, so the others would wait 15 s for it to expire. A failure here only costs
-//! that time, and is not reported.
+//! A controller manager exits without releasing it, and so does a scheduler that cannot reach its API server. The others
+//! would then wait 15 s for it to expire. A failure here only costs that time, and is not reported.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
