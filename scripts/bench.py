@@ -58,6 +58,15 @@ LOGS = HOME / "bench"
 Results = dict[str, list[Report]]
 
 
+def start_copy(base: Base, cluster: Cluster) -> None:
+    """Starts a fresh copy of a cluster, and writes it to disk.
+
+    The copy is some gigabytes. Written out during a run, it would hold up etcd for seconds.
+    """
+    base.start(cluster)
+    os.sync()
+
+
 def lease_holders(cluster: Cluster) -> str:
     leases = ("lease/kube-controller-manager", "lease/kube-scheduler")
     return cluster.kubectl("get", "-n", "kube-system", *leases, "-ojsonpath={..holderIdentity}")
@@ -134,7 +143,7 @@ def measure_rollback(cluster: Cluster, base: Base, binary: Path, runs: int) -> R
     old = base.shape.version
     force = [] if minor(old) == minor(NEW) else ["--force"]
     for count in range(1, runs + 1):
-        base.start(cluster)
+        start_copy(base, cluster)
         log = LOGS / f"rollback-{old}-{count}.log"
         results["kubewinch"].append(roll(cluster, "kubewinch", binary, log.with_suffix(".roll")))
         flags = (*workstation.roll_flags(cluster), "--yes", *force)
@@ -157,7 +166,7 @@ def measure(
         # The tools take turns, so that a drift in the machine's speed hits both.
         for tool in (tool for tool, wanted in tools.items() if count <= wanted):
             binary = current if tool in TOOLS else kubewinch_at(tool)
-            SCENARIOS[scenario].start(cluster)
+            start_copy(SCENARIOS[scenario], cluster)
             cluster.install(binary, "kubewinch")
             log = LOGS / f"{scenario}-{tool}-{count}.log"
             report = (
@@ -267,7 +276,7 @@ def main() -> None:
                 continue
             print(f"\n## {scenario}: {OLD} to {NEW}; runs: {tools}\n", flush=True)
             if scenario in AT_SCALE:
-                SCENARIOS["single"].start(cluster)
+                start_copy(SCENARIOS["single"], cluster)
                 if scenario == "plan":
                     bench_scale.plan(cluster, binaries, OLD, NEW, args.runs, LOGS)
                 elif scenario == "inputs":
