@@ -6,7 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::apps::v1::DaemonSet;
 use k8s_openapi::api::core::v1::{Container, Pod};
 use kube::ResourceExt;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::context::Poll;
 use super::marks::{NOT_PASSED, Workload};
@@ -22,51 +22,103 @@ use crate::report::some_of;
 const STATUS_DELAY: Duration = Duration::from_secs(1);
 /// Time for a restarted kubelet to receive and sync its pods, or for a DaemonSet to replace a missing pod.
 const SYNC_TIME: Duration = Duration::from_secs(10);
+/// How often a kubelet is asked during its job, and how long it has to answer. A kubelet that is restarted lists no
+/// DaemonSet pods for longer than both together, so its restart is not missed.
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
+const WATCH_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// The DaemonSets that have a ready pod on the node.
 pub async fn ready_daemon_sets(api: &Api, node: &str) -> Result<BTreeSet<String>> {
     Ok(pods::on_node(api, node).await?.iter().filter(|pod| pods::is_ready(pod)).filter_map(pods::daemon_set).collect())
 }
 
-/// Waits until the Node is Ready at this version, and each of these DaemonSets has a ready pod on it.
-///
-/// A pod's status in the API may still be what the old kubelet wrote. So it counts only once the running kubelet
-/// is known to have checked the pod.
-pub async fn await_node(
-    api: &Api,
-    name: &str,
-    version: &Version,
-    daemon_sets: &BTreeSet<String>,
-    poll: Poll<'_>,
-) -> Result<()> {
-    let mut checked_at: Option<Instant> = None;
-    loop {
-        let is_status_current = checked_at.is_some_and(|time| time.elapsed() >= STATUS_DELAY);
-        let node = NodeInfo::read(api, name).await?.ok_or_else(|| Error::failed("the Node was deleted"))?;
-        let state = if !node.ready || node.kubelet.as_ref().map(Version::numbers) != Some(version.numbers()) {
-            let kubelet = node.kubelet.map(String::from).unwrap_or_default();
-            format!("the Node reports kubelet {kubelet} and is {}", if node.ready { "Ready" } else { "not Ready" })
-        } else if daemon_sets.is_empty() {
-            return Ok(());
-        } else {
-            let mut pods = pods::on_node(api, name).await?;
-            pods.retain(|pod| pods::daemon_set(pod).is_some_and(|owner| daemon_sets.contains(&owner)));
-            let unready = unready_daemon_sets(api, daemon_sets, &pods, poll.elapsed()).await?;
-            if unready.is_empty() && is_status_current {
-                return Ok(());
-            }
-            if checked_at.is_none() && kubelet_has_checked(api, name, &pods, poll.elapsed()).await {
-                checked_at = Some(Instant::now());
-            }
-            match some_of(unready) {
-                none if none.is_empty() => "the new kubelet has not yet reported on its DaemonSet pods".to_owned(),
-                unready => unready,
+/// Requires that a Node is Ready at a version, and that each of some DaemonSets has a ready pod on it.
+pub struct NodeGate<'a> {
+    pub api: &'a Api,
+    pub name: &'a str,
+    pub version: &'a Version,
+    pub daemon_sets: &'a BTreeSet<String>,
+}
+
+impl NodeGate<'_> {
+    /// Runs a job that changes the kubelet's version. Also returns since when the new kubelet is known to have checked its
+    /// pods, because a control plane's kubelet does that while the job still waits for the static pods.
+    pub async fn watch_during<T>(&self, job: impl Future<Output = T>) -> (T, Option<Instant>) {
+        let mut checked_at = None;
+        let watch = async {
+            let pods = self.pods_under_new_kubelet().await;
+            loop {
+                let answer =
+                    timeout(WATCH_TIMEOUT, kubelet_has_checked(self.api, self.name, &pods, Duration::ZERO)).await;
+                checked_at = if answer == Ok(true) { checked_at.or(Some(Instant::now())) } else { None };
+                sleep(WATCH_INTERVAL).await;
             }
         };
-        if !poll.wait(&state).await? {
-            let accept = format!("`kubectl annotate node {name} {NOT_PASSED}-` accepts its pods as they are");
-            return Err(poll.timed_out(&state).hint(format!("fix that, and run the same command; {accept}")));
+        let outcome = tokio::select! {
+            biased;
+            outcome = job => outcome,
+            never = watch => never,
+        };
+        (outcome, checked_at)
+    }
+
+    /// Waits until the Node reports the new kubelet, and lists the gate's pods. Errors are left for the gate to report.
+    async fn pods_under_new_kubelet(&self) -> Vec<Pod> {
+        loop {
+            sleep(WATCH_INTERVAL).await;
+            if let Ok(Some(node)) = NodeInfo::read(self.api, self.name).await
+                && self.is_ready_at_version(&node)
+                && let Ok(pods) = self.pods().await
+            {
+                return pods;
+            }
         }
+    }
+
+    /// Waits until the gate passes. `checked_at` is from [`Self::watch_during`], if that was used.
+    ///
+    /// A pod's status in the API may still be what the old kubelet wrote. So it counts only once the running kubelet
+    /// is known to have checked the pod.
+    pub async fn wait(&self, mut checked_at: Option<Instant>, poll: Poll<'_>) -> Result<()> {
+        let Self { api, name, daemon_sets, .. } = *self;
+        loop {
+            let is_status_current = checked_at.is_some_and(|time| time.elapsed() >= STATUS_DELAY);
+            let node = NodeInfo::read(api, name).await?.ok_or_else(|| Error::failed("the Node was deleted"))?;
+            let state = if !self.is_ready_at_version(&node) {
+                let kubelet = node.kubelet.map(String::from).unwrap_or_default();
+                format!("the Node reports kubelet {kubelet} and is {}", if node.ready { "Ready" } else { "not Ready" })
+            } else if daemon_sets.is_empty() {
+                return Ok(());
+            } else {
+                let pods = self.pods().await?;
+                let unready = unready_daemon_sets(api, daemon_sets, &pods, poll.elapsed()).await?;
+                if unready.is_empty() && is_status_current {
+                    return Ok(());
+                }
+                if checked_at.is_none() && kubelet_has_checked(api, name, &pods, poll.elapsed()).await {
+                    checked_at = Some(Instant::now());
+                }
+                match some_of(unready) {
+                    none if none.is_empty() => "the new kubelet has not yet reported on its DaemonSet pods".to_owned(),
+                    unready => unready,
+                }
+            };
+            if !poll.wait(&state).await? {
+                let accept = format!("`kubectl annotate node {name} {NOT_PASSED}-` accepts its pods as they are");
+                return Err(poll.timed_out(&state).hint(format!("fix that, and run the same command; {accept}")));
+            }
+        }
+    }
+
+    fn is_ready_at_version(&self, node: &NodeInfo) -> bool {
+        node.ready && node.kubelet.as_ref().map(Version::numbers) == Some(self.version.numbers())
+    }
+
+    /// The node's pods that belong to the gate's DaemonSets.
+    async fn pods(&self) -> Result<Vec<Pod>> {
+        let mut pods = pods::on_node(self.api, self.name).await?;
+        pods.retain(|pod| pods::daemon_set(pod).is_some_and(|owner| self.daemon_sets.contains(&owner)));
+        Ok(pods)
     }
 }
 

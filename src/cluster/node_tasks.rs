@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep};
 use super::context::{Context, Poll, stop_if_interrupted};
 use super::controllers::Leaders;
 use super::events::Stage;
+use super::gates::NodeGate;
 use super::hook_runs::HookRuns;
 use super::hooks::Hook;
 use super::inventory::{Inventory, NodeEntry};
@@ -64,6 +65,8 @@ struct NodeProgress<'a> {
     live: NodeInfo,
     /// The node's kubelet is as it was before any roll began on it, so a failure may remove all our marks.
     can_clear_marks: bool,
+    /// Since when the running kubelet is known to have checked its DaemonSet pods.
+    pods_checked_at: Option<Instant>,
 }
 
 impl NodeTasks<'_> {
@@ -94,7 +97,7 @@ impl NodeTasks<'_> {
         let can_clear_marks = live.marks.gates.as_ref().is_none_or(|gates| !gates.changed)
             && !node.is_kubelet_half_upgraded()
             && batch.has(Task::Cordon);
-        let mut progress = NodeProgress { node, batch, live, can_clear_marks };
+        let mut progress = NodeProgress { node, batch, live, can_clear_marks, pods_checked_at: None };
         for task in &batch.tasks {
             if let Err(stop) = self.run_task(*task, &mut progress).await {
                 return Err(self.after_failure(&progress, stop).await);
@@ -110,6 +113,7 @@ impl NodeTasks<'_> {
         let (context, name, version) = (self.context, progress.node.name(), &progress.batch.version);
         let (api, timeout) = (&context.api, context.options.drain_timeout);
         let gates = progress.live.marks.gates.clone().unwrap_or_default();
+        let node_gate = NodeGate { api, name, version, daemon_sets: &gates.daemon_sets };
         match task {
             Task::UpgradeControlPlane => {
                 // The job verifies the components itself, so the health check is the only gate left to record.
@@ -149,18 +153,14 @@ impl NodeTasks<'_> {
             // A node that an earlier attempt drained, and that has been cordoned since, is not drained again.
             Task::Drain if gates.drained => {}
             Task::Drain => self.drain(progress).await?,
-            Task::UpgradeKubelet => {
-                self.mark_changed(progress, |_| {}).await?;
-                self.run_job(progress, Action::Kubelet).await?;
-            }
+            Task::UpgradeKubelet => self.upgrade_kubelet(progress, &node_gate).await?,
             Task::AwaitNode => {
                 // From here on a failure leaves the node cordoned, even if it was only drained.
                 if std::mem::take(&mut progress.can_clear_marks) {
                     self.mark_changed(progress, |_| {}).await?;
                 }
-                let work = async |status: Status| {
-                    gates::await_node(api, name, version, &gates.daemon_sets, Poll::start(timeout, status)).await
-                };
+                let work =
+                    async |status: Status| node_gate.wait(progress.pods_checked_at, Poll::start(timeout, status)).await;
                 context.reporter.stage(Some(name), Stage::NodeReady, version, work).await?;
             }
             Task::Uncordon => self.mark(progress, Marks::uncordon).await?,
@@ -209,6 +209,17 @@ impl NodeTasks<'_> {
         self.mark(progress, |marks| marks.gates.iter_mut().for_each(&change)).await
     }
 
+    async fn upgrade_kubelet(&self, progress: &mut NodeProgress<'_>, gate: &NodeGate<'_>) -> Result<(), Stop> {
+        self.mark_changed(progress, |_| {}).await?;
+        // Only another version tells the new kubelet from the old. A worker's job ends before its kubelet has any pods.
+        let changes_version = progress.live.kubelet.as_ref().is_some_and(|old| old.numbers() != gate.version.numbers());
+        let is_watched = changes_version && progress.node.is_control_plane() && !gate.daemon_sets.is_empty();
+        let job = Box::pin(self.run_job(progress, Action::Kubelet));
+        let (outcome, checked_at) = if is_watched { gate.watch_during(job).await } else { (job.await, None) };
+        progress.pods_checked_at = checked_at;
+        Ok(outcome?)
+    }
+
     fn hooks(&self) -> HookRuns<'_> {
         HookRuns { context: self.context, recorder: self.recorder }
     }
@@ -216,7 +227,7 @@ impl NodeTasks<'_> {
     /// Prepares for a hook or a reboot, which nothing can undo, and which may restart the node's controllers.
     async fn begin_maintenance(&self, progress: &mut NodeProgress<'_>, more: impl Fn(&mut Gates)) -> Result<(), Stop> {
         self.lease.confirm(&self.context.api).await?;
-        progress.can_clear_marks = false;
+        (progress.can_clear_marks, progress.pods_checked_at) = (false, None);
         if progress.node.is_control_plane() {
             self.leaders.set(Leaders::Unknown);
         }

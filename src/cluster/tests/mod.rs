@@ -1,6 +1,7 @@
 //! Tests of the planner and of whole rolls, with no cluster.
 
 mod drains;
+mod gates;
 mod interruptions;
 mod maintenance;
 mod planner;
