@@ -31,9 +31,10 @@ pub async fn find() -> Result<(Vec<Binary>, Vec<(&'static str, String)>)> {
     if located.iter().all(|(name, _)| *name != "kubelet") {
         problems.push(("kubelet", "the kubelet's systemd unit names no binary that exists".to_owned()));
     }
-    let inspected = located.into_iter().map(async |(name, path)| (name, inspect(name, path).await));
-    for (name, outcome) in join_all(inspected).await {
-        match outcome {
+    let files: Vec<_> = located.iter().map(|(_, path)| path.to_str().unwrap_or_default()).collect();
+    let owners = packages::owners(&files).await;
+    for ((name, path), package) in located.into_iter().zip(owners) {
+        match inspect(name, path, package) {
             Ok(binary) => binaries.push(binary),
             Err(problem) => problems.push((name, problem)),
         }
@@ -41,8 +42,7 @@ pub async fn find() -> Result<(Vec<Binary>, Vec<(&'static str, String)>)> {
     Ok((binaries, problems))
 }
 
-async fn inspect(name: &str, path: PathBuf) -> Result<Binary, String> {
-    let package = packages::owner(&path).await;
+fn inspect(name: &str, path: PathBuf, package: Option<Package>) -> Result<Binary, String> {
     let is_writable =
         || path.parent().is_some_and(|folder| rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok());
     match &package {

@@ -1,6 +1,7 @@
 //! Keeps the binaries and packages that a roll replaces, so that `cluster rollback` needs no download.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,11 @@ fn link_or_copy(source: &Path, destination: &Path) -> Result<()> {
     std::fs::hard_link(source, destination).or_else(|_| copy_atomically(source, destination))
 }
 
+fn is_same_file(first: &Path, second: &Path) -> bool {
+    let identity = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    identity(first).is_some_and(|first| Some(first) == identity(second))
+}
+
 /// The versions for which this node keeps what they replaced.
 pub fn versions(disk: &Disk) -> Result<BTreeSet<Version>> {
     let version_of = |path: PathBuf| path.file_name()?.to_str()?.parse().ok();
@@ -48,6 +54,12 @@ pub fn discard(replaced_by: &Version) -> Result<()> {
 /// Keeps the installed binaries, unless an attempt at `version` may have replaced some of them already.
 pub async fn keep(installed: &[Binary], version: &Version) -> Result<()> {
     let Some(kubelet) = installed.iter().find(|binary| binary.name == "kubelet") else { return Ok(()) };
+    // Staging has usually kept this very file, which saves starting the kubelet while its node is drained.
+    if Previous::load(version)
+        .is_ok_and(|kept| kept.is_some_and(|kept| is_same_file(&kept.file("kubelet"), &kubelet.path)))
+    {
+        return Ok(());
+    }
     let kubelet = system::kubelet_version(&kubelet.path.to_string_lossy()).await?;
     let is_kept = Previous::load(version).is_ok_and(|kept| kept.is_some_and(|kept| kept.kubelet == kubelet));
     if is_kept || !kubelet.differs_from(version) || binaries::has_backup(version) {

@@ -2,15 +2,33 @@
 
 use std::path::Path;
 
-use super::{Staging, join_args, run};
+use futures::future::join_all;
+
+use super::{Staging, TIMEOUT, command, join_args, run};
 use crate::error::{Error, Result};
+use crate::host::system;
 use crate::model::{Package, PackageManager};
 
-pub async fn owner(file: &str) -> Option<Package> {
-    let root = Path::new("/");
-    let found = run("dpkg-query", &["--search", file], root).await.ok()?;
-    let name = found.lines().rfind(|line| !line.starts_with("diversion"))?.split(':').next()?;
-    let shown = run("dpkg-query", &["--show", "--showformat=${Version} ${Status}", name], root).await.ok()?;
+/// Returns the package that owns each file, if one does. All are searched at once, since a search reads dpkg's whole
+/// database.
+pub async fn owners(files: &[&str]) -> Vec<Option<Package>> {
+    let search = command("dpkg-query", &[&["--search"], files].concat(), Path::new("/"));
+    // The exit status is ignored, because it is a failure if any one file has no owner.
+    let found = system::run_to_end(search, "dpkg-query", TIMEOUT).await.map(|output| output.stdout).unwrap_or_default();
+    let found = String::from_utf8_lossy(&found);
+    join_all(files.iter().map(async |file| installed(owner_name(&found, file)?).await)).await
+}
+
+fn owner_name<'a>(search_output: &'a str, file: &str) -> Option<&'a str> {
+    let mut owners = search_output.lines().filter_map(|line| line.strip_suffix(file)?.strip_suffix(": "));
+    owners
+        .rfind(|owner| !owner.starts_with("diversion by ") && !owner.starts_with("local diversion "))?
+        .split(':')
+        .next()
+}
+
+async fn installed(name: &str) -> Option<Package> {
+    let shown = run("dpkg-query", &["--show", "--showformat=${Version} ${Status}", name], Path::new("/")).await.ok()?;
     let (version, status) = shown.split_once(' ')?;
     let held = status.starts_with("hold");
     Some(Package { manager: PackageManager::Apt, name: name.into(), version: version.into(), held })
@@ -61,4 +79,15 @@ pub async fn install(packages: &[Package], files: &[String], folder: &Path) -> R
         run("apt-mark", &join_args(&["hold"], &held), folder).await?;
     }
     installed.map(drop)
+}
+
+#[cfg(test)]
+#[test]
+fn each_file_of_one_search_gets_its_own_owner() {
+    let output = "kubelet: /usr/bin/kubelet\n\
+        diversion by wrapper from: /usr/bin/kubectl\ndiversion by wrapper to: /usr/bin/kubectl.real\n\
+        kubectl:amd64: /usr/bin/kubectl\n\
+        local diversion from: /usr/bin/kubeadm\nlocal diversion to: /usr/bin/kubeadm.distrib\n";
+    let files = ["/usr/bin/kubelet", "/usr/bin/kubectl", "/usr/bin/kubeadm", "/bin/kubelet"];
+    assert_eq!(files.map(|file| owner_name(output, file)), [Some("kubelet"), Some("kubectl"), None, None]);
 }

@@ -35,12 +35,13 @@ fn join_args<'a>(base_args: &[&'a str], more: &'a [String]) -> Vec<&'a str> {
     base_args.iter().copied().chain(more.iter().map(String::as_str)).collect()
 }
 
-/// Returns the deb or rpm package that owns a file, if any.
-pub async fn owner(file: &Path) -> Option<Package> {
-    match apt::owner(file.to_str()?).await {
-        None => rpm::owner(file.to_str()?).await,
+/// Returns the deb or rpm package that owns each file, if one does.
+pub async fn owners(files: &[&str]) -> Vec<Option<Package>> {
+    let or_rpm = async |(deb, file): (Option<Package>, &&str)| match deb {
+        None => rpm::owner(file).await,
         package => package,
-    }
+    };
+    futures::future::join_all(apt::owners(files).await.into_iter().zip(files).map(or_rpm)).await
 }
 
 fn staging(version: &Version, part: &str) -> Result<PathBuf> {
