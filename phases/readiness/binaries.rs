@@ -1,6 +1,7 @@
 //! Has the target's own binaries judge the flags and feature gates, for each release whose kubeadm was asked.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -9,7 +10,8 @@ use tokio::process::Command;
 use crate::checks::settings::{self, Source};
 use crate::checks::{self, CheckContext, Finding, Severity};
 use crate::error::{Error, Result};
-use crate::host::cri::Runtime;
+use crate::facts::Node;
+use crate::host::cri::{HostMount, ImageCommand, Runtime};
 use crate::host::system;
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::generated::Generated;
@@ -86,13 +88,7 @@ async fn judge(
 ) -> Vec<Finding> {
     let start = async |arguments: Vec<String>| match &generated.kubelet {
         _ if program != KUBELET => start_image(context, upgrade, version, program, arguments).await,
-        Some(path) => {
-            let mut command = Command::new(path);
-            command.args(arguments).env_clear();
-            let output = system::run_to_end(command, KUBELET, TIMEOUT).await?;
-            let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-            Ok(Exit { succeeded: output.status.success(), output: text })
-        }
+        Some(path) => run_kubelet(path, arguments).await,
         None => Err(Error::failed("it is not on this host").hint("put that kubelet beside the kubeadm")),
     };
     let flags: BTreeSet<_> = settings.iter().map(|setting| setting.flag.clone()).collect();
@@ -139,12 +135,22 @@ async fn start_image(
         Some(image) => format!("{}:{}", Image::parse(image).repository, version.tag()),
         None => configured,
     };
-    let runtime = Runtime::at(&node.cri_socket)?;
-    if !runtime.has_image(&image).await {
+    if !Runtime::at(&node.cri_socket)?.has_image(&image).await {
         return Err(Error::failed("its image is not on the node").hint("the real run asks it, before its first change"));
     }
+    run_image(node, &image, std::iter::once(program.to_owned()).chain(arguments).collect(), Vec::new()).await
+}
+
+pub(super) async fn run_image(node: &Node, image: &str, command: Vec<String>, mounts: Vec<HostMount>) -> Result<Exit> {
     let uses_systemd = node.kubelet_settings().effective.config["cgroupDriver"] == "systemd";
-    let command = std::iter::once(program.to_owned()).chain(arguments).collect();
-    let exit = runtime.run_once(&image, command, uses_systemd).await?;
+    let exit = Runtime::at(&node.cri_socket)?.run_once(&ImageCommand { image, command, mounts, uses_systemd }).await?;
     Ok(Exit { succeeded: exit.exit_code == 0, output: exit.log.join("\n") })
+}
+
+pub(super) async fn run_kubelet(binary: &Path, arguments: Vec<String>) -> Result<Exit> {
+    let mut command = Command::new(binary);
+    command.args(arguments).env_clear();
+    let output = system::run_to_end(command, KUBELET, TIMEOUT).await?;
+    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+    Ok(Exit { succeeded: output.status.success(), output: text })
 }

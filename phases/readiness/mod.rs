@@ -1,6 +1,7 @@
 //! Reads the remaining facts, runs the checks, pulls the images, and tries each API write as a server-side dry run.
 
 mod binaries;
+mod trials;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -114,6 +115,14 @@ pub async fn findings_of_binaries(upgrade: &Upgrade<'_>, plan: &Plan) -> Vec<Fin
     found.into_iter().map(|finding| waive_if_ignored(finding, upgrade.request)).collect()
 }
 
+/// The trials belong to `--stand-in`, so they count even where preflight is skipped, as for a control plane's kubelet.
+async fn findings_of_trials(upgrade: &Upgrade<'_>, plan: &Plan) -> Vec<Finding> {
+    if !upgrade.request.stand_in || checks::is_ignored(checks::TRIAL_START, &upgrade.request.ignored_checks) {
+        return Vec::new();
+    }
+    trials::findings(&context(upgrade, plan)).await
+}
+
 fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
     let Upgrade { request, facts, settings, running, target, destination } = upgrade;
     CheckContext {
@@ -137,15 +146,16 @@ fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
     }
 }
 
-/// Pulls the images, has the target's binaries judge their flags, and sends each write to the API server as a dry run so
-/// that admission can refuse it early.
+/// Pulls the images, has the target's binaries judge their settings, and sends each write to the API server as a dry run
+/// so that admission can refuse it early.
 pub async fn prepare(upgrade: &Upgrade<'_>, plan: &Plan, api: &Api) -> Result<()> {
     let Some(node) = upgrade.node() else { return Ok(()) };
     let pulls = pull_images(upgrade.request, &node.cri_socket, &plan.images);
     let (mut found, refused) = tokio::try_join!(pulls, async { Ok(try_writes(plan, api).await) })?;
     found.extend(refused.into_iter().map(|finding| waive_if_ignored(finding, upgrade.request)));
     found.iter().filter(|finding| finding.severity == Severity::Warning).for_each(report::warn);
-    let judged = findings_of_binaries(upgrade, plan).await;
+    let (judged, tried) = tokio::join!(findings_of_binaries(upgrade, plan), findings_of_trials(upgrade, plan));
+    let judged = [judged, tried].concat();
     judged.iter().for_each(checks::mention);
     found.extend(judged);
     checks::enforce(&found)

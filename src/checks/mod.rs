@@ -48,6 +48,7 @@ pub const DISK_SPACE: &str = "DiskSpace";
 pub const FEATURE_GATES: &str = "FeatureGates";
 pub const IMAGE_PULL: &str = "ImagePull";
 pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
+pub const TRIAL_START: &str = "TrialStart";
 pub const LOCAL_EDITS: &str = "LocalEdits";
 
 type Check = fn(&CheckContext, &mut Findings);
@@ -163,7 +164,7 @@ impl Findings {
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    CHECKS.into_iter().map(|(name, _)| name).chain([PRIVILEGED_USER])
+    CHECKS.into_iter().map(|(name, _)| name).chain([PRIVILEGED_USER, TRIAL_START])
 }
 
 pub fn is_ignored(check: &str, ignored: &[String]) -> bool {

@@ -86,7 +86,7 @@ pub async fn stage(binaries: &[Binary], version: &Version) -> Result<()> {
 
 /// Returns the path of a binary's upload, after checking its SHA-256. The install checks it again, because hours
 /// may have passed since it was staged.
-fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
+pub fn verified_upload(binary: &Binary, version: &Version) -> Result<PathBuf> {
     let missing = || Error::failed(format!("{} was not uploaded", binary.name)).hint(UPLOAD_AGAIN);
     verified(
         Path::new(paths::UPLOADS),

@@ -26,6 +26,7 @@ pub mod shape;
 pub mod skew;
 pub mod soak;
 mod strategic;
+pub mod trial;
 
 use std::fmt::Write;
 

@@ -19,7 +19,7 @@ use crate::engine::machine::ThisMachine;
 use crate::engine::snapshots::{self, SnapshotFile};
 use crate::error::{Context, Error, Result, within};
 use crate::facts::{Node, probe};
-use crate::host::cri::{ImageCommand, Runtime};
+use crate::host::cri::{HostMount, ImageCommand, Runtime};
 use crate::host::snapshot::IDENTITY;
 use crate::host::{Disk, binaries, etcd, logs, system};
 use crate::kubeadm::manifest::Manifest;
@@ -289,13 +289,14 @@ async fn restore_into(
         "--mark-compacted".to_owned(),
     ];
     let uses_systemd = node.kubelet_settings().effective.config["cgroupDriver"] == "systemd";
-    let (mounts, mut failures) = ([&folders.data, Path::new(paths::UPLOADS)], Vec::new());
+    let writable = |path: &Path| HostMount { inside: path.into(), host: path.into(), read_only: false };
+    let mut failures = Vec::new();
     disk.create_folder(&folders.data)?;
     for program in ["etcdutl", "etcdctl"] {
         disk.remove_folder(&folders.restored)?;
         let command = [program.to_owned()].into_iter().chain(arguments.clone()).collect();
-        match runtime.run(&ImageCommand { image: etcd.image(), command, mounts: &mounts, uses_systemd }, timeout).await
-        {
+        let mounts = vec![writable(&folders.data), writable(paths::UPLOADS.as_ref())];
+        match runtime.run(&ImageCommand { image: etcd.image(), command, mounts, uses_systemd }, timeout).await {
             Ok(exit) if exit.exit_code == 0 && disk.exists(folders.restored.join("member/snap/db")) => {
                 return hand_over(&folders.restored, etcd, timeout).await;
             }

@@ -6,12 +6,13 @@ from collections.abc import Callable
 import pytest
 
 from bases import NEW, OLD
-from driver import APPLY, FAILED, MANIFESTS, Lab
+from driver import APPLY, FAILED, KUBELET_CONFIG, MANIFESTS, REFUSED, Lab, Run
 from interruptions import CONTROLLERS, SWAPPING, apply_until, draw, finish, wait_until_serving
 from kubelab.probe import Report, probe
 from kubelab.process import wait_for
 from observe import nothing_changes
 from oracle import Oracle
+from roll_events import ROLL_LIMIT_S
 
 STAND_IN = "--stand-in"
 KEEP_ETCD = "--etcd-upgrade=false"
@@ -80,8 +81,64 @@ def test_release_that_cannot_start_restarts_nothing(fresh: Lab) -> None:
     assert (fresh.on("cp1", *pids), fresh.served_version()) == (before, f"v{OLD}")
 
 
+def test_controllers_that_cannot_start_are_found_before_any_change(fresh: Lab) -> None:
+    config = {
+        "apiVersion": "kubescheduler.config.k8s.io/v1",
+        "kind": "KubeSchedulerConfiguration",
+        "clientConnection": {"kubeconfig": "/etc/kubernetes/scheduler.conf"},
+        "profiles": [{"plugins": {"score": {"enabled": [{"name": "NoSuchPlugin"}]}}}],
+    }
+    volume = {"name": "own", "hostPath": {"path": fresh.write("/root/scheduler.yaml", config)}}
+    mount = {"name": "own", "mountPath": "/etc/own.yaml"}
+
+    def append(name: str, *values: tuple[str, object]) -> None:
+        patch = [{"op": "add", "path": f"/spec/{path}/-", "value": one} for path, one in values]
+        fresh.write(f"/root/patches/{name}+json.yaml", patch)
+
+    append("kube-controller-manager", ("containers/0/command", "--controllers=no-such-loop"))
+    append(
+        "kube-scheduler",
+        ("volumes", volume),
+        ("containers/0/volumeMounts", mount),
+        ("containers/0/command", "--config=/etc/own.yaml"),
+    )
+    before = fresh.containers("cp1"), fresh.manifest("kube-apiserver")
+    error = fresh.kubewinch(*APPLY, STAND_IN, "--patches=/root/patches").failed(REFUSED, within=120)
+    assert "[TrialStart] kube-controller-manager" in error
+    assert "no-such-loop" in error
+    assert "[TrialStart] kube-scheduler" in error
+    assert "NoSuchPlugin" in error
+    assert (fresh.containers("cp1"), fresh.manifest("kube-apiserver")) == before
+
+
+def test_kubelet_that_would_reject_its_configuration_is_not_restarted(fresh: Lab) -> None:
+    def kubelets() -> object:
+        return [
+            (fresh.on(node, "pidof", "kubelet"), fresh.read_yaml(KUBELET_CONFIG, node))
+            for node in fresh.nodes()
+        ]
+
+    def assert_stops_at_the_trial(run: Run) -> None:
+        before = kubelets()
+        error = run.wait().failed(REFUSED, within=ROLL_LIMIT_S)
+        assert "[TrialStart] kubelet" in error
+        assert "-1 must not be a negative number" in error
+        assert (kubelets(), fresh.marks()) == (before, {})
+
+    fresh.edit_kubelet_config(eventBurst=-1)
+    assert_stops_at_the_trial(fresh.start_sync(STAND_IN))
+    fresh.edit_kubelet_config(eventBurst=7)
+    fresh.sync(STAND_IN).succeeded()
+    patch = fresh.patches("kubeletconfiguration.yaml", {"registryBurst": -1})
+    assert_stops_at_the_trial(fresh.start_roll(STAND_IN, patch))
+
+
 def test_roll_and_sync_use_it_too(fresh: Lab) -> None:
     assert "start a stand-in" in fresh.start_roll(STAND_IN).wait().succeeded().stdout
+    for node in fresh.nodes():
+        log = fresh.on(node, "journalctl", "--unit=kubewinch-roll")
+        assert "restart the kubelet" in log
+        assert "TrialStart" not in log
     config = fresh.stored_config()
     config["apiServer"].setdefault("extraArgs", []).append({"name": "v", "value": "1"})
     fresh.store_config(config)

@@ -194,7 +194,7 @@ pub struct Roll {
     /// Drop every local edit; with `cluster sync --check`, count them as drift
     #[arg(long, conflicts_with = "on_conflict")]
     pub reset_local_edits: bool,
-    /// On a lone control plane, try the new API server beside the old one, and let it serve during the swap
+    /// Try each new component first; on a lone control plane, a second API server then serves during the swap
     #[arg(long, switch())]
     pub stand_in: Option<bool>,
 }

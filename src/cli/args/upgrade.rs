@@ -156,7 +156,7 @@ pub struct Run {
     /// How long the old API server may finish requests [default: 200ms if it is alone, else 2s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub api_drain: Option<Duration>,
-    /// On a lone control plane, try the new API server beside the old one, and let it serve during the swap
+    /// Try each new component first; on a lone control plane, a second API server then serves during the swap
     #[arg(long, switch())]
     pub stand_in: Option<bool>,
 }

@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use tonic::transport::Endpoint;
 
 use self::messages::{ById, Containers, Filter, Filtered, ImageRequest, ImageSpec, Images, Sandboxes, StatusReply};
-pub use self::run::ImageCommand;
+pub use self::run::{HostMount, ImageCommand};
 use super::grpc::{Client, Nothing};
 use crate::error::{Context, Result};
 use crate::model::{Component, Container, ContainerState, INTERIM_MARKER, Sandbox};

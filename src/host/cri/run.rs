@@ -1,6 +1,6 @@
 //! Runs a command once in an image, through the CRI, on the host's network.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use prost::Message;
@@ -21,19 +21,24 @@ const NAME: &str = "kubewinch-check";
 pub struct ImageCommand<'a> {
     pub image: &'a str,
     pub command: Vec<String>,
-    /// Directories of the host, which the command can write to at the same paths.
-    pub mounts: &'a [&'a Path],
+    pub mounts: Vec<HostMount>,
     /// Whether the runtime's cgroup driver is systemd.
     pub uses_systemd: bool,
 }
 
+/// A file or directory of the host, and its path in the container.
+pub struct HostMount {
+    pub inside: PathBuf,
+    pub host: PathBuf,
+    pub read_only: bool,
+}
+
 impl Runtime {
     /// For a quick command that changes nothing, beside a running kubelet.
-    pub async fn run_once(&self, image: &str, command: Vec<String>, uses_systemd: bool) -> Result<ContainerExit> {
-        let (command, mut outcome) =
-            (ImageCommand { image, command, mounts: &[], uses_systemd }, Err(Error::failed("it was not started")));
+    pub async fn run_once(&self, command: &ImageCommand<'_>) -> Result<ContainerExit> {
+        let mut outcome = Err(Error::failed("it was not started"));
         for _ in 0..ATTEMPTS {
-            outcome = self.run(&command, RUN_TIMEOUT).await;
+            outcome = self.run(command, RUN_TIMEOUT).await;
             if outcome.is_ok() {
                 break;
             }
@@ -43,7 +48,7 @@ impl Runtime {
 
     /// Makes one attempt. A command that takes longer than a moment needs the kubelet stopped.
     pub async fn run(&self, command: &ImageCommand<'_>, timeout: Duration) -> Result<ContainerExit> {
-        let &ImageCommand { image, ref command, mounts, uses_systemd } = command;
+        let &ImageCommand { image, ref command, ref mounts, uses_systemd } = command;
         let logs = tempfile::Builder::new().prefix(NAME).tempdir_in("/run").context("cannot make a folder in /run")?;
         let uid = logs.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
         let namespaces = Some(Namespaces { network: NODE_NAMESPACE });
@@ -63,8 +68,11 @@ impl Runtime {
             command: command.to_vec(),
             mounts: mounts
                 .iter()
-                .map(|path| path.display().to_string())
-                .map(|path| Mount { inside: path.clone(), host: path })
+                .map(|mount| Mount {
+                    inside: mount.inside.display().to_string(),
+                    host: mount.host.display().to_string(),
+                    read_only: mount.read_only,
+                })
                 .collect(),
             log_path: "0.log".into(),
             linux: Some(ContainerLinux { security: Some(ContainerSecurity { namespaces }) }),
@@ -169,6 +177,8 @@ struct Mount {
     inside: String,
     #[prost(string, tag = "2")]
     host: String,
+    #[prost(bool, tag = "3")]
+    read_only: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
