@@ -195,9 +195,11 @@ def test_hook_is_not_over_until_a_lost_etcd_sandbox_is_replaced(fresh: Lab) -> N
         'labels."io.cri-containerd.kind"==sandbox,'
         f'labels."io.kubernetes.pod.name"=="etcd-cp1{SUFFIX}"'
     )
+    # containerd calls a killed sandbox ready until it has deleted its task, which load delays.
     hook = f"""
 for sandbox in $(ctr -n k8s.io containers list -q '{labels}'); do
   ctr -n k8s.io tasks kill -s KILL "$sandbox" || true
+  while ctr -n k8s.io tasks list -q | grep -qx "$sandbox"; do sleep 0.05; done
 done
 sleep 0.2
 """
