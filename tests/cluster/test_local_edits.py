@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,6 +80,15 @@ def upgraded(lab: Lab) -> Customised:
     lab.on("w1", "systemctl", "restart", "kubelet")
     lab.settle()
     return Customised(corefile, output)
+
+
+@pytest.fixture
+def restored_configuration(lab: Lab, upgraded: Customised) -> Iterator[None]:
+    """Applies the earlier ClusterConfiguration again, because the tests share one cluster."""
+    config = lab.stored_config()
+    yield
+    lab.store_config(config)
+    lab.kubewinch(*APPLY, "--on-conflict=use-config").succeeded()
 
 
 def running(lab: Lab, selector: str) -> Any:
@@ -162,7 +172,7 @@ def test_second_run_changes_nothing(lab: Lab) -> None:
         assert "Nothing to change" in lab.kubewinch(*APPLY).succeeded().stdout
 
 
-@pytest.mark.usefixtures("upgraded")
+@pytest.mark.usefixtures("restored_configuration")
 def test_record_tells_a_changed_configuration_from_an_edit(lab: Lab) -> None:
     def scheduler_flags(*arguments: dict[str, str]) -> list[str]:
         lab.store_config(lab.stored_config() | {"scheduler": {"extraArgs": list(arguments)}})
@@ -173,14 +183,14 @@ def test_record_tells_a_changed_configuration_from_an_edit(lab: Lab) -> None:
     assert scheduler_flags() == []
 
 
-@pytest.mark.usefixtures("upgraded")
+@pytest.mark.usefixtures("restored_configuration")
 def test_conflict_stops_the_run_until_it_is_decided(lab: Lab) -> None:
     lab.edit_pod(
         "kube-scheduler", lambda pod: pod["spec"]["containers"][0]["command"].append("--v=3")
     )
-    lab.store_config(
-        lab.stored_config() | {"scheduler": {"extraArgs": [{"name": "v", "value": "2"}]}}
-    )
+    config = lab.stored_config()
+    config["scheduler"]["extraArgs"].append({"name": "v", "value": "2"})
+    lab.store_config(config)
     for argv in (DRY_RUN, (*APPLY, "--skip-phases=preflight", "--ignore-preflight-errors=all")):
         with nothing_changes(lab):
             error = lab.kubewinch(*argv).failed(REFUSED)
