@@ -10,7 +10,10 @@ use crate::model::{Component, EtcdAccess, EtcdMember, Verdict};
 use crate::report;
 
 /// How long a fault is given to clear, since another member may be finishing an election.
-const TIMEOUT: Duration = Duration::from_secs(5);
+const FAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long to retry an unreadable member list. It covers several call timeouts, because etcd can stall for some seconds
+/// on a busy node, such as one that has just booted.
+const MEMBER_LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Proves that the other members keep the quorum without this one, and moves the leader to one of them.
 /// No flag skips this.
@@ -18,15 +21,15 @@ pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Res
     let began = Instant::now();
     loop {
         let members = machine.etcd_members(etcd).await;
-        let (fault, hint) = match verdict(machine, etcd, &members).await {
+        let (fault, hint, timeout) = match verdict(machine, etcd, &members).await {
             Verdict::Passed => {
                 move_leader_away(machine, etcd, &members.unwrap_or_default()).await;
                 return Ok(());
             }
-            Verdict::Failed(faults) => (faults, "bring that member back, or remove it from etcd"),
-            Verdict::Unknown(reason) => (reason, "check etcd's health and client certificate"),
+            Verdict::Failed(faults) => (faults, "bring that member back, or remove it from etcd", FAULT_TIMEOUT),
+            Verdict::Unknown(reason) => (reason, "check etcd's health and client certificate", MEMBER_LIST_TIMEOUT),
         };
-        if began.elapsed() > TIMEOUT {
+        if began.elapsed() > timeout {
             let cause = format!("[EtcdQuorum] restarting this etcd member could cost the quorum: {fault}");
             return Err(Error::refused(cause).hint(format!("{hint}, and run the same command")));
         }

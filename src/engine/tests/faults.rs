@@ -112,6 +112,17 @@ async fn a_rollback_after_a_failed_undo_and_a_rerun_still_restores_the_old_manif
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_run_waits_for_an_etcd_that_does_not_list_its_members_for_twenty_seconds() {
+    let (machine, mut journal) = start();
+    let answers_at = Instant::now() + Duration::from_secs(20);
+    *machine.before_call.borrow_mut() =
+        Box::new(move |machine| machine.member_list_fails.set(Instant::now() < answers_at));
+    run(&machine, &mut journal).await.unwrap();
+    assert!(Instant::now() > answers_at);
+    assert_all_done(&machine, steps_of(&journal));
+}
+
+#[tokio::test(start_paused = true)]
 async fn etcd_is_not_stopped_if_a_member_fails_while_the_api_server_stops() {
     let (machine, mut journal) = with_peers();
     *machine.before_call.borrow_mut() = Box::new(|machine| {
