@@ -168,7 +168,8 @@ fn waive_if_ignored(finding: Finding, request: &Request) -> Finding {
     finding.with_severity(severity)
 }
 
-/// Pulls the images according to `imagePullPolicy`, and returns a finding for each image that is still missing.
+/// Pulls the images according to `imagePullPolicy`, flushes them to disk, and returns a finding for each image that is
+/// still missing.
 pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<String>) -> Result<Vec<Finding>> {
     let runtime = Runtime::at(cri_socket)?;
     let fetch = async |image: &String| {
@@ -180,7 +181,14 @@ pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<
         };
         Some(waive_if_ignored(checks::image_pull::failure(image, &reason), request))
     };
-    Ok(stream::iter(images).map(fetch).buffered(request.parallel_pulls).filter_map(std::future::ready).collect().await)
+    let mut findings: Vec<_> =
+        stream::iter(images).map(fetch).buffered(request.parallel_pulls).filter_map(std::future::ready).collect().await;
+    // Images that were present are flushed too, because another tool or a killed run may have only just pulled them.
+    if !images.is_empty() {
+        let _task = Task::start("flush the images to disk");
+        findings.extend(runtime.sync_images().await.err().map(|error| checks::image_pull::not_synced(&error.cause)));
+    }
+    Ok(findings)
 }
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
@@ -189,4 +197,23 @@ async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
     errors
         .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))
         .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn images_that_cannot_be_flushed_give_a_warning() {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = format!("unix://{}/absent.sock", folder.path().display());
+        let request = Request { parallel_pulls: 1, ..Request::default() };
+        assert!(pull_images(&request, &socket, &BTreeSet::new()).await.unwrap().is_empty());
+
+        let findings = pull_images(&request, &socket, &["example.com/etcd:3.6.5-0".to_owned()].into()).await.unwrap();
+        let [pull, flush] = &findings[..] else { panic!("expected two findings: {findings:?}") };
+        assert_eq!((pull.severity, flush.severity), (Severity::Blocker, Severity::Warning));
+        let text = flush.to_string();
+        assert!(text.contains("not flushed to disk") && text.contains("absent.sock"), "{text}");
+    }
 }

@@ -139,3 +139,22 @@ pub struct Image {
     #[prost(string, repeated, tag = "3")]
     pub digests: Vec<String>,
 }
+
+/// The reply to `ImageFsInfo`.
+#[derive(Clone, PartialEq, Message)]
+pub struct ImageFilesystems {
+    #[prost(message, repeated, tag = "1")]
+    pub items: Vec<FilesystemUsage>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct FilesystemUsage {
+    #[prost(message, optional, tag = "2")]
+    pub filesystem: Option<Filesystem>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Filesystem {
+    #[prost(string, tag = "1")]
+    pub mount_point: String,
+}

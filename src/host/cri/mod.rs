@@ -14,12 +14,14 @@ use tonic::transport::Endpoint;
 use self::messages::{ById, Containers, Filter, Filtered, ImageRequest, ImageSpec, Images, Sandboxes, StatusReply};
 pub use self::run::{HostMount, ImageCommand};
 use super::grpc::{Client, Nothing};
-use crate::error::{Context, Result};
+use super::system;
+use crate::error::{Context, Error, Result};
 use crate::model::{Component, Container, ContainerState, INTERIM_MARKER, Sandbox};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 /// The CRI reports no progress of a pull. The runtime itself ends one that has stalled.
 const PULL_TIMEOUT: Duration = Duration::from_secs(60 * 60);
+const SYNC_TIMEOUT: Duration = Duration::from_secs(120);
 /// Enough to hold the stack trace of a panic, and so the line above it.
 const LOG_TAIL_BYTES: u64 = 1 << 20;
 
@@ -155,6 +157,21 @@ impl Runtime {
             .call::<_, Nothing>("/runtime.v1.ImageService/PullImage", image_request(image), PULL_TIMEOUT)
             .await
             .map(drop)
+    }
+
+    /// Flushes the filesystems that hold the images to disk. By default containerd records an image as present before its
+    /// unpacked files are on disk, so a power cut would leave truncated binaries that no pull repairs.
+    pub async fn sync_images(&self) -> Result<()> {
+        let reply: messages::ImageFilesystems =
+            self.call("/runtime.v1.ImageService/ImageFsInfo", Nothing {}, CALL_TIMEOUT).await?;
+        let filesystems: Vec<_> = reply.items.into_iter().filter_map(|usage| usage.filesystem).collect();
+        if filesystems.is_empty() {
+            return Err(Error::failed("the container runtime reports no image filesystem"));
+        }
+        for filesystem in filesystems {
+            system::run("sync", &["-f", "--", &filesystem.mount_point], SYNC_TIMEOUT).await?;
+        }
+        Ok(())
     }
 }
 
