@@ -1,7 +1,7 @@
 //! In a preview, reports images that are missing from the node while pulling is disabled. A real run pulls images
 //! before its first change.
 
-use super::{CheckContext, Finding, Findings, IMAGE_PULL, Severity};
+use super::{CheckContext, Finding, Findings, IMAGE_PULL};
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let Some(node) = context.node().filter(|node| context.is_preview && node.system.runtime_fault.is_none()) else {
@@ -28,5 +28,5 @@ pub fn failure(image: &str, reason: &str) -> Finding {
 
 pub fn not_synced(reason: &str) -> Finding {
     let cause = format!("the images were not flushed to disk, so a power cut could damage them: {reason}");
-    Finding::blocker(IMAGE_PULL, cause, "run `sync` on the node").with_severity(Severity::Warning)
+    Finding::warning(IMAGE_PULL, cause, "run `sync` on the node")
 }
