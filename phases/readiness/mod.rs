@@ -87,10 +87,10 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Runs the preflight checks. Merge conflicts block the upgrade even if preflight is skipped, because only the operator
-/// knows which value is right.
+/// Runs the preflight checks. Two things block the upgrade even if preflight is skipped: a danger to etcd's data, and a
+/// merge conflict, because only the operator knows which value is right.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
-    let mut found = Vec::new();
+    let mut found = checks::etcd_data::findings(&context(upgrade, plan));
     for merge in &plan.merges {
         for edit in merge.edits.iter().filter(|edit| edit.outcome == Outcome::Conflict) {
             let fix = "make them agree, or decide with --on-conflict=keep-local or --on-conflict=use-config";

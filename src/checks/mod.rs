@@ -15,6 +15,7 @@ mod control_plane_nodes;
 mod custom_images;
 mod disk_space;
 mod disruption_budgets;
+pub mod etcd_data;
 mod etcd_flags;
 mod etcd_health;
 mod etcd_upgrade_path;
@@ -224,7 +225,7 @@ pub fn enforce(findings: &[Finding]) -> Result<()> {
 #[test]
 fn every_check_is_in_the_manual() {
     let manual = include_str!("../../docs/checks.md");
-    for name in names().chain([LOCAL_EDITS]) {
+    for name in names().chain([LOCAL_EDITS, crate::kubeadm::etcd_data::CHECK]) {
         assert!(manual.contains(&format!("| `{name}` |")), "{name}");
     }
 }

@@ -6,6 +6,9 @@ use tokio::time::{Instant, sleep};
 
 use super::machine::Machine;
 use crate::error::{Error, Result};
+use crate::host::Disk;
+use crate::kubeadm::etcd_data;
+use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, EtcdAccess, EtcdMember, Verdict};
 use crate::report;
 
@@ -15,9 +18,20 @@ const FAULT_TIMEOUT: Duration = Duration::from_secs(5);
 /// on a busy node, such as one that has just booted.
 const MEMBER_LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Proves that the other members keep the quorum without this one, and moves the leader to one of them.
-/// No flag skips this.
+/// Refuses if etcd would lose members or data by starting with the manifest on disk, or with `next` in its place.
+pub fn require_safe_etcd_start(disk: &Disk, next: Option<&Manifest>) -> Result<()> {
+    let Some(text) = disk.read(Component::Etcd.manifest())? else { return Ok(()) };
+    let present = Manifest::parse(Component::Etcd, &text)?;
+    let next = next.unwrap_or(&present);
+    etcd_data::require_restartable(next, |path| disk.read(path).ok()?)
+        .and_then(|()| etcd_data::require_same_storage(&present, next))
+        .map_err(|error| Error { cause: format!("[{}] {error}", etcd_data::CHECK), ..error })
+}
+
+/// Proves that the local member can restart, and that the others keep the quorum without it. Then moves the leader to
+/// one of them. No flag skips this.
 pub async fn ensure_etcd_quorum(machine: &dyn Machine, etcd: &EtcdAccess) -> Result<()> {
+    require_safe_etcd_start(machine.disk(), None)?;
     let began = Instant::now();
     loop {
         let members = machine.etcd_members(etcd).await;

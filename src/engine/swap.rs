@@ -15,7 +15,7 @@ use tokio::time::{Instant, sleep};
 use super::files::{changed_meanwhile, same_manifest};
 use super::old_pod::{OldPod, Removal, SANDBOX_STOP_TIMEOUT};
 use super::pod_waiter::{POLL, PodWaiter};
-use super::{stand_in, stop};
+use super::{quorum, stand_in, stop};
 use crate::error::{Error, Result};
 use crate::facts::probe;
 use crate::host::PollTimer;
@@ -78,7 +78,8 @@ pub async fn run(
     for pod in pods {
         ignored_exits.extend(waiter.exited(pod.component).await?);
     }
-    if due.iter().any(|pod| pod.component == Component::Etcd) {
+    if let Some(etcd) = due.iter().find(|pod| pod.component == Component::Etcd) {
+        quorum::require_safe_etcd_start(waiter.machine.disk(), Some(&Manifest::parse(etcd.component, &etcd.after)?))?;
         waiter.ensure_etcd_quorum().await?;
     }
     let stop_early = stop_early.iter().filter(|_| !due.is_empty());

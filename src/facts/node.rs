@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::host::cri::Runtime;
 use crate::host::system::KubeletUnit;
 use crate::host::{Disk, binaries, etcd, previous, system};
+use crate::kubeadm::etcd_data;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::render::CA_FOLDERS;
 use crate::model::{Component, Sandbox, TlsFiles, paths};
@@ -38,6 +39,9 @@ pub async fn read(disk: &Disk) -> Result<Node> {
         {
             node.files.insert(path, text);
         }
+    }
+    if let Some(path) = node.manifest(Component::Etcd).ok().and_then(|etcd| etcd_data::config_file(&etcd)) {
+        node.files.extend(disk.read(&path)?.map(|text| (path, text)));
     }
     let folder = certificates_folder(&node);
     let kubeconfig = Path::new(paths::KUBELET_CONF);

@@ -6,6 +6,7 @@ pub mod cluster_config;
 pub mod comments;
 pub mod config_file;
 pub mod decode;
+pub mod etcd_data;
 pub mod export;
 pub mod generated;
 pub mod kubelet_command;

@@ -11,7 +11,7 @@ use crate::engine::machine::Machine;
 use crate::engine::pod_waiter::PodWaiter;
 use crate::engine::{DEFAULT_TIMEOUT, Engine, stop};
 use crate::facts::probe;
-use crate::model::{Component, INTERIM_MARKER};
+use crate::model::{Component, INTERIM_MARKER, Step};
 use crate::report::Task;
 
 fn with_delaying_kubelet() -> (FakeMachine, Journal) {
@@ -106,4 +106,26 @@ async fn etcd_is_killed_only_after_its_peer_port_has_closed() {
         // A port that was closed from the start would prove nothing.
         assert_eq!(stop::open_peer_port(&waiter, &serving).await.is_some(), keeps_running);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_step_restarts_etcd_with_force_new_cluster() {
+    let with_flag = |text: &str| {
+        let mut pod = crate::yaml::parse(text, "").unwrap();
+        pod["spec"]["containers"][0]["args"] = serde_json::json!(["--force-new-cluster"]);
+        crate::yaml::to_string(&pod)
+    };
+    let (machine, journal) = start();
+    let (engine, path) = (Engine { machine: &machine, timeout: DEFAULT_TIMEOUT }, Component::Etcd.manifest());
+    let mut swap = steps_of(&journal).find(|step| !step.swaps().is_empty()).unwrap();
+    if let Step::SwapPods { pods, .. } = &mut swap {
+        pods[0].after = with_flag(&pods[0].after);
+    }
+    let (starts, text) = (machine.starts(), machine.disk().require(&path).unwrap());
+    assert!(engine.perform(&swap).await.unwrap_err().cause.contains("--force-new-cluster"));
+    assert_eq!((machine.starts(), machine.disk().require(&path).unwrap()), (starts, text.clone()));
+
+    machine.disk().write(&path, &with_flag(&text), 0o600).unwrap();
+    let error = engine.perform(&Step::RestartPod { component: Component::Etcd }).await.unwrap_err();
+    assert!(error.cause.contains("[EtcdData]"), "{error}");
 }
