@@ -8,7 +8,7 @@ import sys
 from dataclasses import asdict
 from pathlib import Path
 
-from . import kubeadm, vm
+from . import kubeadm, parts, vm
 from .cluster import Cluster
 from .prepare import prepare
 from .probe import probe
@@ -42,6 +42,16 @@ def parse_shape(argv: list[str]) -> kubeadm.Shape:
     parser.add_argument("--node-suffix", default="", help="makes node names differ from host names")
     parser.add_argument(
         "--cluster-config", type=json.loads, default={}, help="JSON: ClusterConfiguration fields"
+    )
+    parser.add_argument(
+        "--kubelet-config", type=json.loads, default={}, help="JSON: KubeletConfiguration fields"
+    )
+    parser.add_argument(
+        "--parts",
+        nargs="+",
+        default=(),
+        choices=("etcd", *parts.RUNTIMES),
+        help="run these from LAB_PARTS, in place of the lab's own",
     )
     return kubeadm.Shape(**vars(parser.parse_args(argv)))
 
@@ -86,8 +96,8 @@ def dispatch(cluster: Cluster, argv: list[str]) -> None:
             report = probe(cluster, lambda: subprocess.call(cluster.net_argv(*command)))
             print(json.dumps(asdict(report)))
             sys.exit(report.status)
-        case ["kubeadm-roll", version]:
-            kubeadm.roll(cluster, version)
+        case ["kubeadm-roll", version, *flags]:
+            kubeadm.roll(cluster, version, *flags)
         case ["roll-flags"]:
             print(*roll_flags(cluster), sep="\n")
         case ["path"]:

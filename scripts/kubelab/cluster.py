@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -58,6 +59,17 @@ class Cluster:
 
     def control_planes(self) -> list[str]:
         return list(filter(is_control_plane, self.nodes()))
+
+    def parts(self) -> list[str]:
+        """The supplied parts that this cluster runs in place of the lab's own."""
+        return sorted(path.name for path in self.state.glob("parts/*"))
+
+    def use_parts(self, names: Iterable[str]) -> None:
+        for name in names:
+            (self.state / "parts" / name).mkdir(parents=True)
+
+    def runtime_unit(self) -> str:
+        return "crio" if "cri-o" in self.parts() else "containerd"
 
     def folder(self, node: str) -> Path:
         return self.state / "nodes" / node
@@ -129,7 +141,7 @@ class Cluster:
         self.net("ip", "addr", "add", f"{GATEWAY}/24", "dev", "br0")
         # Turn off ICMP rate limiting so that DNS lookups, which nothing here answers, fail at once.
         self.net("sh", "-c", "cd /proc/sys/net/ipv4 && echo 1 >ip_forward && echo 0 >icmp_ratemask")
-        self.daemon("registry", sys.executable, "-m", "kubelab.serve")
+        self.daemon("registry", sys.executable, "-m", "kubelab.serve", *self.parts())
         self.daemon("reboots", "env", f"LAB={self.name}", sys.executable, "-m", "kubelab.reboots")
         (self.state / "haproxy.cfg").write_text(self.load_balancer_config())
         self.daemon("haproxy", "haproxy", "-db", "-f", self.state / "haproxy.cfg")
@@ -169,8 +181,8 @@ class Cluster:
             argv = self.runc_argv("run", "-d", "--no-new-keyring", "-b", folder, node)
             subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=log, stderr=log, check=True)
         self.plug_in(node)
-        active = partial(self.on, node, "systemctl", "is-active", "containerd")
-        wait_for(f"containerd on {node}", active, 60)
+        active = partial(self.on, node, "systemctl", "is-active", self.runtime_unit())
+        wait_for(f"{self.runtime_unit()} on {node}", active, 60)
 
     def halt(self, node: str) -> None:
         attempt(*self.runc_argv("kill", node, "KILL"))

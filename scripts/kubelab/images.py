@@ -7,11 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypedDict
 
+from . import parts
 from .layout import FILES, HOME, REGISTRY, ROOTFS
 from .packages import compiled, conda, debian, kubernetes, trixie
 
 MANIFEST_TYPE = "application/vnd.oci.image.manifest.v1+json"
 ETCD_TOOLS = ["etcdctl", "etcdutl"]
+SUPPLIED_ETCD = "supplied/etcd"
+"""The repository that the registry serves as `etcd` to a cluster that runs the supplied etcd."""
 ENTRYPOINTS = {"pause": ["/pause"], "busybox": ["/bin/busybox"], "coredns/coredns": ["/coredns"]}
 
 
@@ -78,6 +81,10 @@ def etcd_layers(tag: str) -> list[Descriptor]:
     return [glibc(), programs(tools), programs(files)]
 
 
+def etcd_series(tag: str) -> str:
+    return ".".join(tag.split(".")[:2])
+
+
 def programs(files: dict[str, Path]) -> Descriptor:
     return layer({f"usr/local/bin/{name}": source for name, source in files.items()})
 
@@ -90,6 +97,9 @@ def layers(repository: str, tag: str) -> list[Descriptor]:
             return [busybox()]
         case "etcd":
             return etcd_layers(tag)
+        case _ if repository == SUPPLIED_ETCD:
+            folder = parts.require("etcd", etcd_series(tag))
+            return [glibc(), programs({name: folder / name for name in parts.PROGRAMS["etcd"]})]
         case "coredns/coredns":
             real = conda("coredns", "1.8.4") / "coredns"
             return [

@@ -2,10 +2,11 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from . import parts
 from .cluster import Cluster
 from .layout import (
     API_PORT,
@@ -26,6 +27,8 @@ from .process import wait_for
 INIT_CONFIG = "/root/kubeadm.yaml"
 # The lab's etcd reports an older patch than its tag says.
 LAB_ETCD = "--ignore-preflight-errors=EtcdUpgradePath"
+# From 1.35 a kubelet needs this setting on a host with cgroup v1.
+ALLOW_CGROUP_V1 = {"failCgroupV1": False}
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,9 @@ class Shape:
     workers: int = 1
     node_suffix: str = ""
     cluster_config: Mapping[str, object] = field(default_factory=dict)
+    kubelet_config: Mapping[str, object] = field(default_factory=dict)
+    parts: Sequence[str] = ()
+    """The supplied parts to run in place of the lab's own: etcd, and containerd or cri-o."""
 
     def nodes(self) -> list[str]:
         control_planes = [f"cp{i + 1}" for i in range(self.control_planes)]
@@ -67,6 +73,15 @@ def create_node(cluster: Cluster, node: str, version: str) -> None:
         shutil.copy2(kubernetes(version) / name, upper / "usr/bin")
     if minor(version) <= 30:
         shutil.copy2(FILES / "crictl", upper / "usr/bin")
+    for runtime in set(cluster.parts()) & set(parts.RUNTIMES):
+        for name in parts.PROGRAMS[runtime]:
+            shutil.copy2(parts.require(runtime) / name, upper / "usr/bin")
+    if "cri-o" in cluster.parts():
+        shutil.copytree(FILES / "cri-o", upper, dirs_exist_ok=True)
+        units = upper / "etc/systemd/system"
+        (units / "containerd.service").symlink_to("/dev/null")
+        (units / "multi-user.target.wants").mkdir()
+        (units / "multi-user.target.wants/crio.service").symlink_to("../crio.service")
 
 
 def init_config(shape: Shape) -> str:
@@ -86,6 +101,7 @@ def init_config(shape: Shape) -> str:
             "failSwapOn": False,
             "imageGCHighThresholdPercent": 100,
             "evictionHard": dict.fromkeys(thresholds, "0%"),
+            **shape.kubelet_config,
         },
         {
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
@@ -116,6 +132,7 @@ def up(
     """Builds a new cluster. `before_init` can add files or services that its config names."""
     prepare([shape.version])
     cluster.down()
+    cluster.use_parts(shape.parts)
     for node in shape.nodes():
         create_node(cluster, node, shape.version)
     shutil.copy2(kubernetes(shape.version) / "kubectl", cluster.state)
@@ -147,13 +164,13 @@ def node_names(cluster: Cluster) -> list[str]:
     return cluster.kubectl("get", "nodes", "-o", "jsonpath={.items[*].metadata.name}").split()
 
 
-def roll(cluster: Cluster, version: str) -> None:
+def roll(cluster: Cluster, version: str, *flags: str) -> None:
     """Kubernetes' documented upgrade of a whole cluster with kubeadm, one node at a time."""
-    action = ["apply", f"v{version}", "--yes"]
+    action = ["apply", f"v{version}", "--yes", *flags]
     for name in node_names(cluster):
         host = name.split(".")[0]
         print(cluster.on(host, released(version, "kubeadm"), "upgrade", *action), flush=True)
-        action = ["node"]
+        action = ["node", *flags]
         evict = ("--ignore-daemonsets", "--delete-emptydir-data", "--timeout=5m")
         cluster.kubectl("drain", name, *evict)
         replace_kubelet(cluster, name, version)

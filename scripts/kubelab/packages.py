@@ -6,7 +6,8 @@ import shutil
 import sys
 from pathlib import Path
 
-from .layout import FILES, HOME
+from . import parts
+from .layout import FILES, HOME, minor
 from .process import LabError, attempt, once, remove, run
 
 HOST_PACKAGES = [
@@ -24,15 +25,7 @@ HOST_PACKAGES = [
     "runc",
 ]
 RELEASE_SERVER = os.environ.get("LAB_RELEASE_SERVER", "https://dl.k8s.io/release")
-PROGRAMS = (
-    "kubeadm",
-    "kubelet",
-    "kubectl",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-    "kube-proxy",
-)
+NEWEST_CONDA_MINOR = 34
 RATTLER = "py-rattler==0.28.0"
 RATTLER_INSTALL = """
 import asyncio, sys, rattler
@@ -95,13 +88,16 @@ def conda(package: str, version: str, *more: str) -> Path:
 def kubernetes(version: str) -> Path:
     """Returns the directory with a release's binaries.
 
-    They come from the release server if one is set and responds, and otherwise from conda-forge.
+    They come from LAB_PARTS if it has them, or else from the release server if one is set and
+    responds, or else from conda-forge.
     """
+    if supplied := parts.find("kubernetes", version):
+        return supplied
     folder, url = HOME / "official" / version, f"{RELEASE_SERVER}/v{version}/bin/linux/amd64"
 
     def download(out: Path) -> None:
         out.mkdir()
-        for name in PROGRAMS:
+        for name in parts.PROGRAMS["kubernetes"]:
             run("curl", "-fsSL", "--retry", 2, "-o", out / name, f"{url}/{name}")
             expected = run("curl", "-fsSL", f"{url}/{name}.sha256").split()[0]
             if hashlib.sha256((out / name).read_bytes()).hexdigest() != expected:
@@ -115,6 +111,8 @@ def kubernetes(version: str) -> Path:
     has_conda = (HOME / "conda" / f"kubernetes-server-{version}/bin").exists()
     if folder.exists() or (not has_conda and answers()):
         return once(folder, download)
+    if minor(version) > NEWEST_CONDA_MINOR:
+        return parts.require("kubernetes", version)
     return conda("kubernetes-server", version, "kubernetes-client")
 
 

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from . import images
+from . import images, parts
 from .layout import FILES, HOME, RELEASES, ROOTFS, SSH_KEY
 from .packages import HOST_PACKAGES, debian, install_on_host, kubernetes, trixie
 from .process import LabError, attempt, locked, once, run
@@ -53,7 +53,10 @@ def publish_release(version: str) -> None:
     binaries = kubernetes(version)
     listing = ("config", "images", "list", f"--kubernetes-version=v{version}")
     for image in run(binaries / "kubeadm", *listing).split():
-        images.publish(image.split("/", 1)[1])
+        repository, tag = image.split("/", 1)[1].rsplit(":", 1)
+        images.publish(f"{repository}:{tag}")
+        if repository == "etcd" and parts.find("etcd", images.etcd_series(tag)):
+            images.publish(f"{images.SUPPLIED_ETCD}:{tag}")
     folder = RELEASES / f"v{version}/bin/linux/amd64"
     folder.mkdir(parents=True, exist_ok=True)
     for name in NODE_PROGRAMS:

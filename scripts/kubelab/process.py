@@ -12,6 +12,10 @@ class LabError(Exception):
     """A failure that is shown to the user as a message, without a traceback."""
 
 
+class MissingPartError(LabError):
+    """Binaries that only the caller can supply are absent, so a test that needs them is skipped."""
+
+
 def attempt(
     *argv: object, stdin: str = "", env: Mapping[str, str] | None = None
 ) -> subprocess.CompletedProcess[str]:

@@ -1,23 +1,30 @@
-"""Serves the lab's images (OCI distribution API, pulls only) and release binaries on its bridge."""
+"""Serves the lab's images (OCI distribution API, pulls only) and release binaries on its bridge.
+
+Its arguments are the supplied parts that the cluster runs.
+"""
 
 import hashlib
 import re
 import shutil
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from .images import MANIFEST_TYPE
-from .layout import GATEWAY, REGISTRY, REGISTRY_PORT, RELEASES
+from .images import MANIFEST_TYPE, SUPPLIED_ETCD
+from .layout import FILES, GATEWAY, REGISTRY, REGISTRY_PORT, RELEASES
 
 
 def locate(url: str) -> Path | None:
     url = url.split("?", maxsplit=1)[0]
     if ".." in url:
         return None
+    if url == "/v2/":
+        return FILES / "registry-ping.json"
     if found := re.fullmatch(r"/v2/.+/(?:blobs|manifests)/(sha256:\w+)", url):
         return REGISTRY / "blobs" / found[1]
     if found := re.fullmatch(r"/v2/(?:library/)?(\w.*)/manifests/([\w.-]+)", url):
-        return REGISTRY / "tags" / found[1] / found[2]
+        is_supplied = found[1] == "etcd" and "etcd" in sys.argv[1:]
+        return REGISTRY / "tags" / (SUPPLIED_ETCD if is_supplied else found[1]) / found[2]
     if found := re.fullmatch(r"/release/(\w.*)", url):
         return RELEASES / found[1]
     return None

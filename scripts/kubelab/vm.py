@@ -134,6 +134,7 @@ def up(vm: VirtualMachine, shape: kubeadm.Shape) -> None:
         raise LabError("the virtual machine is one control plane")
     prepare([shape.version])
     vm.down()
+    vm.use_parts(shape.parts)
     build_disk(vm, shape.version)
     shutil.copy2(kubernetes(shape.version) / "kubectl", vm.state)
     vm.start()

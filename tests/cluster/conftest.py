@@ -1,6 +1,6 @@
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import pytest
@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("driver", "observe", "package_managers")
 import oracle  # noqa: E402
 from bases import SINGLE  # noqa: E402
 from driver import Lab  # noqa: E402
+from kubelab.process import MissingPartError  # noqa: E402
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -49,6 +50,18 @@ def shared(lab: Lab) -> Lab:
 def fresh(lab: Lab) -> Lab:
     lab.fresh(SINGLE)
     return lab
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    call: pytest.CallInfo[None],
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """Skips a test that needs binaries which LAB_PARTS does not have, and says which."""
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(MissingPartError):
+        report.outcome = "skipped"
+        report.longrepr = (report.location[0], report.location[1] or 0, str(call.excinfo.value))
+    return report
 
 
 def pytest_runtest_logreport(report: pytest.TestReport) -> None:
