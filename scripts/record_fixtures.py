@@ -20,7 +20,7 @@ from kubelab.packages import install_on_host, kubernetes
 from kubelab.process import LabError, run
 
 CASES = Path(__file__).resolve().parents[1] / "testdata/render"
-VERSIONS = ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
+VERSIONS = ("1.29.4", "1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.6", "1.36.3")
 CONFIG = "--config=/config.yaml"
 # kubeadm's output depends on the host, so it runs in a chroot with only the case's paths. Without
 # --config it also needs a default route, so it gets a dummy one.
@@ -150,12 +150,14 @@ def record(case: Path, version: str) -> None:
 
 def main() -> None:
     every = sorted(path.parent.name for path in CASES.glob("*/host.yaml"))
-    if unknown := set(sys.argv[1:]) - set(every):
+    versions = [word for word in sys.argv[1:] if word in VERSIONS]
+    names = [word for word in sys.argv[1:] if word not in VERSIONS]
+    if unknown := set(names) - set(every):
         sys.exit(f"error: no such case in {CASES}: {', '.join(sorted(unknown))}")
     install_on_host(["iproute2"])
-    for name in sys.argv[1:] or every:
+    for name in names or every:
         print(name, flush=True)
-        for version in VERSIONS:
+        for version in versions or VERSIONS:
             record(CASES / name, version)
 
 

@@ -14,6 +14,7 @@ import tempfile
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -22,11 +23,12 @@ from kubelab.packages import install_on_host, kubernetes
 from kubelab.process import LabError, attempt, run, wait_for
 
 ACCEPTED = Path(__file__).resolve().parents[1] / "src/kubeadm/accepted"
-VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3")
+VERSIONS = ("1.30.3", "1.31.4", "1.32.3", "1.33.4", "1.34.3", "1.35.6", "1.36.3")
 # These three validate --feature-gates before they handle --version.
 CONTROL_PLANE = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 COMPONENTS = (*CONTROL_PLANE, "kubelet", "kube-proxy")
 PAGE = 4096
+DEPENDENCY = r"(\w+) is enabled, but depends on features that are disabled: \[([\w ]+)\]"
 
 
 @cache
@@ -55,13 +57,14 @@ class Memory:
     def copy(self, process: Path) -> None:
         with (process / "mem").open("rb", buffering=0) as memory:
             for line in (process / "maps").read_text().splitlines():
-                span, mode, *_ = line.split()
+                span, mode, _, _, inode, *_ = line.split()
                 start, end = (int(edge, 16) for edge in span.split("-"))
                 # The kernel's own pages are listed as readable, but are not.
                 with suppress(OSError, OverflowError):
                     if mode.startswith("r"):
                         self.segments[start] = os.pread(memory.fileno(), end - start, start)
-                        if start >> 32 == 0xC0:
+                        # Go allocates its heap in anonymous arenas, each aligned to 4 MiB.
+                        if inode == "0" and start % (4 << 20) == 0:
                             self.heap.append(self.segments[start])
 
     def read(self, address: int, size: int) -> bytes:
@@ -126,22 +129,25 @@ def shown_gates(version: str) -> set[str]:
     return {name for text in texts for name in re.findall(r"(\w+)=true\|false \(", text)}
 
 
-def reported_gates(version: str) -> set[str]:
-    """Every gate in the metrics of a scheduler, which runs without a cluster or a network."""
+@cache
+def reported_gates(version: str) -> dict[str, tuple[str, bool]]:
+    """Each gate's stage and default, from the metrics of a scheduler that runs with no network."""
     alone = ("unshare", "--net", "sh", "-ec", 'ip link set lo up; exec "$@"', "sh")
     options = ("--master=http://127.0.0.1:1", "--authorization-always-allow-paths=/metrics")
     argv = [*alone, str(kubernetes(version) / "kube-scheduler"), *options]
     with subprocess.Popen(
         argv, stderr=subprocess.DEVNULL, env={"PATH": os.environ["PATH"]}
     ) as child:
-        found: set[str] = set()
+        found: dict[str, tuple[str, bool]] = {}
 
-        def scrape() -> set[str]:
+        def scrape() -> object:
             netns = Path(f"/proc/{child.pid}/ns/net")
             if netns.readlink() != Path("/proc/self/ns/net").readlink():
                 url = "https://127.0.0.1:10259/metrics"
                 metrics = run("nsenter", f"--net={netns}", "curl", "-fsSk", "--noproxy", "*", url)
-                found.update(re.findall(r'kubernetes_feature_enabled\{name="(\w+)"', metrics))
+                row = r'kubernetes_feature_enabled\{name="(\w+)",stage="(\w*)"\} (\d)'
+                for name, stage, value in re.findall(row, metrics):
+                    found[name] = (stage or "GA", value == "1")
             return found
 
         try:
@@ -157,7 +163,8 @@ def settable(program: Path, candidates: set[str], value: str) -> set[str]:
     while left:
         gates = ",".join(f"{name}={value}" for name in sorted(left))
         done = attempt(program, f"--feature-gates={gates}", "--version")
-        if done.returncode == 0:
+        # A binary looks at dependencies only once it has accepted each gate by itself.
+        if done.returncode == 0 or re.search(DEPENDENCY, done.stderr + done.stdout):
             break
         refusal = r"(?:unrecognized feature gate:|cannot set feature gate) (\w+)"
         refused = left & set(re.findall(refusal, done.stderr + done.stdout))
@@ -171,7 +178,7 @@ def gates(version: str) -> tuple[set[str], dict[str, str]]:
     """Returns the gates that accept both values, and the locked gates with their value."""
     shown = shown_gates(version)
     earlier = (shown_gates(one) for one in VERSIONS if minor(one) < minor(version))
-    hidden = reported_gates(version).union(*earlier) - shown
+    hidden = set(reported_gates(version)).union(*earlier) - shown
     programs = [kubernetes(version) / component for component in CONTROL_PLANE]
     on, off = (
         {name for program in programs for name in settable(program, hidden, value)}
@@ -180,9 +187,39 @@ def gates(version: str) -> tuple[set[str], dict[str, str]]:
     return shown | (on & off), {name: str(name in on).lower() for name in on ^ off}
 
 
+def gate_dependencies(version: str, free: set[str]) -> dict[str, set[str]]:
+    """The gates that each gate needs, found by turning one off at a time with all others on."""
+    program = kubernetes(version) / "kube-apiserver"
+    names = settable(program, free - {"AllAlpha", "AllBeta"}, "true")
+    needs: dict[str, set[str]] = {}
+    for off in names:
+        gates = ",".join(f"{name}={name != off}" for name in names)
+        done = attempt(program, f"--feature-gates={gates}", "--version")
+        for dependent, missing in re.findall(DEPENDENCY, done.stderr + done.stdout):
+            needs.setdefault(dependent, set()).update(missing.split())
+    return needs
+
+
+def dependent_gates(version: str, free: set[str]) -> str:
+    """The stage and the default of each gate that needs another or that another needs."""
+    needs = gate_dependencies(version, free) if minor(version) >= 35 else {}
+    rows = ""
+    for name in sorted(set(needs).union(*needs.values())):
+        stage, default = reported_gates(version)[name]
+        more = f", needs: [{', '.join(sorted(needs[name]))}]" if name in needs else ""
+        rows += f"  {name}: {{stage: {stage}, default: {str(default).lower()}{more}}}\n"
+    return f"gateDependencies:\n{rows}" if rows else ""
+
+
+def foreign(version: str) -> list[str]:
+    """Patterns for the names that a distribution's build has, and Kubernetes itself lacks."""
+    file = kubernetes(version) / "not-upstream.txt"
+    return file.read_text().split() if file.exists() else []
+
+
 def admission_plugins(version: str) -> list[str]:
     text = " ".join(usage(version, "kube-apiserver").split())
-    return list(re.findall(r"list of admission plugins: ([\w, ]+)\.", text)[-1].split(", "))
+    return list(re.findall(r"list of admission plugins: ([\w, ./-]+?)\. ", text)[-1].split(", "))
 
 
 @cache
@@ -241,18 +278,23 @@ def flow(key: str, entries: Iterable[str], indent: str = "", brackets: str = "[]
 
 
 def record(version: str) -> None:
+    def upstream(names: Iterable[str]) -> set[str]:
+        return {name for name in names if not any(fnmatchcase(name, one) for one in patterns)}
+
+    patterns = foreign(version)
     text = f"# Written by scripts/record-settings. Do not edit.\nversion: v{version}\nflags:\n"
     fields: set[str] = set()
     for component in COMPONENTS:
         memory = Memory(kubernetes(version) / component)
-        text += flow(component, flags(version, component, memory), "  ")
+        text += flow(component, upstream(flags(version, component, memory)), "  ")
         if component == "kubelet":
             fields = memory.json_fields("staticPodPath")
     free, locked = gates(version)
-    text += flow("gates", free)
-    text += flow("lockedGates", (f"{name}: {value}" for name, value in locked.items()), "", "{}")
-    text += flow("admissionPlugins", admission_plugins(version))
-    text += flow("kubeletFields", fields)
+    text += flow("gates", upstream(free))
+    text += flow("lockedGates", (f"{name}: {locked[name]}" for name in upstream(locked)), "", "{}")
+    text += dependent_gates(version, upstream(free))
+    text += flow("admissionPlugins", upstream(admission_plugins(version)))
+    text += flow("kubeletFields", upstream(fields))
     text += flow("unregisteredApis", unregistered_apis(version))
     ACCEPTED.mkdir(exist_ok=True)
     (ACCEPTED / f"v1.{minor(version)}.yaml").write_text(text)
