@@ -42,12 +42,13 @@ ROLLED_BACK = (
 ROLLBACK = "kubewinch cluster rollback"
 AT_SCALE = ("plan", "inputs", "simulated")
 ASKING = "kubewinch --kubeadm"
-BAD_RELEASE = "kubewinch --stand-in, to a release that cannot start"
+BAD_RELEASE = "kubewinch, to a release that cannot start"
 # The floor is measured after the last of these, which must therefore have upgraded.
 WITH_STAND_IN = {
-    BAD_RELEASE: ["--stand-in"],
+    BAD_RELEASE: [],
+    "kubewinch --stand-in=false": ["--stand-in=false"],
     "kubewinch --stand-in": ["--stand-in"],
-    "kubewinch --stand-in --etcd-upgrade=false": ["--stand-in", "--etcd-upgrade=false"],
+    "kubewinch --etcd-upgrade=false": ["--etcd-upgrade=false"],
 }
 TOOLS = {
     "kubeadm": released(NEW, "kubeadm"),
@@ -242,7 +243,7 @@ def main() -> None:
     parser.add_argument("--kubeadm-runs", type=int, help="fewer runs of kubeadm, which is slow")
     parser.add_argument("--tool", choices=("kubeadm", "kubewinch"), help="only this tool")
     parser.add_argument("--ask-kubeadm", action="store_true", help=f"also time `{ASKING}`")
-    parser.add_argument("--stand-in", action="store_true", help="also time `kubewinch --stand-in`")
+    parser.add_argument("--stand-in", action="store_true", help="also time the stand-in's variants")
     parser.add_argument("--baseline", metavar="COMMIT", help="also run kubewinch as of this commit")
     args = parser.parse_args()
     if args.runs < 1:

@@ -29,7 +29,7 @@ pub fn change(upgrade: &Upgrade, node: &Node, component: Component, plan: &mut P
     let site = site(upgrade.request, upgrade.config(), node, &live)?;
     let (config, notes) = own_config(upgrade.config(), &upgrade.target, node, upgrade.request.goal);
     plan.notes.extend(notes.into_iter().filter(|(owner, _)| *owner == component).map(|(_, note)| note));
-    let unpatched = render(&config, &upgrade.target, &site, &live);
+    let unpatched = render(&config, &release_for(&upgrade.target, &live), &site, &live);
     let target = patches.apply(component.name(), &unpatched)?;
     let (base, stock) = match record::base(node, component.name(), live.image(), patches.touch(component.name())) {
         Some(recorded) => (recorded, Vec::new()),
@@ -94,6 +94,14 @@ pub fn host_files(request: &Request, config: &ClusterConfig, release: &Release, 
         files.extend(pods.iter().flat_map(Manifest::required_host_paths));
     }
     files
+}
+
+/// Returns the release whose form of the manifest is wanted. An etcd that a rollback has left at a newer minor keeps the
+/// form that came with it. One that an older kubeadm was told to run has that kubeadm's form, with experimental flags.
+fn release_for(target: &Release, live: &Manifest) -> Release {
+    let series = live.version().filter(|_| live.component == Component::Etcd).map(|version| version.series());
+    let is_ahead = series > target.etcd_series() && live.flag("experimental-initial-corrupt-check").is_none();
+    series.filter(|_| is_ahead).and_then(Release::first_with_etcd).unwrap_or_else(|| target.clone())
 }
 
 fn render(config: &ClusterConfig, release: &Release, site: &Site, live: &Manifest) -> Value {

@@ -49,13 +49,23 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
     }
     let is_alone = upgrade.facts.api_server_versions().len() <= 1;
     // It comes after the snapshot, which must predate the new release, and before any change.
-    if request.stand_in && !base.is_empty() {
+    let is_asked_for = request.stand_in == Some(true);
+    if request.may_use_stand_in() && !base.is_empty() && (is_alone || is_asked_for) {
         let old = node.manifest(Component::ApiServer)?;
         let changed = base.iter().find(|change| change.swap.component == Component::ApiServer);
         let new = changed.map_or(Ok(old.clone()), |change| Manifest::parse(old.component, &change.swap.after))?;
-        match stand_in::pod(&old, &new, node.system.stand_in.as_ref()) {
+        let manifest = |of| stand_in::pod(&old, of, node.system.stand_in.as_ref()).map(|pod| yaml::to_string(&pod));
+        let step = || {
+            let of_present = (!is_asked_for).then(|| manifest(&old)).transpose()?;
+            Ok(Step::StartStandIn { manifest: manifest(&new)?, of_present })
+        };
+        match step() {
             _ if !is_alone => plan.no_stand_in = Some("the other control planes serve meanwhile".into()),
-            Ok(pod) => plan.steps.push(Step::StartStandIn { manifest: yaml::to_string(&pod) }),
+            _ if !is_asked_for && !upgrade.target.tried() => {
+                plan.no_stand_in =
+                    Some(format!("1.{} is untried, so it takes --stand-in", upgrade.target.version.minor()));
+            }
+            Ok(step) => plan.steps.push(step),
             Err(reason) => plan.no_stand_in = Some(reason),
         }
     }

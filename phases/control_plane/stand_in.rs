@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 
 use crate::facts::Known;
 use crate::facts::stand_in::Room;
+use crate::kubeadm::gate_dependencies;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::quantity::millis;
 use crate::kubeadm::soak::FIRST_MINOR;
@@ -17,10 +18,11 @@ use crate::model::json::JsonExt;
 
 /// The memory that must be available beyond what the running API server uses.
 const SPARE_BYTES: u64 = 256 << 20;
+const IDENTITY: &str = "APIServerIdentity";
 
 /// Returns the stand-in's Pod, or the reason why there can be none.
 pub fn pod(old: &Manifest, new: &Manifest, room: Option<&Known<Room>>) -> Result<Value, String> {
-    let flags = [emulation(old, new)?, audit_log(new)?, Some("--feature-gates=APIServerIdentity=false".into())];
+    let flags = [emulation(old, new)?, audit_log(new)?, Some(without_identity(new))];
     require_redirectable(old, new)?;
     require_compatible(old, new)?;
     let room = room.ok_or("a capture does not say whether the node has room for one")?.as_ref()?;
@@ -65,6 +67,14 @@ pub fn pod(old: &Manifest, new: &Manifest, room: Option<&Known<Room>>) -> Result
     Ok(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}))
 }
 
+/// The flag that keeps the stand-in from taking the real server's identity Lease. From 1.35 the gates that need the
+/// identity must be turned off with it.
+fn without_identity(new: &Manifest) -> String {
+    let dependents = new.version().map(|version| gate_dependencies::dependents(IDENTITY, &version)).unwrap_or_default();
+    let gates: Vec<_> = [IDENTITY].into_iter().chain(dependents).map(|gate| format!("{gate}=false")).collect();
+    format!("--feature-gates={}", gates.join(","))
+}
+
 fn require_redirectable(old: &Manifest, new: &Manifest) -> Result<(), String> {
     let is_bound = |pod: &Manifest| pod.flag("bind-address").is_some_and(|host| host != "0.0.0.0" && host != "::");
     let has_sidecars = |pod: &Manifest| {
@@ -90,6 +100,9 @@ fn require_compatible(old: &Manifest, new: &Manifest) -> Result<(), String> {
     if flags_named(new, "feature-gates").iter().any(conflicts) {
         return Err("the API server has feature gates with a component's prefix, or that need its identity".into());
     }
+    if let Some((flag, _)) = flags_named(new, "peer-").first() {
+        return Err(format!("the API server has --{flag}, which needs its identity"));
+    }
     Ok(())
 }
 
@@ -108,8 +121,9 @@ fn require_room(room: &Room) -> Result<(), String> {
 
 /// The flag that makes the stand-in store nothing that the old server could not read, if it needs one.
 fn emulation(old: &Manifest, new: &Manifest) -> Result<Option<String>, String> {
+    let minor_in = |pod: &Manifest, flag| pod.flag(flag)?.split('.').nth(1)?.parse::<u64>().ok();
     let served_minor = |pod: &Manifest| match pod.flag("emulated-version") {
-        Some(version) => version.split('.').nth(1)?.parse().ok(),
+        Some(_) => minor_in(pod, "emulated-version"),
         None => pod.version().map(|version| version.minor()),
     };
     let minors = served_minor(old).zip(served_minor(new));
@@ -124,6 +138,9 @@ fn emulation(old: &Manifest, new: &Manifest) -> Result<Option<String>, String> {
         () if new_minor <= old_minor => Ok(None),
         () if new_minor < FIRST_MINOR => Err(format!("1.{new_minor} cannot emulate 1.{old_minor}")),
         () if new.flag("emulated-version").is_some() => Err("the new API server has its own --emulated-version".into()),
+        () if minor_in(new, "min-compatibility-version") > Some(old_minor) => {
+            Err(format!("the API server's --min-compatibility-version keeps it from emulating 1.{old_minor}"))
+        }
         () if has_own_features => {
             Err(format!("the API server has feature gates or APIs set that may not work as it emulates 1.{old_minor}"))
         }
@@ -196,6 +213,15 @@ mod tests {
     }
 
     #[test]
+    fn at_1_36_the_gate_that_needs_the_identity_is_turned_off_with_it() {
+        let server = server("v1.36.3", &[]);
+        let gates = stand_in(&server, &server).unwrap().flag("feature-gates").unwrap();
+        assert!(
+            gates.contains("APIServerIdentity=false") && gates.contains("UnknownVersionInteroperabilityProxy=false")
+        );
+    }
+
+    #[test]
     fn where_it_cannot_be_used_the_reason_is_given() {
         let old = server("v1.33.4", &[]);
         for (flag, reason) in [
@@ -207,6 +233,8 @@ mod tests {
             ("--etcd-prefix=/other", "--etcd-prefix changes"),
             ("--runtime-config=api/all=true", "APIs"),
             ("--audit-log-path=/one.log", "single file"),
+            ("--peer-ca-file=/ca.crt", "--peer-ca-file"),
+            ("--min-compatibility-version=1.34", "--min-compatibility-version"),
         ] {
             assert!(stand_in(&old, &server("v1.34.3", &[flag])).unwrap_err().contains(reason), "{flag}");
         }

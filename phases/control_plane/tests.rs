@@ -152,3 +152,13 @@ fn a_sync_leaves_etcd_at_its_version_unless_the_configuration_names_one() {
     new.config.etcd.local.image_tag = "3.6.99-0".into();
     assert!(image(&new, sync).ends_with(":3.6.99-0"));
 }
+
+#[test]
+fn an_etcd_that_a_rollback_has_left_at_its_newer_minor_is_no_drift() {
+    let (old, new) = (Fixture::load("stock", "v1.33.4").unwrap(), Fixture::load("stock", "v1.34.3").unwrap());
+    let mut node = node_of(&old);
+    upgrade(&mut node, &old, &new, Component::Etcd);
+    let before = node.files.clone();
+    upgrade(&mut node, &old, &old, Component::Etcd);
+    assert_eq!(node.files, before);
+}

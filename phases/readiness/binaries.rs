@@ -15,10 +15,9 @@ use crate::host::cri::{HostMount, ImageCommand, Runtime};
 use crate::host::system;
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::generated::Generated;
-use crate::kubeadm::kubelet_command::parse_bool;
 use crate::kubeadm::kubelet_flags::PAUSE_IMAGE;
 use crate::kubeadm::manifest::{Manifest, container_flags};
-use crate::kubeadm::rejections::{self, Exit, Flag, GATES, Reason, gate_name};
+use crate::kubeadm::rejections::{self, Exit, Flag, GATES, Reason, gate_setting};
 use crate::model::{Component, Image, Version, paths};
 use crate::pipeline::Upgrade;
 
@@ -102,17 +101,17 @@ async fn judge(
     };
     let describe = |Setting { flag: flag @ (name, value), source }: &Setting| {
         let (_, reason) = rejected.iter().find(|(found, _)| found == flag)?;
-        let (check, message) = match reason {
-            Reason::UnknownFlag => (checks::COMPONENT_FLAGS, source.lacks(version, &format!("flag --{name}"))),
-            Reason::UnknownGate => {
-                (checks::FEATURE_GATES, source.lacks(version, &format!("feature gate {}", gate_name(value))))
-            }
-            Reason::LockedGate => {
-                let is_on = value.split_once('=').and_then(|(_, value)| parse_bool(value)) == Some(true);
-                (checks::FEATURE_GATES, source.locks(version, gate_name(value), is_on))
+        let ((gate, is_on), remove) = (gate_setting(value), || "remove it there".to_owned());
+        let (message, fix) = match reason {
+            Reason::UnknownFlag => (source.lacks(version, &format!("flag --{name}")), remove()),
+            Reason::UnknownGate => (source.lacks(version, &format!("feature gate {gate}")), remove()),
+            Reason::LockedGate => (source.locks(version, gate, is_on), remove()),
+            Reason::Dependency(dependent, needed) => {
+                (source.breaks_dependency(version, dependent, needed), settings::dependency_fix(dependent, needed))
             }
         };
-        Some(Finding::blocker(check, message, "remove it there").with_severity(source.severity))
+        let check = if name == GATES { checks::FEATURE_GATES } else { checks::COMPONENT_FLAGS };
+        Some(Finding::blocker(check, message, fix).with_severity(source.severity))
     };
     settings.iter().filter_map(describe).collect()
 }

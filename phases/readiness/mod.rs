@@ -74,9 +74,14 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
         let (addresses, backup_folder) =
             (control_plane::configured_addresses(&settings.cluster), &request.backup_folder);
         let options = ExamineOptions { kubeconfig: &discovery.kubeconfig, backup_folder, paths, addresses };
-        facts::node::examine(node, &Disk::system(), options).await?;
-        if request.stand_in && node.control_plane {
-            node.system.stand_in = Some(facts::stand_in::room(&api, node).await.map_err(|error| error.cause));
+        let (name, disk) = (node.name.clone(), Disk::system());
+        let pods = async { if sees_cluster { Some(facts::pods::on_node(&api, &name).await) } else { None } };
+        let (examined, pods) = tokio::join!(facts::node::examine(node, &disk, options), pods);
+        examined?;
+        let Some(pods) = pods else { return Ok(()) };
+        node.host_ports = Some(pods.as_deref().map(facts::pods::host_ports).map_err(|error| error.cause.clone()));
+        if request.may_use_stand_in() {
+            node.system.stand_in = Some(facts::known(async { facts::stand_in::room(&api, node, &pods?).await }.await));
         }
         Ok::<_, crate::error::Error>(())
     };
@@ -99,6 +104,7 @@ pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
     }
     found.extend(plan.no_stand_in.iter().map(|reason| {
         Finding::warning("StandIn", format!("no stand-in API server is used: {reason}"), "the swap runs without one")
+            .with_severity(if upgrade.request.stand_in.is_some() { Severity::Warning } else { Severity::Advice })
     }));
     if upgrade.request.selection.runs("preflight") {
         found.extend(checks::run(&context(upgrade, plan), &upgrade.request.ignored_checks));
@@ -117,7 +123,9 @@ pub async fn findings_of_binaries(upgrade: &Upgrade<'_>, plan: &Plan) -> Vec<Fin
 
 /// The trials belong to `--stand-in`, so they count even where preflight is skipped, as for a control plane's kubelet.
 async fn findings_of_trials(upgrade: &Upgrade<'_>, plan: &Plan) -> Vec<Finding> {
-    if !upgrade.request.stand_in || checks::is_ignored(checks::TRIAL_START, &upgrade.request.ignored_checks) {
+    if upgrade.request.stand_in != Some(true)
+        || checks::is_ignored(checks::TRIAL_START, &upgrade.request.ignored_checks)
+    {
         return Vec::new();
     }
     trials::findings(&context(upgrade, plan)).await
@@ -135,6 +143,7 @@ fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
         steps: &plan.steps,
         images: &plan.images,
         goal: request.goal,
+        scope: request.scope,
         allow: request.allow,
         other_nodes: match request.command {
             Command::Plan => Some(Severity::Blocker),

@@ -50,7 +50,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
 fn rejected_values<'a>(source: &'a Source, version: &Version) -> Vec<(&'static str, &'a str, String)> {
     let minor_in = |entry: &str| entry.trim_start_matches("kube=").strip_prefix("1.")?.parse::<u64>().ok();
     let (minor, previous) = (version.minor(), version.minor().saturating_sub(1));
-    // A release emulates up to three earlier minors, and none before 1.31.
+    // A release emulates, and stays compatible with, up to three earlier minors, and none before 1.31.
     let emulated = minor.saturating_sub(3).max(31).min(minor)..=minor;
     let is_unregistered = |entry: &&str| {
         let group_version: Vec<_> = entry.split('=').next().unwrap_or_default().trim().split('/').take(2).collect();
@@ -58,16 +58,16 @@ fn rejected_values<'a>(source: &'a Source, version: &Version) -> Vec<(&'static s
     };
     let apis = source.entries("runtime-config").filter(is_unregistered);
     let metrics = source.entries(HIDDEN_METRICS).filter(|entry| minor_in(entry) != Some(previous));
-    let emulation = source.entries("emulated-version");
-    let emulation = emulation.filter(|entry| minor_in(entry).is_some_and(|wanted| !emulated.contains(&wanted)));
+    let emulation = ["emulated-version", "min-compatibility-version"].into_iter();
+    let emulation = emulation.flat_map(|flag| source.entries(flag).map(move |entry| (flag, entry)));
+    let emulation = emulation.filter(|(_, entry)| minor_in(entry).is_some_and(|wanted| !emulated.contains(&wanted)));
     apis.map(|entry| ("runtime-config", entry, "remove that entry: the API version no longer exists".to_owned()))
         .chain(
             metrics
                 .map(|entry| (HIDDEN_METRICS, entry, format!("remove it, or set it to 1.{previous} in this upgrade"))),
         )
         .chain(
-            emulation
-                .map(|entry| ("emulated-version", entry, format!("remove it, or use 1.{} or later", emulated.start()))),
+            emulation.map(|(flag, entry)| (flag, entry, format!("remove it, or use 1.{} or later", emulated.start()))),
         )
         .collect()
 }

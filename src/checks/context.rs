@@ -10,6 +10,7 @@ use crate::facts::{Cluster, Facts, Node};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::release::Release;
 use crate::model::{Component, Goal, Step, Version};
+use crate::yaml;
 
 pub struct CheckContext<'a> {
     pub facts: &'a Facts,
@@ -23,6 +24,7 @@ pub struct CheckContext<'a> {
     pub steps: &'a [Step],
     pub images: &'a BTreeSet<String>,
     pub goal: Goal,
+    pub scope: Scope,
     pub allow: Allowances,
     /// The severity of a rejected setting on another control plane: a blocker for `plan`, which covers all of them, and
     /// otherwise a warning. `None` in `upgrade cluster`, where each control plane checks itself.
@@ -30,6 +32,16 @@ pub struct CheckContext<'a> {
     pub is_preview: bool,
     /// This run has patches for the kubelet's configuration.
     pub patches_kubelet: bool,
+}
+
+/// The programs whose files a run prepares for the target. The others are not judged against the target, because their
+/// files are not yet as they will be when that release starts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    #[default]
+    WholeNode,
+    ControlPlane,
+    Kubelet,
 }
 
 /// What the user's flags and configuration allow.
@@ -67,6 +79,19 @@ impl CheckContext<'_> {
     /// What this node's kubelet gets at its first start after the run.
     pub fn kubelet(&self) -> Option<Settings> {
         Some(self.node()?.kubelet.settings(&|path| self.file(path)))
+    }
+
+    /// What the destination's kubelet starts with. `None` if another run prepares that.
+    pub fn new_kubelet(&self) -> Option<Settings> {
+        self.kubelet().filter(|_| self.scope != Scope::ControlPlane)
+    }
+
+    /// Every file that the kubelet reads as a static pod, parsed as it will be after the run.
+    pub fn static_pods(&self) -> Vec<(&Path, Value)> {
+        let Some((node, kubelet)) = self.node().zip(self.kubelet()) else { return Vec::new() };
+        let paths = node.files.keys().filter(|path| kubelet.is_static_pod(path));
+        let pods = paths.filter_map(|path| Some((path.as_path(), yaml::parse(self.file(path)?, "").ok()?)));
+        pods.filter(|(_, pod)| pod["kind"] == "Pod").collect()
     }
 
     /// Whether the run replaces this component's static pod.

@@ -18,7 +18,7 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let mut flags = BTreeMap::from_iter(etcd.flags());
     // etcd only warns of a variable that it does not know.
     for name in flags.keys().filter(|name| removals::etcd_rejects(name, version.series())) {
-        let fix = format!("{remove}; most --experimental-* flags just drop the prefix");
+        let fix = format!("{remove}; from 3.6, most --experimental-* flags just drop the prefix");
         findings.block(format!("etcd {version} has no flag --{name}"), fix);
     }
     for (name, value) in etcd.variable_flags() {

@@ -7,7 +7,7 @@ use crate::kubeadm::removals::Setting;
 use crate::model::paths;
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
-    let Some((node, kubelet)) = context.node().zip(context.kubelet()) else { return };
+    let Some((node, kubelet)) = context.node().zip(context.new_kubelet()) else { return };
     let (config, place_of) =
         (&kubelet.effective.config, |field: &str| kubelet.effective.place_of(&format!("/{field}")));
     if context.patches_kubelet && !kubelet.uses_kubeadms_config() {

@@ -3,6 +3,7 @@
 mod admission_plugins;
 mod admission_webhooks;
 mod advertise_address;
+mod api_server_probes;
 mod certificate_expiry;
 pub mod certificate_mounts;
 mod clock;
@@ -20,6 +21,7 @@ mod etcd_flags;
 mod etcd_health;
 mod etcd_upgrade_path;
 mod feature_gates;
+mod host_ports;
 pub mod image_pull;
 mod kubelet_configuration;
 mod kubelet_credential;
@@ -29,6 +31,7 @@ mod mirror_pods;
 mod removed_apis;
 pub mod settings;
 mod static_pod_manifest;
+mod static_pod_references;
 mod system_verification;
 mod unrollable_change;
 mod version_skew;
@@ -38,11 +41,15 @@ use std::collections::HashSet;
 use console::style;
 use serde::{Deserialize, Serialize};
 
-pub use self::context::{Allowances, CheckContext};
+pub use self::context::{Allowances, CheckContext, Scope};
 use crate::error::{Error, Result};
 use crate::report;
 
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
+const ADMISSION_PLUGINS: &str = "AdmissionPlugins";
+const COMPONENT_FILES: &str = "ComponentFiles";
+const ETCD_UPGRADE_PATH: &str = "EtcdUpgradePath";
+const HOST_PORTS: &str = "HostPorts";
 pub const CERTIFICATE_EXPIRY: &str = "CertificateExpiry";
 pub const COMPONENT_FLAGS: &str = "ComponentFlags";
 pub const DISK_SPACE: &str = "DiskSpace";
@@ -52,23 +59,40 @@ pub const PRIVILEGED_USER: &str = "IsPrivilegedUser";
 pub const TRIAL_START: &str = "TrialStart";
 pub const LOCAL_EDITS: &str = "LocalEdits";
 
+/// The checks of flags and feature gates, which the release's own binaries can judge too.
+pub const SETTINGS: [&str; 2] = [COMPONENT_FLAGS, FEATURE_GATES];
+/// The checks whose result for a later hop follows from the files that the hops before it will have written.
+pub const PREDICTABLE: [&str; 8] = [
+    COMPONENT_FLAGS,
+    FEATURE_GATES,
+    ADMISSION_PLUGINS,
+    COMPONENT_FILES,
+    ETCD_UPGRADE_PATH,
+    HOST_PORTS,
+    LOCAL_EDITS,
+    crate::kubeadm::etcd_data::CHECK,
+];
+
 type Check = fn(&CheckContext, &mut Findings);
 
-const CHECKS: [(&str, Check); 28] = [
+const CHECKS: &[(&str, Check)] = &[
     ("VersionSkew", version_skew::check),
     ("KubeletVersionSkew", kubelet_skew::check),
     ("ControlPlaneNodesReady", control_plane_nodes::check),
     ("ControlPlaneHealth", control_plane_health::check),
     ("StaticPodManifest", static_pod_manifest::check),
+    ("StaticPodReferences", static_pod_references::check),
     ("EtcdHealth", etcd_health::check),
-    ("EtcdUpgradePath", etcd_upgrade_path::check),
+    (ETCD_UPGRADE_PATH, etcd_upgrade_path::check),
     (COMPONENT_FLAGS, component_flags::check),
-    ("ComponentFiles", component_files::check),
+    (COMPONENT_FILES, component_files::check),
+    ("ApiServerProbes", api_server_probes::check),
+    (HOST_PORTS, host_ports::check),
     ("UnrollableChange", unrollable_change::check),
     ("CustomImages", custom_images::check),
     ("MachineManager", machine_manager::check),
     (FEATURE_GATES, feature_gates::check),
-    ("AdmissionPlugins", admission_plugins::check),
+    (ADMISSION_PLUGINS, admission_plugins::check),
     ("RemovedAPIs", removed_apis::check),
     (ADMISSION_WEBHOOKS, admission_webhooks::check),
     ("DisruptionBudgets", disruption_budgets::check),
@@ -165,7 +189,7 @@ impl Findings {
 }
 
 pub fn names() -> impl Iterator<Item = &'static str> {
-    CHECKS.into_iter().map(|(name, _)| name).chain([PRIVILEGED_USER, TRIAL_START])
+    CHECKS.iter().map(|(name, _)| *name).chain([PRIVILEGED_USER, TRIAL_START])
 }
 
 pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
@@ -175,7 +199,7 @@ pub fn is_ignored(check: &str, ignored: &[String]) -> bool {
 /// Every finding, blockers first. An ignored check's blockers become warnings.
 pub fn run(context: &CheckContext, ignored: &[String]) -> Vec<Finding> {
     let mut all = Vec::new();
-    for (name, check) in CHECKS {
+    for &(name, check) in CHECKS {
         let mut findings = Findings { check: name, found: Vec::new(), messages: HashSet::new() };
         check(context, &mut findings);
         for mut finding in findings.found {

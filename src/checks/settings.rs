@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{CheckContext, Severity};
+use super::{CheckContext, Scope, Severity};
 use crate::kubeadm::addons::Addon;
 use crate::kubeadm::kubelet_flags;
 use crate::kubeadm::manifest::container_flags;
@@ -25,6 +25,8 @@ pub struct Source {
     pub flags: Vec<(String, String)>,
     /// The severity of a finding in this place. A setting on another node does not block this node's upgrade.
     pub severity: Severity,
+    /// The node whose manifest this is, unless that is the local one.
+    pub other_node: Option<String>,
 }
 
 impl Source {
@@ -45,6 +47,17 @@ impl Source {
         format!("{component} {version} locks the feature gate {gate} to {}, but {place} sets it to {is_on}", !is_on)
     }
 
+    /// Says that a gate is on while another that it needs is off, because of what is set here.
+    pub fn breaks_dependency(&self, version: &Version, dependent: &str, needed: &str) -> String {
+        let Self { component, place, .. } = self;
+        format!("{component} {version} exits if the feature gate {dependent} is on without {needed}, as {place} has it")
+    }
+
+    /// Whether one process gets the flags of both places.
+    pub fn goes_with(&self, other: &Self) -> bool {
+        self.component == other.component && (self.other_node == other.other_node || other.place == EXTRA_ARGS)
+    }
+
     pub fn fix(&self, setting: Setting, name: &str, version: &Version) -> String {
         match setting.nearest(name, version) {
             Some(nearest) => format!("did you mean {nearest}? If not, remove it"),
@@ -53,10 +66,27 @@ impl Source {
     }
 }
 
+pub fn dependency_fix(dependent: &str, needed: &str) -> String {
+    format!("set {needed}=true, or {dependent}=false")
+}
+
 pub fn sources(context: &CheckContext) -> Vec<Source> {
     let mut sources = Vec::new();
-    let mut add =
-        |component, place: String, flags, severity| sources.push(Source { component, place, flags, severity });
+    if context.scope != Scope::Kubelet {
+        sources.extend(of_control_plane(context).into_iter().chain(of_kube_proxy(context)));
+    }
+    if context.scope != Scope::ControlPlane {
+        sources.extend(of_kubelet(context));
+    }
+    sources
+}
+
+fn source(component: &'static str, place: impl ToString, flags: Vec<(String, String)>) -> Source {
+    Source { component, place: place.to_string(), flags, severity: Severity::Blocker, other_node: None }
+}
+
+fn of_control_plane(context: &CheckContext) -> Vec<Source> {
+    let mut sources = Vec::new();
     for component in Component::KUBERNETES.into_iter().filter(|_| context.cluster().is_some()) {
         let configured: BTreeSet<_> = context
             .config
@@ -69,45 +99,53 @@ pub fn sources(context: &CheckContext) -> Vec<Source> {
         let own = |flags: Vec<_>| flags.into_iter().filter(|flag| !configured.contains(flag)).collect::<Vec<_>>();
         // A patch or a local edit may have removed a flag that `extraArgs` sets.
         let in_effect = configured.iter().filter(|flag| local_set.as_ref().is_none_or(|local| local.contains(flag)));
-        add(component.name(), EXTRA_ARGS.into(), in_effect.cloned().collect(), Severity::Blocker);
+        sources.push(source(component.name(), EXTRA_ARGS, in_effect.cloned().collect()));
         let present = context.node().and_then(|node| node.manifest(component).ok());
         let present: BTreeSet<_> = present.into_iter().flat_map(|manifest| manifest.flags()).collect();
         let (in_file, added) = own(local.unwrap_or_default()).into_iter().partition(|flag| present.contains(flag));
-        add(component.name(), component.manifest().display().to_string(), in_file, Severity::Blocker);
-        add(component.name(), format!("this run's patches for {component}"), added, Severity::Blocker);
+        sources.push(source(component.name(), component.manifest().display(), in_file));
+        sources.push(source(component.name(), format!("this run's patches for {component}"), added));
         for (node, pod) in context.facts.mirror_pods(component).filter(|(node, _)| !context.is_here(node)) {
-            if let Some(severity) = context.other_nodes {
-                add(component.name(), format!("its manifest on {node}"), own(pod.flags()), severity);
-            }
+            let source = source(component.name(), format!("its manifest on {node}"), own(pod.flags()));
+            sources.extend(context.other_nodes.map(|severity| Source {
+                severity,
+                other_node: Some(node.into()),
+                ..source
+            }));
         }
-    }
-    match context.kubelet() {
-        Some(kubelet) => {
-            for flags in kubelet.flags.chunk_by(|a, b| a.place == b.place) {
-                // The pause image flag is ignored in kubeadm's own file: the later upgrade to the release that rejects
-                // it also removes it. Gates count as merged, below.
-                let is_migrated = flags[0].place == paths::KUBELET_FLAGS && !context.target.has(Change::NoPauseFlag);
-                let counts =
-                    |name: &str| name != "feature-gates" && !(is_migrated && name == kubelet_flags::PAUSE_IMAGE);
-                let counted = flags.iter().filter(|flag| counts(&flag.name));
-                let counted = counted.map(|flag| (flag.name.clone(), flag.value.clone())).collect();
-                add("kubelet", flags[0].place.clone(), counted, Severity::Blocker);
-            }
-            for (pointer, flag) in as_flags(&kubelet.effective.config) {
-                add("kubelet", kubelet.effective.place_of(&pointer).to_owned(), vec![flag], Severity::Blocker);
-            }
-        }
-        None => add("kubelet", "ConfigMap kubelet-config".into(), flags_of(context.kubelet_config), Severity::Blocker),
-    }
-    let proxy = Addon::KubeProxy;
-    if let Some((workload, config_map)) =
-        context.facts.object(&proxy.workload()).zip(context.facts.object(&proxy.config_map()))
-    {
-        add(proxy.name(), "DaemonSet kube-proxy".into(), container_flags(proxy.container(workload)), Severity::Blocker);
-        let config = yaml::parse(config_map["data"]["config.conf"].text(""), "").unwrap_or_default();
-        add(proxy.name(), "ConfigMap kube-proxy".into(), flags_of(&config), Severity::Blocker);
     }
     sources
+}
+
+fn of_kubelet(context: &CheckContext) -> Vec<Source> {
+    let Some(kubelet) = context.kubelet() else {
+        return vec![source("kubelet", "ConfigMap kubelet-config", flags_of(context.kubelet_config))];
+    };
+    let mut sources = Vec::new();
+    for flags in kubelet.flags.chunk_by(|a, b| a.place == b.place) {
+        // The pause image flag is ignored in kubeadm's own file: the later upgrade to the release that rejects it also
+        // removes it. Gates count as merged, below.
+        let is_migrated = flags[0].place == paths::KUBELET_FLAGS && !context.target.has(Change::NoPauseFlag);
+        let counts = |name: &str| name != "feature-gates" && !(is_migrated && name == kubelet_flags::PAUSE_IMAGE);
+        let counted = flags.iter().filter(|flag| counts(&flag.name));
+        let counted = counted.map(|flag| (flag.name.clone(), flag.value.clone())).collect();
+        sources.push(source("kubelet", &flags[0].place, counted));
+    }
+    for (pointer, flag) in as_flags(&kubelet.effective.config) {
+        sources.push(source("kubelet", kubelet.effective.place_of(&pointer), vec![flag]));
+    }
+    sources
+}
+
+fn of_kube_proxy(context: &CheckContext) -> Vec<Source> {
+    let (proxy, object) = (Addon::KubeProxy, |name| context.facts.object(name));
+    let (workload, config_map) = (proxy.workload(), proxy.config_map());
+    let Some((workload, config_map)) = object(&workload).zip(object(&config_map)) else { return Vec::new() };
+    let config = yaml::parse(config_map["data"]["config.conf"].text(""), "").unwrap_or_default();
+    vec![
+        source(proxy.name(), "DaemonSet kube-proxy", container_flags(proxy.container(workload))),
+        source(proxy.name(), "ConfigMap kube-proxy", flags_of(&config)),
+    ]
 }
 
 /// Converts the fields of a configuration file that a release can reject to the equivalent flags, each with the JSON

@@ -18,12 +18,17 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
             findings.unchecked(format!("the kubelet's command line: {reason}"), fix);
         }
     }
-    let is_waived = context.kubelet().is_some_and(|kubelet| kubelet.effective.config["failCgroupV1"] == false);
-    if !node.system.cgroup_v2 && context.destination.has(Change::FailCgroupV1) && !is_waived {
-        findings.block(
-            format!("this host uses cgroup v1, on which kubelet {} refuses to start", context.destination.version),
-            "boot with systemd.unified_cgroup_hierarchy=1, or set failCgroupV1: false in ConfigMap kubelet-config",
-        );
+    if let Some(kubelet) = context.new_kubelet().filter(|_| !node.system.cgroup_v2) {
+        let (version, fix) = (&context.destination.version, "boot with systemd.unified_cgroup_hierarchy=1");
+        if context.destination.has(Change::FailCgroupV1) && kubelet.effective.config["failCgroupV1"] != false {
+            findings.block(
+                format!("this host uses cgroup v1, on which kubelet {version} refuses to start"),
+                format!("{fix}, or set failCgroupV1: false in ConfigMap kubelet-config"),
+            );
+        } else if context.destination.has(Change::CgroupV1MayBeRemoved) {
+            findings
+                .warn(format!("this host uses cgroup v1, which kubelet {version} may no longer support at all"), fix);
+        }
     }
     let begins = |change| context.destination.has(change) && !Release::nearest(context.running).has(change);
     if node.system.has_selinux && begins(Change::SelinuxMount) {

@@ -10,9 +10,11 @@ use tokio::time::Instant;
 
 use super::hooks::Hook;
 use crate::checks::Finding;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::model::Version;
+use crate::node::inputs::Action;
 use crate::node::protocol::RestorePhase;
+use crate::report::some_of;
 use crate::transport::Status;
 
 /// The serialised names are in JSON output and saved plans, so they are stable.
@@ -96,6 +98,42 @@ pub struct Summary {
     pub rechecked: BTreeSet<String>,
     /// The reason for each node that was skipped.
     pub skipped: BTreeMap<String, String>,
+    /// The nodes whose jobs have succeeded, by the version and the action.
+    pub jobs: BTreeMap<(Version, Action), BTreeSet<String>>,
+}
+
+impl Summary {
+    /// Adds what has been changed so far to an error's hint. A node's claim that nothing was changed is only of its job.
+    pub fn add_changes_to(&self, error: Error) -> Error {
+        let describe = |((version, action), nodes): (&(Version, Action), &BTreeSet<String>)| match action {
+            Action::ControlPlane => format!("the control plane on {} is at {version}", some_of(nodes)),
+            Action::Addons => format!("the add-ons are those of {version}"),
+            Action::Kubelet => format!("the kubelet on {} is at {version}", some_of(nodes)),
+            Action::StoreConfig => "the new configuration is stored".to_owned(),
+        };
+        let changes: Vec<_> = self.jobs.iter().map(describe).collect();
+        if changes.is_empty() || error.kind == Kind::WorkLeft {
+            return error;
+        }
+        let without_claim = |text: &str| text.replace("; nothing was changed", "").replace("nothing was changed; ", "");
+        let advice = without_claim(error.hint.as_deref().unwrap_or("fix the cause and run the same command"));
+        Error { cause: without_claim(&error.cause), ..error }
+            .hint(format!("so far, {}. Next, {advice}", changes.join("; ")))
+    }
+
+    /// Records a job that has succeeded.
+    pub fn add_job(&mut self, node: &str, action: Action, version: &Version) {
+        self.jobs.entry((version.clone(), action)).or_default().insert(node.to_owned());
+        match action {
+            Action::ControlPlane => _ = self.control_planes.insert(node.to_owned()),
+            Action::Addons => self.addons = true,
+            Action::StoreConfig => self.stored_config = true,
+            Action::Kubelet => {
+                self.skipped.remove(node);
+                self.kubelets.insert(node.to_owned());
+            }
+        }
+    }
 }
 
 /// Sends events to the observer, and adds them up for the summary.

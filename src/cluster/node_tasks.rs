@@ -343,16 +343,7 @@ impl NodeTasks<'_> {
         }
         outcome?;
         self.recorder.upgraded(node, batch);
-        let mut summary = context.reporter.summary.borrow_mut();
-        match action {
-            Action::ControlPlane => _ = summary.control_planes.insert(node.name().to_owned()),
-            Action::Addons => summary.addons = true,
-            Action::StoreConfig => summary.stored_config = true,
-            Action::Kubelet => {
-                summary.skipped.remove(node.name());
-                summary.kubelets.insert(node.name().to_owned());
-            }
-        }
+        context.reporter.summary.borrow_mut().add_job(node.name(), action, &batch.version);
         Ok(())
     }
 

@@ -35,8 +35,8 @@ pub struct Options {
     pub patches: Option<PathBuf>,
     pub reconfigure: bool,
     pub on_conflict: Policy,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub stand_in: bool,
+    #[serde(with = "stand_in", default = "stand_in::absent")]
+    pub stand_in: Option<bool>,
     pub ignore_preflight_errors: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hooks: Option<PathBuf>,
@@ -62,6 +62,27 @@ pub struct Options {
     /// A rollback goes on although the new minor has served.
     #[serde(skip)]
     pub force: bool,
+}
+
+/// `--stand-in` in a saved plan: true, false or "auto".
+mod stand_in {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    /// A plan without the field was made without a stand-in.
+    pub fn absent() -> Option<bool> {
+        Some(false)
+    }
+
+    pub fn serialize<S: Serializer>(flag: &Option<bool>, out: S) -> Result<S::Ok, S::Error> {
+        match flag {
+            Some(is_on) => out.serialize_bool(*is_on),
+            None => out.serialize_str("auto"),
+        }
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(input: D) -> Result<Option<bool>, D::Error> {
+        Ok(serde_json::Value::deserialize(input)?.as_bool())
+    }
 }
 
 /// The defaults of `--hook-timeout` and `--reboot-timeout`, which a saved plan leaves out.
@@ -114,7 +135,7 @@ impl Options {
             patches: None,
             reconfigure: false,
             on_conflict: Policy::Stop,
-            stand_in: false,
+            stand_in: None,
             ignore_preflight_errors: Vec::new(),
             hooks: None,
             hook_timeout: seconds::<HOOK_SECONDS>(),

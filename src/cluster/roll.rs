@@ -180,7 +180,8 @@ impl Roll<'_> {
                 recorder.record(async { if pauses_at_once { work.await } else { hooks.around(work).await } }).await;
             stored.unwrap_or_else(|error| context.reporter.warn(&format!("`cluster status` is out of date: {error}")));
             // After a failure or a pause the staged files stay, since the rerun needs them.
-            outcome.map_err(|error| self.with_state_of_config(error))?;
+            outcome
+                .map_err(|error| context.reporter.summary.borrow().add_changes_to(self.with_state_of_config(error)))?;
             note_hosts(&inventory);
             let (from, to) = (recorder.from(), &inventory.target);
             if self.way_back.is_some() {
@@ -330,13 +331,8 @@ impl Roll<'_> {
             let findings = self.findings(inventory, &plan).await?;
             findings.iter().for_each(|finding| context.reporter.observer.event(Event::Finding(finding)));
             self.report_skipped(inventory);
-            enforce(&findings).map_err(|error| {
-                let cause = error.cause.replacen("; nothing was changed", "", 1);
-                Error {
-                    cause: format!("the planned nodes are done, but not those that joined or came back: {cause}"),
-                    ..error
-                }
-            })?;
+            enforce(&findings)
+                .map_err(|error| error.within("the planned nodes are done, but not those that joined or came back"))?;
             recorder.plan(inventory, &plan).await?;
             if plan.batches.is_empty() {
                 return Ok(());

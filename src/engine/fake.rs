@@ -65,6 +65,8 @@ pub struct FakeMachine {
     takeover: Cell<Option<Instant>>,
     pub has_watchdog: Cell<bool>,
     pub redirects: Cell<bool>,
+    /// Connections bypass the redirect.
+    pub redirect_is_ineffective: Cell<bool>,
     /// Runs before each call, to break something at that moment.
     pub before_call: RefCell<Hook>,
 }
@@ -113,6 +115,7 @@ impl FakeMachine {
             takeover: <_>::default(),
             has_watchdog: <_>::default(),
             redirects: <_>::default(),
+            redirect_is_ineffective: <_>::default(),
             before_call: RefCell::new(Box::new(|_| {})),
             parsed: <_>::default(),
         }
@@ -309,6 +312,12 @@ impl Machine for FakeMachine {
         self.call().await;
         self.redirects.set(is_on);
         Ok(())
+    }
+
+    async fn prove_redirect(&self) -> Result<()> {
+        self.call().await;
+        let arrives = self.redirects.get() && !self.redirect_is_ineffective.get();
+        if arrives { Ok(()) } else { Err(Error::failed("a connection did not reach the stand-in")) }
     }
 
     fn disconnect_stand_in(&self) {}

@@ -43,6 +43,8 @@ pub trait Machine {
     async fn stop_stand_in_watchdog(&self) -> Result<()>;
     /// Sets whether new connections to the API server's port go to the stand-in.
     async fn redirect_to_stand_in(&self, is_on: bool) -> Result<()>;
+    /// Connects to the API server's advertised address, and fails unless the stand-in gets that connection.
+    async fn prove_redirect(&self) -> Result<()>;
     /// Ends the stand-in's connections, to clients and to etcd.
     fn disconnect_stand_in(&self);
 
@@ -154,6 +156,13 @@ impl Machine for ThisMachine {
 
     async fn redirect_to_stand_in(&self, is_on: bool) -> Result<()> {
         stand_in::set_redirect(is_on).await
+    }
+
+    async fn prove_redirect(&self) -> Result<()> {
+        let advertised = probe::manifest(&self.disk, Component::ApiServer)?.advertised();
+        let addresses = advertised.zip(probe::manifest(&self.disk, Component::StandIn)?.listener());
+        let (advertised, listener) = addresses.ok_or_else(|| Error::failed("the API server has no address"))?;
+        stand_in::prove_redirect(advertised, listener).await
     }
 
     fn disconnect_stand_in(&self) {

@@ -203,7 +203,9 @@ impl Engine<'_> {
                 swap::run(&waiter, pods, stop_early, Duration::from_millis(*drain_millis)).await?;
                 self.remove_stand_in().await;
             }
-            Step::StartStandIn { manifest } => stand_in::start(&waiter, manifest).await?,
+            Step::StartStandIn { manifest, of_present } => {
+                stand_in::start(&waiter, manifest, of_present.as_deref()).await?
+            }
             Step::SnapshotEtcd { etcd, directory, keep, before } => {
                 snapshots::take(machine, etcd, directory, *keep, before.as_ref()).await?
             }

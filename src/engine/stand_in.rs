@@ -16,22 +16,46 @@ const STAND_IN: Component = Component::StandIn;
 pub(super) const REMOVAL_AT_BOOT: &str = "/etc/tmpfiles.d/kubewinch-stand-in.conf";
 
 /// Starts the stand-in, and sends new connections to it once it is ready. The real server is not touched.
-pub(super) async fn start(waiter: &PodWaiter<'_>, manifest: &str) -> Result<()> {
-    let (machine, disk) = (waiter.machine, waiter.machine.disk());
-    let start = async {
-        let rules = format!("r! {}\nr! {REMOVAL_AT_BOOT}\n", STAND_IN.manifest().display());
-        disk.write(REMOVAL_AT_BOOT, &rules, 0o644)?;
-        machine.start_stand_in_watchdog().await?;
-        if disk.read(STAND_IN.manifest())?.as_deref() != Some(manifest) {
-            machine.redirect_to_stand_in(false).await?;
-            disk.write(STAND_IN.manifest(), manifest, 0o600)?;
-        }
-        waiter.healthy(STAND_IN, &waiter.exited(STAND_IN).await?).await?;
-        machine.redirect_to_stand_in(true).await
+///
+/// With `of_present`, the stand-in is optional. The step then fails only if the new manifest is at fault, which shows in
+/// that a stand-in of the present one works.
+pub(super) async fn start(waiter: &PodWaiter<'_>, manifest: &str, of_present: Option<&str>) -> Result<()> {
+    let machine = waiter.machine;
+    let stop = |error: Error| {
+        Err(error.hint("the old API server has not been stopped; fix the cause, or pass --stand-in=false"))
     };
-    start.await.map_err(|error: Error| {
-        error.hint("the old API server has not been stopped; fix the cause, or go without a stand-in")
-    })
+    let error = match start_pod(waiter, manifest).await {
+        Ok(()) => match redirect_and_prove(machine).await {
+            Ok(()) => return Ok(()),
+            Err(error) => error,
+        },
+        Err(error) => match of_present.filter(|present| *present != manifest) {
+            Some(present) if start_pod(waiter, present).await.is_ok() => return stop(error),
+            _ => error,
+        },
+    };
+    if of_present.is_none() {
+        return stop(error);
+    }
+    report::warn(format!("no stand-in works on this node, so the swap runs without one: {error}"));
+    remove(machine).await
+}
+
+async fn redirect_and_prove(machine: &dyn Machine) -> Result<()> {
+    machine.redirect_to_stand_in(true).await?;
+    machine.prove_redirect().await
+}
+
+async fn start_pod(waiter: &PodWaiter<'_>, manifest: &str) -> Result<()> {
+    let (machine, disk) = (waiter.machine, waiter.machine.disk());
+    let rules = format!("r! {}\nr! {REMOVAL_AT_BOOT}\n", STAND_IN.manifest().display());
+    disk.write(REMOVAL_AT_BOOT, &rules, 0o644)?;
+    machine.start_stand_in_watchdog().await?;
+    if disk.read(STAND_IN.manifest())?.as_deref() != Some(manifest) {
+        machine.redirect_to_stand_in(false).await?;
+        disk.write(STAND_IN.manifest(), manifest, 0o600)?;
+    }
+    waiter.healthy(STAND_IN, &waiter.exited(STAND_IN).await?).await
 }
 
 /// Makes an interrupted run start its stand-in again if no swap has begun, since the stand-in was removed meanwhile.
@@ -83,8 +107,12 @@ pub async fn remove_unless_needed(machine: &dyn Machine) -> Result<()> {
     if !is_healthy(machine, Component::ApiServer).await && runs(machine).await != Some(false) {
         return if can_serve(machine).await { machine.redirect_to_stand_in(true).await } else { Ok(()) };
     }
+    remove(machine).await
+}
+
+async fn remove(machine: &dyn Machine) -> Result<()> {
     machine.redirect_to_stand_in(false).await?;
-    disk.remove(STAND_IN.manifest())?;
-    disk.remove(REMOVAL_AT_BOOT)?;
+    machine.disk().remove(STAND_IN.manifest())?;
+    machine.disk().remove(REMOVAL_AT_BOOT)?;
     machine.stop_stand_in_watchdog().await
 }

@@ -66,6 +66,15 @@ impl Settings {
         last_value(&self.flags, name)
     }
 
+    /// The folder or the single file from which the kubelet reads static pods.
+    pub fn static_pod_path(&self) -> &Path {
+        Path::new(self.effective.config["staticPodPath"].as_str().unwrap_or(paths::MANIFESTS))
+    }
+
+    pub fn is_static_pod(&self, file: &Path) -> bool {
+        file == self.static_pod_path() || file.parent() == Some(self.static_pod_path())
+    }
+
     /// Whether the kubelet reads the config.yaml that kubeadm writes.
     pub fn uses_kubeadms_config(&self) -> bool {
         self.config_file.as_deref() == Some(Path::new(paths::KUBELET_CONFIG))

@@ -10,6 +10,7 @@ pub mod kubeadm;
 pub mod kubelet;
 pub mod node;
 pub mod nodes;
+pub mod pods;
 pub mod probe;
 pub mod stand_in;
 pub mod usage;
@@ -26,6 +27,7 @@ use serde_json::Value;
 pub use self::kubelet::Kubelet;
 use crate::error::{Error, Result};
 use crate::kubeadm::generated::Generated;
+use crate::kubeadm::host_ports::HostPort;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::soak;
 use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version, paths};
@@ -141,6 +143,8 @@ pub struct Node {
     #[serde(rename = "ailing")]
     pub health_problems: BTreeMap<Component, HealthProblem>,
     pub etcd: Option<Etcd>,
+    /// The pods here, other than static ones, that declare host ports. `None` on a worker.
+    pub host_ports: Option<Known<Vec<(String, Vec<HostPort>)>>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -172,8 +176,7 @@ pub struct System {
     /// The versions for which the node already keeps the binaries that they replace.
     pub previous_kept_for: BTreeSet<Version>,
     pub kubeadm_backups: usize,
-    /// Read only if a stand-in API server was asked for.
-    #[serde(skip)]
+    /// Read only if a stand-in API server may be used.
     pub stand_in: Option<Known<stand_in::Room>>,
     /// The certificates and kubeconfigs that running containers mount by their own paths. `None` on a worker.
     pub file_mounts: Option<Known<Vec<FileMount>>>,

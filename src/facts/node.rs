@@ -30,7 +30,10 @@ pub async fn read(disk: &Disk) -> Result<Node> {
             node.files.extend(disk.read(&path)?.map(|text| (path, text)));
         }
     }
-    for path in disk.list(paths::MANIFESTS)? {
+    let own_path = Some(node.kubelet_settings().static_pod_path().to_owned()).filter(|path| path.is_absolute());
+    let own_path = own_path.filter(|path| path != Path::new(paths::MANIFESTS));
+    let elsewhere = own_path.iter().flat_map(|path| disk.list(path).unwrap_or_else(|_| vec![path.clone()]));
+    for path in disk.list(paths::MANIFESTS)?.into_iter().chain(elsewhere) {
         // Reads the same files as the kubelet, which loads all but hidden ones and skips those that it cannot read.
         if !is_hidden(&path)
             && path != Component::StandIn.manifest()

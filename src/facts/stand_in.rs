@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use k8s_openapi::api::core::v1::{self as core, Pod, ResourceRequirements};
-use kube::api::ListParams;
+use serde::{Deserialize, Serialize};
 
 use super::Node;
 use crate::api::{Api, typed};
@@ -13,7 +13,8 @@ use crate::host::stand_in;
 use crate::kubeadm::quantity::millis;
 use crate::model::Component;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Room {
     pub free_port: Option<u16>,
     pub available_bytes: u64,
@@ -23,15 +24,14 @@ pub struct Room {
     pub free_cpu_millis: u64,
 }
 
-pub async fn room(api: &Api, node: &Node) -> Result<Room> {
+pub async fn room(api: &Api, node: &Node, pods: &[Pod]) -> Result<Room> {
     let listener = node.manifest(Component::ApiServer)?.listener();
     let port = listener.ok_or_else(|| Error::failed("the API server has no port"))?.port();
     stand_in::require_redirect(port)?;
     let status = typed::get(&api.all::<core::Node>(), &node.name).await?.and_then(|node| node.status);
     let allocatable = status.and_then(|status| status.allocatable).unwrap_or_default();
     let limit = |name| allocatable.get(name).and_then(|amount| millis(&amount.0)).unwrap_or(0);
-    let fields = format!("spec.nodeName={},status.phase!=Succeeded,status.phase!=Failed", node.name);
-    let requests = typed::list(&api.all(), ListParams::default().fields(&fields), cpu_request).await?;
+    let requests: Vec<_> = pods.iter().filter_map(cpu_request).collect();
     let process = ApiServerProcess::listening_on(|address| address.port() == port)?;
     Ok(Room {
         free_port: stand_in::free_port(),
@@ -43,8 +43,8 @@ pub async fn room(api: &Api, node: &Node) -> Result<Room> {
 }
 
 /// Adds up every request in the Pod, which is never less than what the kubelet counts.
-fn cpu_request(pod: Pod) -> Option<u64> {
-    let spec = pod.spec?;
+fn cpu_request(pod: &Pod) -> Option<u64> {
+    let spec = pod.spec.clone()?;
     let containers = spec.containers.into_iter().chain(spec.init_containers.unwrap_or_default());
     let resources = containers.map(|container| container.resources).chain([spec.resources]).flatten();
     let requests = resources.filter_map(|ResourceRequirements { requests, .. }| requests).chain(spec.overhead);

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::listener::ApiServerProcess;
 use super::redirect::Redirect;
 use super::{Disk, system};
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Result, within};
 use crate::model::NodeAccess;
 
 const REDIRECT_UNIT: &str = "kubewinch-stand-in-redirect.service";
@@ -19,6 +19,8 @@ const WATCHDOG_UNIT: &str = "kubewinch-stand-in-watchdog.service";
 const OWNER: &str = "/run/kubewinch-stand-in.json";
 const PORTS: std::ops::Range<u16> = 6444..6454;
 const SYSTEMD_TIMEOUT: Duration = Duration::from_secs(30);
+/// Less than the 10 s after which the API server closes a connection that has begun no TLS handshake.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Fails if the kernel cannot redirect a port. It changes nothing.
 pub fn require_redirect(port: u16) -> Result<()> {
@@ -97,6 +99,22 @@ pub async fn hold_redirect(from: u16, to: SocketAddr) -> Result<()> {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     Ok(())
+}
+
+/// Connects to `from`, and fails unless the API server that listens at `to` accepts that very connection.
+pub async fn prove_redirect(from: SocketAddr, to: SocketAddr) -> Result<()> {
+    let process = ApiServerProcess::listening_on(|address| address == to)?;
+    let arrives = async {
+        let connection = tokio::net::TcpStream::connect(from).await.context("cannot connect")?;
+        let own = connection.local_addr().context("cannot connect")?;
+        let is_own = |peer: SocketAddr| (peer.ip().to_canonical(), peer.port()) == (own.ip(), own.port());
+        while !process.connections().any(|accepted| accepted.peer_addr().is_ok_and(is_own)) {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+        }
+        Ok(())
+    };
+    let outcome = within(PROOF_TIMEOUT, arrives).await;
+    outcome.map_err(|error| error.within(format!("a connection to {from} did not reach the stand-in")))
 }
 
 /// Ends every connection of the API server at this address. It and its clients then connect again.

@@ -21,12 +21,14 @@ pub fn config_file(etcd: &Manifest) -> Option<PathBuf> {
 pub fn require_restartable(etcd: &Manifest, read: impl Fn(&Path) -> Option<String>) -> Result<()> {
     let refuse = |place: String| {
         let cause = format!("{place} sets --{FORCE_NEW_CLUSTER}, so a restart of etcd would remove every other member");
-        Err(Error::refused(cause).hint("remove it there and from etcd.local in the ClusterConfiguration; it is for one start"))
+        Err(Error::refused(cause)
+            .hint("remove it there and from etcd.local in the ClusterConfiguration; it is for one start"))
     };
     let container = etcd.container();
     let words = container.items("/command").iter().chain(container.items("/args")).map(|word| word.text("").to_owned());
     // A value from elsewhere cannot be read here, so it counts as true.
-    let variables = container.items("/env").iter().filter(|one| one["valueFrom"].is_object() || !one.text("/value").is_empty());
+    let variables =
+        container.items("/env").iter().filter(|one| one["valueFrom"].is_object() || !one.text("/value").is_empty());
     let variables = variables.map(|one| format!("{}={}", one.text("/name"), one.text("/value")));
     if words.chain(variables).any(|text| forces_new_cluster(&text)) {
         return refuse(etcd.component.manifest().display().to_string());
@@ -63,8 +65,9 @@ pub fn require_same_storage(old: &Manifest, new: &Manifest) -> Result<()> {
     let Some(((what, from), (_, to))) = places(old).into_iter().zip(places(new)).find(|(old, new)| old != new) else {
         return Ok(());
     };
-    Err(Error::refused(format!("etcd would look for its {what} in {} instead of {}", shown(to), shown(from)))
-        .hint("take that change out; to move the data, stop that member, move the files, and edit its manifest by hand"))
+    Err(Error::refused(format!("etcd would look for its {what} in {} instead of {}", shown(to), shown(from))).hint(
+        "take that change out; to move the data, stop that member, move the files, and edit its manifest by hand",
+    ))
 }
 
 #[cfg(test)]

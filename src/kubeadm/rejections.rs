@@ -1,6 +1,7 @@
 //! Finds the flags and feature gates that a component's binary rejects, by starting it so that it exits once it has
 //! parsed them. Its `--help` would not do, because that omits hidden flags and every stable or locked gate.
 
+use super::kubelet_command::parse_bool;
 use crate::error::{Error, Result};
 
 pub const GATES: &str = "feature-gates";
@@ -20,15 +21,19 @@ pub struct Exit {
     pub output: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Reason {
     UnknownFlag,
     UnknownGate,
     LockedGate,
+    /// The first gate is on, and needs the second, which is off.
+    Dependency(String, String),
 }
 
-pub fn gate_name(entry: &str) -> &str {
-    entry.split('=').next().unwrap_or_default().trim().trim_start_matches("kube:")
+/// Parses one entry of `--feature-gates` into the gate's name and whether it is on.
+pub fn gate_setting(entry: &str) -> (&str, bool) {
+    let (name, value) = entry.split_once('=').unwrap_or((entry, ""));
+    (name.trim().trim_start_matches("kube:"), parse_bool(value) == Some(true))
 }
 
 /// Returns each flag that the binary rejects. `start` runs the binary with these arguments. An error means that it is
@@ -41,7 +46,8 @@ pub async fn find(
     let mut rejected = Vec::new();
     for _ in 0..MAX_STARTS {
         let exit = start(arguments(component, &flags)).await?;
-        match flags.iter().enumerate().find_map(|(index, flag)| Some((index, fault_of(flag, &exit.output)?))) {
+        let fault = flags.iter().enumerate().find_map(|(index, flag)| Some((index, fault_of(flag, &exit.output)?)));
+        match fault.or_else(|| broken_dependency(&flags, &exit.output).map(|(index, reason)| (index, Some(reason)))) {
             Some((index, fault)) => {
                 let flag = flags.remove(index);
                 rejected.extend(fault.map(|reason| (flag, reason)));
@@ -82,7 +88,18 @@ fn fault_of((name, value): &Flag, output: &str) -> Option<Option<Reason>> {
     }
     let complaints =
         [("unrecognized feature gate: ", Reason::UnknownGate), ("cannot set feature gate ", Reason::LockedGate)];
-    complaints.into_iter().find(|(complaint, _)| names(complaint, gate_name(value))).map(|(_, reason)| Some(reason))
+    let (gate, _) = gate_setting(value);
+    complaints.into_iter().find(|(complaint, _)| names(complaint, gate)).map(|(_, reason)| Some(reason))
+}
+
+/// Finds a complaint that a gate is on without one that it needs, and the index of the setting that causes it.
+fn broken_dependency(flags: &[Flag], output: &str) -> Option<(usize, Reason)> {
+    let (before, after) = output.split_once(" is enabled, but depends on features that are disabled: [")?;
+    let dependent = before.rsplit(|c: char| !c.is_alphanumeric()).next()?;
+    let needed = after.split([' ', ']']).next()?;
+    let position = |gate| flags.iter().position(|(name, value)| name == GATES && gate_setting(value).0 == gate);
+    let index = super::gate_dependencies::causes(dependent, needed).into_iter().find_map(position)?;
+    Some((index, Reason::Dependency(dependent.into(), needed.into())))
 }
 
 #[cfg(test)]
@@ -124,6 +141,16 @@ mod tests {
             ("feature-gates=NodeSwap=false", Reason::LockedGate),
         ];
         assert_eq!(ask(line, &KUBELET).await.unwrap(), expected.map(|(flag, reason)| (flag.to_owned(), reason)));
+    }
+
+    #[tokio::test]
+    async fn a_gate_that_another_needs_is_blamed_on_the_setting_that_turns_it_off() {
+        // What kubelet 1.35.6 prints.
+        let said = r#"err="failed to set feature gates from initial flags-based config: GracefulNodeShutdownBasedOnPodPriority is enabled, but depends on features that are disabled: [GracefulNodeShutdown]""#;
+        let answers = [&[("=GracefulNodeShutdown=false", said)], &KUBELET[..]].concat();
+        let found = ask("--feature-gates=A=true --feature-gates=GracefulNodeShutdown=false", &answers).await.unwrap();
+        let reason = Reason::Dependency("GracefulNodeShutdownBasedOnPodPriority".into(), "GracefulNodeShutdown".into());
+        assert_eq!(found, [("feature-gates=GracefulNodeShutdown=false".to_owned(), reason)]);
     }
 
     #[tokio::test]

@@ -38,6 +38,8 @@ pub enum Change {
     SelinuxMount,
     IpvsDeprecated,
     KubeletClientBinding,
+    NoStaticPodReferences,
+    CgroupV1MayBeRemoved,
 }
 
 pub const KUBELET_LOCAL_MODE: &str = "ControlPlaneKubeletLocalMode";
@@ -176,6 +178,15 @@ impl Release {
         (minor >= gate.known).then_some(wanted || minor >= gate.locked)
     }
 
+    /// The oldest release whose own etcd is of this minor or a later one.
+    pub fn first_with_etcd(series: (u64, u64)) -> Option<Self> {
+        Self::all().find(|release| release.etcd_series() >= Some(series))
+    }
+
+    pub fn etcd_series(&self) -> Option<(u64, u64)> {
+        Some(Version::from_tag(self.etcd_tag())?.series())
+    }
+
     pub fn etcd_tag(&self) -> &str {
         self.generated_tag("etcd").unwrap_or_else(|| self.for_patch(&self.minor.etcd))
     }
@@ -235,9 +246,9 @@ mod tests {
     #[test]
     fn a_later_patch_works_and_an_unknown_minor_is_refused_without_its_kubeadm() {
         assert_eq!(Release::target(&"1.34.99".parse().unwrap()).unwrap().etcd_tag(), "3.6.5-0");
-        for version in ["1.29.4", "1.38.0", "2.34.0"] {
+        for version in ["1.29.4", "1.39.0", "2.34.0"] {
             let error = Release::target(&version.parse().unwrap()).and_then(Release::require_known).unwrap_err();
-            assert!(error.cause.contains("1.30 to 1.37"), "{error}");
+            assert!(error.cause.contains("1.30 to 1.38"), "{error}");
         }
     }
 

@@ -41,13 +41,13 @@ minors:
     pause: 3.10.1
   - minor: 35
     newestPatch: 9
-    tried: false
+    tried: true
     etcd: {0: 3.6.6-0}
     coredns: {0: v1.13.1}
     pause: 3.10.1
   - minor: 36
     newestPatch: 5
-    tried: false
+    tried: true
     etcd: {0: 3.6.8-0}
     coredns: {0: v1.14.2}
     pause: 3.10.2
@@ -56,6 +56,13 @@ minors:
     tried: false
     etcd: {0: 3.7.0-0}
     coredns: {0: v1.14.6}
+    pause: 3.10.2
+  # Known only from the notes of its first alpha release.
+  - minor: 38
+    newestPatch: 0
+    tried: false
+    etcd: {0: 3.7.1-0}
+    coredns: {0: v1.14.7}
     pause: 3.10.2
 
 # Each change applies from the minor in `from`. `backports` maps an earlier minor to its first patch with the change.
@@ -74,6 +81,7 @@ changes:
   named-probe-ports: {from: 34}
   no-creation-timestamp: {from: 34}
   etcd-feature-gates: {from: 34}
+  no-static-pod-references: {from: 34}
   no-pause-flag: {from: 35}
   fail-cgroup-v1: {from: 35}
   runtime-config-call: {from: 35}
@@ -82,6 +90,7 @@ changes:
   extra-args-last: {from: 36}
   explicit-proxy-mode: {from: 37}
   selinux-mount: {from: 37}
+  cgroup-v1-may-be-removed: {from: 38}
   kubelet-client-binding: {from: 37, backports: {33: 12, 34: 8, 35: 5, 36: 1}}
 
 # kubeadm's own feature gates: the minors in which each appeared, became the default and was locked.

@@ -36,18 +36,31 @@ struct Accepted {
     flags: BTreeMap<String, BTreeSet<String>>,
     gates: BTreeSet<String>,
     locked_gates: BTreeMap<String, bool>,
+    /// Each gate that needs another, or that another needs.
+    #[serde(default)]
+    gate_dependencies: BTreeMap<String, GateSpec>,
     admission_plugins: BTreeSet<String>,
     kubelet_fields: BTreeSet<String>,
     /// The group versions of earlier releases that `--runtime-config` may not name.
     unregistered_apis: BTreeSet<String>,
 }
 
-const RECORDED: [(u64, &str); 5] = [
+#[derive(Deserialize)]
+pub struct GateSpec {
+    pub stage: String,
+    pub default: bool,
+    #[serde(default)]
+    pub needs: Vec<String>,
+}
+
+const RECORDED: [(u64, &str); 7] = [
     (30, include_str!("accepted/v1.30.yaml")),
     (31, include_str!("accepted/v1.31.yaml")),
     (32, include_str!("accepted/v1.32.yaml")),
     (33, include_str!("accepted/v1.33.yaml")),
     (34, include_str!("accepted/v1.34.yaml")),
+    (35, include_str!("accepted/v1.35.yaml")),
+    (36, include_str!("accepted/v1.36.yaml")),
 ];
 
 static REMOVALS: LazyLock<Removals> = LazyLock::new(|| yaml::embedded(include_str!("removals.yaml")));
@@ -113,6 +126,12 @@ pub fn locked_gate(name: &str, version: &Version) -> Option<bool> {
     announced.or_else(|| recorded(version.minor().min(newest))?.locked_gates.get(name)).copied()
 }
 
+/// The dependencies between this release's feature gates, or between those of the newest recorded one.
+pub fn gate_dependencies(version: &Version) -> Option<&'static BTreeMap<String, GateSpec>> {
+    let [.., (newest, _)] = RECORDED;
+    Some(&recorded(version.minor().min(newest))?.gate_dependencies)
+}
+
 /// Whether the API server exits if `--runtime-config` names this group version, to turn it on or off.
 pub fn is_unregistered(group_version: &str, version: &Version) -> bool {
     let [.., (newest, _)] = RECORDED;
@@ -128,7 +147,8 @@ pub fn is_partial(version: &Version) -> bool {
 /// Whether this etcd minor rejects the flag. Only the removals that etcd has announced are known.
 pub fn etcd_rejects(flag: &str, series: (u64, u64)) -> bool {
     let gone_in_3_6 = ["enable-v2", "experimental-enable-v2v3"].contains(&flag) || flag.starts_with("proxy");
-    (series >= (3, 6) && gone_in_3_6) || (series >= (3, 7) && flag.starts_with("experimental-"))
+    let new_in_3_6 = ["feature-gates", "watch-progress-notify-interval"].contains(&flag);
+    (if series >= (3, 6) { gone_in_3_6 } else { new_in_3_6 }) || (series >= (3, 7) && flag.starts_with("experimental-"))
 }
 
 /// The feature gate that replaces an experimental flag in etcd 3.6.
@@ -170,6 +190,6 @@ mod tests {
     #[test]
     fn an_unknown_name_passes_only_where_the_list_is_partial() {
         assert!(Setting::Gate.is_rejected("Newfangled", &Version::kubernetes(34, 3)));
-        assert!(!Setting::Gate.is_rejected("Newfangled", &Version::kubernetes(36, 0)));
+        assert!(!Setting::Gate.is_rejected("Newfangled", &Version::kubernetes(37, 0)));
     }
 }

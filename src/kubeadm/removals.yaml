@@ -3,8 +3,6 @@
 # Those of 1.38 come from the notes of its alpha releases.
 
 flags:
-  35:
-    kubelet: [pod-infra-container-image]
   37:
     kube-controller-manager: [concurrent-service-syncs]
     kubelet: [application-metrics-count-limit, boot-id-file, container-hints, containerd, containerd-namespace,
@@ -13,12 +11,6 @@ flags:
       storage-driver-password, storage-driver-secure, storage-driver-table, storage-driver-user]
 
 gates:
-  35: [AllowServiceLBStatusOnNonLB, ComponentSLIs, CronJobsScheduledAnnotation, LoadBalancerIPMode, PodIndexLabel,
-    ProbeHostPodSecurityStandards, SizeMemoryBackedVolumes, StatefulSetAutoDeletePVC, StrictCostEnforcementForVAP,
-    StrictCostEnforcementForWebhooks, UserNamespacesPodSecurityStandards]
-  36: [CSIMigrationPortworx, HonorPVReclaimPolicy, InPlacePodVerticalScalingAllocatedStatus,
-    InTreePluginPortworxUnregister, MemoryManager, ServiceTrafficDistribution, StructuredAuthorizationConfiguration,
-    TopologyAwareHints, WatchFromStorageWithoutResourceVersion]
   37: [AnonymousAuthConfigurableEndpoints, AnyVolumeDataSource, APIServerTracing, AuthorizeNodeWithSelectors,
     AuthorizeWithSelectors, BtreeWatchCache, ConsistentListFromCache, GangScheduling, JobBackoffLimitPerIndex,
     JobPodReplacementPolicy, JobSuccessPolicy, LogarithmicScaleDown, OrderedNamespaceDeletion, PodLifecycleSleepAction,
@@ -31,16 +23,6 @@ gates:
     SeparateTaintEvictionController, ServiceAccountTokenPodNodeInfo, WindowsHostNetwork]
 
 lockedGates:
-  35: {AggregatedDiscoveryRemoveBetaType: true, AllowOverwriteTerminationGracePeriodSeconds: false,
-    DisableAllocatorDualWrite: true, DynamicResourceAllocation: true, ExecProbeTimeout: true, ImageMaximumGCAge: true,
-    InPlacePodVerticalScaling: true, JobManagedBy: true, PodObservedGenerationTracking: true,
-    PreferSameTrafficDistribution: true, SupplementalGroupsPolicy: true, SystemdWatchdog: true}
-  36: {CSIServiceAccountTokenSecrets: true, DeclarativeValidation: true, DisableNodeKubeProxyVersion: true,
-    DRAAdminAccess: true, ExternalServiceAccountTokenSigner: true, GitRepoVolumeDriver: false, ImageVolume: true,
-    InOrderInformers: true, KubeletFineGrainedAuthz: true, KubeletPodResourcesDynamicResources: true,
-    KubeletPodResourcesGet: true, KubeletPSI: true, MutableCSINodeAllocatableCount: true, NodeLogQuery: true,
-    ProcMountType: true, SELinuxChangePolicy: true, SELinuxMountReadWriteOncePod: true, SeparateCacheWatchRPC: false,
-    TopologyManagerPolicyOptions: true, UserNamespacesSupport: true, VolumeAttributesClass: true}
   37: {DeclarativeValidationTakeover: false, DisableCPUQuotaWithExclusiveCPUs: true, DRAExtendedResource: true,
     DRAPrioritizedList: true, DRAResourceClaimDeviceStatus: true, HostnameOverride: true,
     HPAConfigurableTolerance: true, InPlacePodVerticalScalingInitContainers: true, NodeDeclaredFeatures: true,
@@ -51,9 +33,8 @@ lockedGates:
 
 # The group versions that --runtime-config may no longer name.
 unregisteredApis:
-  35: [storagemigration.k8s.io/v1alpha1]
-  36: [scheduling.k8s.io/v1alpha1]
   37: [scheduling.k8s.io/v1alpha2]
+  38: [apidiscovery.k8s.io/v2beta1]
 
 # `kinds` maps each kind to its resource. Objects are listed through `successor`.
 apis:

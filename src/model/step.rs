@@ -40,6 +40,9 @@ pub enum Step {
     /// Starts a second API server, which serves until the real one has been replaced.
     StartStandIn {
         manifest: String,
+        /// A stand-in made from the present manifest. If this is set and fails too, the run goes on without one.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        of_present: Option<String>,
     },
     /// Restarts a component that reads its certificate only when it starts.
     RestartPod {

@@ -13,7 +13,7 @@ use super::leaders::ReleaseTime;
 use super::protocol::{AnyJob, Call, Job, JobResult, REPLY_PREFIX, StageRequest, Uploads};
 use super::upgrade::{self, Caller};
 use super::{inspect, leaders, maintenance, restore, revert, unit};
-use crate::checks::{COMPONENT_FLAGS, FEATURE_GATES, Finding};
+use crate::checks::{self, Finding};
 use crate::engine::journal::Journal;
 use crate::engine::snapshots;
 use crate::error::{Context, Error, Result};
@@ -113,7 +113,7 @@ async fn stage(StageRequest { node, inputs, target, images, releases, recheck }:
         |error: Error| Finding::blocker(inspect::BINARIES_CHECK, error.cause, error.hint.unwrap_or_default());
     let mut findings: Vec<_> = pulls?.into_iter().chain(staged.err().map(as_finding)).collect();
     if let Some(request) = recheck {
-        let is_of_binaries = |found: &Finding| [COMPONENT_FLAGS, FEATURE_GATES].contains(&found.check.as_str());
+        let is_of_binaries = |found: &Finding| checks::SETTINGS.contains(&found.check.as_str());
         findings.extend(inspect::inspect(*request).await?.findings.into_iter().filter(is_of_binaries));
     }
     Ok(findings)

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
+use crate::checks::Scope;
 use crate::error::{Error, Result};
 use crate::kubeadm::config_file::ConfigFile;
 use crate::kubeadm::merge::Policy;
@@ -42,7 +43,7 @@ pub struct Inputs {
     pub on_conflict: Policy,
     pub ignored_checks: Vec<String>,
     pub begins_soak: bool,
-    pub stand_in: bool,
+    pub stand_in: Option<bool>,
     pub takes_back: Option<TakenBack>,
 }
 
@@ -125,6 +126,7 @@ impl Inputs {
             true => Action::Addons,
             false => Action::ControlPlane,
         };
+        request.scope = if action == Action::Kubelet { Scope::Kubelet } else { Scope::ControlPlane };
         (request.begins_soak, request.etcd_upgrade) = (self.begins_soak, request.etcd_upgrade && !self.begins_soak);
         let runs = |phase: &str| match phase {
             _ if self.begins_soak => action == Action::ControlPlane && ["preflight", "control-plane"].contains(&phase),
@@ -207,6 +209,35 @@ mod tests {
         assert!(jobs[1].selection.runs("addon/kube-proxy") && jobs[2].selection.runs("post-upgrade"));
         let worker = inputs.request_for(Action::Kubelet, "w1", false, &version).unwrap();
         assert!(!worker.selection.runs("post-upgrade") && worker.patches.touch("kubeletconfiguration"));
+    }
+
+    #[test]
+    fn a_control_planes_job_does_not_judge_the_kubelets_files_which_a_later_job_rewrites() {
+        use crate::checks::Severity;
+        use crate::model::{Component, paths};
+        let mut facts =
+            crate::facts::capture::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/capture")).unwrap();
+        let node = facts.node.as_mut().unwrap();
+        assert!(
+            node.file(paths::KUBELET_FLAGS).unwrap().contains("--pod-infra-container-image") && !node.system.cgroup_v2
+        );
+        for component in Component::KUBERNETES {
+            let text = node.files.get_mut(&component.manifest()).unwrap();
+            *text = text.replace("v1.33.4", "v1.34.3");
+        }
+        let (name, version) = (node.name.clone(), Version::kubernetes(35, 6));
+        let of_kubelet = |request: Request| {
+            let findings = crate::node::proposal::Proposal::new(&request, &facts, Some(&version)).unwrap().findings;
+            let blockers = findings.into_iter().filter(|found| found.severity == Severity::Blocker);
+            blockers
+                .filter(|found| found.message.contains("kubelet v1.35.6"))
+                .map(|found| found.check)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(of_kubelet(Inputs::default().request(&name, true, &version).unwrap()), ["SystemVerification"]);
+        assert!(
+            of_kubelet(Inputs::default().request_for(Action::ControlPlane, &name, true, &version).unwrap()).is_empty()
+        );
     }
 
     #[test]

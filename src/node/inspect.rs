@@ -50,8 +50,7 @@ pub async fn inspect(
     // A sync leaves a worker's kubelet at its version, which may be older than the cluster's.
     let target = if inputs.goal.is_sync() && !is_control_plane { &kubelet } else { target };
     let request = inputs.request(&node, is_control_plane, target)?;
-    let request =
-        Request { command: Command::Check, via: Some(first_hop.clone()), kubeadm: uploaded(&untried)?, ..request };
+    let request = Request { command: Command::Check, via: hops.clone(), kubeadm: uploaded(&untried)?, ..request };
     let facts = Discovery::run(&phases::ORDER, &request).await?.facts;
     let checked = Proposal::new(&request, &facts, Some(target))?.checked_by_binaries().await;
     let running = &checked.upgrade.running.version;
@@ -81,8 +80,14 @@ pub async fn inspect(
         }
         let Proposal { upgrade, plan, findings } = Proposal::new(&request, &facts, Some(version))?;
         report.sources.extend(Some(upgrade.target.source()).filter(|source| !report.sources.contains(source)));
-        // Only this plan has the binaries, whose space must be there before the node is drained.
-        let is_new = |found: &Finding| found.check == checks::DISK_SPACE && !checked.findings.contains(found);
+        // Only this plan has the binaries, whose space must be there before the node is drained. And if the kubelet
+        // stops at a version on the way, only this plan judges its settings against that version.
+        let stops_on_the_way = action == Action::Kubelet && version.minor() < target.minor();
+        let is_new = |found: &Finding| {
+            let is_of_settings = found.severity == Severity::Blocker && checks::SETTINGS.contains(&&*found.check);
+            (found.check == checks::DISK_SPACE || (stops_on_the_way && is_of_settings))
+                && !checked.findings.contains(found)
+        };
         report.findings.extend(findings.into_iter().filter(|found| open.is_none() && is_new(found)));
         let interrupted = open.filter(|open| action_of(open) == action).into_iter().flat_map(Journal::unfinished);
         let steps: Vec<_> = interrupted.map(|entry| &entry.step).chain(&plan.steps).collect();

@@ -5,6 +5,7 @@ pub mod certs;
 mod changes;
 pub mod inputs;
 mod inspect;
+mod later_hops;
 mod leaders;
 mod maintenance;
 pub mod preview;

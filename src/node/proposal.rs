@@ -1,5 +1,6 @@
 //! A node's planned steps together with the findings of its checks.
 
+use super::later_hops;
 use crate::checks::Finding;
 use crate::error::Result;
 use crate::facts::Facts;
@@ -18,7 +19,8 @@ impl<'a> Proposal<'a> {
     pub fn new(request: &'a Request, facts: &'a Facts, version: Option<&Version>) -> Result<Self> {
         let upgrade = Upgrade::new(request, facts, config_fetch::settings(facts, request)?, version)?;
         let plan = Plan::make(&phases::ORDER, &upgrade)?;
-        let findings = readiness::findings(&upgrade, &plan);
+        let mut findings = readiness::findings(&upgrade, &plan);
+        findings.splice(0..0, later_hops::findings(&upgrade, &plan, &findings));
         Ok(Self { upgrade, plan, findings })
     }
 

@@ -16,7 +16,7 @@ use crate::model::Version;
 
 /// Starts the output line that holds a reply. Finding it in a binary also proves that the binary speaks this
 /// protocol, so the number before the colon goes up whenever these types change.
-pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-6:");
+pub const REPLY_PREFIX: &str = concat!("kubewinch-agent-", env!("CARGO_PKG_VERSION"), "-7:");
 /// Starts an output line that says what a running job is waiting for.
 pub const STATUS_PREFIX: &str = "kubewinch-status:";
 /// Starts an output line of a hook. The line's number and a colon follow, since a new connection repeats earlier lines.

@@ -18,7 +18,7 @@ pub struct Plan {
     pub merges: Vec<Merge>,
     /// Messages for the operator about what the plan does not change, and why.
     pub notes: Vec<String>,
-    /// Why a stand-in API server was asked for and is not used.
+    /// Why no stand-in API server is used, if one was asked for or the only API server is replaced.
     pub no_stand_in: Option<String>,
     pub images: BTreeSet<String>,
 }

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::checks::Allowances;
+use crate::checks::{Allowances, Scope};
 use crate::kubeadm::config_file::{ConfigFile, PullPolicy, Section};
 use crate::kubeadm::merge::Policy;
 use crate::kubeadm::patches::Patches;
+use crate::kubeadm::skew;
 use crate::model::{Binary, Goal, Version, paths};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,8 +54,9 @@ pub struct Request {
     /// Only the API server, the controller manager and the scheduler move, and they emulate the old minor.
     pub begins_soak: bool,
     pub version: Option<Version>,
-    /// The first release on the way to `version`, if it is not the newest known patch of its minor.
-    pub via: Option<Version>,
+    /// The releases on the way to `version`. A minor that has none here uses its newest known patch.
+    pub via: Vec<Version>,
+    pub scope: Scope,
     pub kubeadm: KubeadmChoice,
     pub dry_run: bool,
     pub print_config: bool,
@@ -76,7 +78,8 @@ pub struct Request {
     pub backup_folder: PathBuf,
     pub keep_backups: usize,
     pub api_drain: Option<Duration>,
-    pub stand_in: bool,
+    /// `None` is the default: a stand-in where one can be used, at a tried minor, and no trials of the other components.
+    pub stand_in: Option<bool>,
     pub pull_policy: PullPolicy,
     pub parallel_pulls: usize,
     /// Set by a roll that has drained the node: the run also installs these binaries and restarts the kubelet.
@@ -128,6 +131,17 @@ impl Request {
     /// Whether RBAC objects are planned. `upgrade plan` shows no steps, so it saves the many reads that they need.
     pub fn plans_grants(&self) -> bool {
         self.command != Command::Plan
+    }
+
+    /// The releases that a control plane goes through, of which the last is `destination`.
+    pub fn hops(&self, running: &Version, destination: &Version) -> Vec<Version> {
+        let chosen = |hop: Version| self.via.iter().find(|via| via.minor() == hop.minor()).cloned().unwrap_or(hop);
+        skew::path(running, destination).into_iter().map(chosen).collect()
+    }
+
+    /// Whether the steps may include a stand-in API server. `upgrade plan` and `upgrade diff` show no steps.
+    pub fn may_use_stand_in(&self) -> bool {
+        self.stand_in != Some(false) && !matches!(self.command, Command::Plan | Command::Diff)
     }
 
     pub fn is_preview(&self) -> bool {

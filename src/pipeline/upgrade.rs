@@ -71,9 +71,7 @@ impl<'a> Upgrade<'a> {
         };
         let target = match request.command {
             Command::Plan | Command::Check if facts.cluster.is_some() => {
-                let next = skew::path(&running, &destination.version).remove(0);
-                let via = request.via.as_ref().filter(|via| via.minor() == next.minor());
-                with_generated(Release::nearest(via.unwrap_or(&next)))
+                with_generated(Release::nearest(&request.hops(&running, &destination.version)[0]))
             }
             _ => destination.clone(),
         };

@@ -4,7 +4,7 @@ import shutil
 
 from kubelab.base import Base
 from kubelab.cluster import Cluster
-from kubelab.kubeadm import Shape
+from kubelab.kubeadm import ALLOW_CGROUP_V1, Shape
 from kubelab.layout import address
 from kubelab.packages import trixie
 
@@ -89,3 +89,22 @@ WORKERS = Base("test-workers", Shape(OLD, workers=3, node_suffix=SUFFIX), (NEW,)
 TWO_WORKERS = Base("test-two-workers", Shape(OLD, workers=2, node_suffix=SUFFIX), (NEW,))
 LATER_PATCH = Base("test-later-patch", Shape(NEW), ("1.34.0",))
 THREE_BEHIND = Base("test-three-behind", Shape("1.31.4"), MINORS[2:])
+
+# These need binaries from LAB_PARTS.
+V1_35, V1_36 = "1.35.6", "1.36.3"
+
+
+def of_supplied_parts(
+    name: str, version: str, control_planes: int = 1, runtime: str = "containerd"
+) -> Base:
+    """A stock cluster with one worker, on the supplied etcd and runtime."""
+    shape = Shape(version, control_planes, kubelet_config=ALLOW_CGROUP_V1, parts=("etcd", runtime))
+    later = tuple(one for one in (NEW, V1_35, V1_36) if one > version)
+    return Base(f"test-{name}", shape, later)
+
+
+HA_AT_1_33 = of_supplied_parts("ha-1.33", OLD, control_planes=3)
+AT_1_34 = of_supplied_parts("1.34", NEW)
+AT_1_35 = of_supplied_parts("1.35", V1_35)
+CRI_O = of_supplied_parts("cri-o", V1_35, runtime="cri-o")
+VM_AT_1_34 = Base("test-vm-1.34", Shape(NEW, workers=0, parts=("etcd", "containerd")), (V1_35,))

@@ -14,6 +14,7 @@ API_SERVER = f"{MANIFESTS}/kube-apiserver.yaml"
 # The stages of a run, in order: the files that change in each, and the most seconds that the stage
 # continues after such a change.
 PREPARING = ([f"{STATE_DIR}/journal.json", f"{STATE_DIR}/backups", f"{PKI}/apiserver.crt"], 0.3)
+STARTING = ([f"{MANIFESTS}/kube-apiserver-stand-in.yaml"], 3.0)
 SWAPPING = ([f"{MANIFESTS}/etcd.yaml", API_SERVER], 3.5)
 CONTROLLERS = ([f"{MANIFESTS}/kube-{one}.yaml" for one in ("controller-manager", "scheduler")], 1.0)
 FINISHING = ([f"{STATE_DIR}/records/kube-scheduler.json"], 0.04)

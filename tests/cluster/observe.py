@@ -13,6 +13,7 @@ import yaml
 
 from bases import AUDIT_LOG
 from driver import KUBELET_CONFIG, MANIFESTS, STATE_DIR, Lab
+from kubelab.cluster import Cluster
 from kubelab.process import wait_for
 
 State = dict[str, dict[str, Any]]
@@ -193,3 +194,17 @@ def audited_writes(lab: Lab) -> Iterator[list[str]]:
         internal = KUBERNETES_AGENT.match(event.get("userAgent", ""))
         if not internal and target.get("resource") != "selfsubjectreviews":
             writes.append(f"{event['verb']} {event['requestURI']}")
+
+
+def wait_until_no_stand_in_is_left(lab: Cluster) -> None:
+    def is_gone() -> bool:
+        files = ("find", "/etc/kubernetes", "/etc/tmpfiles.d", "/run", "-maxdepth", "2")
+        traces = (
+            lab.on("cp1", *files),
+            lab.on("cp1", "systemctl", "list-units", "--all", "kubewinch*"),
+            lab.on("cp1", "pgrep", "-af", "kube"),
+            lab.kubectl("get", "pods", "-n", "kube-system"),
+        )
+        return not any("stand-in" in text or "reconciler-type=none" in text for text in traces)
+
+    wait_for("the stand-in to be gone", is_gone, 90 * lab.slowness)

@@ -11,7 +11,7 @@ import observe
 from bases import MINORS, NEW, OLDEST, SINGLE
 from driver import APPLY, Lab
 from kubelab.base import Base
-from kubelab.kubeadm import replace_kubelet
+from kubelab.kubeadm import replace_kubelet, roll
 from kubelab.layout import HOME, released
 from kubelab.process import locked, once
 
@@ -71,3 +71,19 @@ def load(lab: Lab) -> Oracle:
 
 def load_every_minor(lab: Lab) -> dict[str, observe.State]:
     return dict(recorded(lab, OLDEST, record_every_minor))
+
+
+def load_rolls(lab: Lab, base: Base) -> dict[str, observe.State]:
+    """The state after kubeadm has rolled the base to each of its targets in turn."""
+
+    def record_rolls(lab: Lab, out: Path) -> None:
+        lab.fresh(base)
+        states = {}
+        for version in base.targets:
+            # From 1.35 kubeadm refuses cgroup v1, whatever the kubelet's configuration says.
+            roll(lab, version, "--ignore-preflight-errors=CreateJob,SystemVerification")
+            lab.settle()
+            states[version] = observe.cluster_state(lab)
+        out.write_text(json.dumps(states))
+
+    return dict(recorded(lab, base, record_rolls))

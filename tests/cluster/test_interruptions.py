@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from bases import NEW
-from driver import APPLY, REFUSED, Lab
+from driver import APPLY, NO_STAND_IN, REFUSED, Lab
 from interruptions import (
     API_SERVER,
     CONTROLLERS,
@@ -24,7 +24,7 @@ from oracle import Oracle
 @pytest.mark.parametrize("seed", range(5))
 def test_sigkill_in_every_stage(kubeadm: Oracle, fresh: Lab, seed: int) -> None:
     for moment in draw(fresh, f"kill {seed}", PREPARING, SWAPPING, CONTROLLERS, FINISHING):
-        run = apply_until(fresh, *moment)
+        run = apply_until(fresh, *moment, NO_STAND_IN)
         run.send(signal.SIGKILL)
         assert run.wait().status == 128 + signal.SIGKILL
         assert fresh.run_state() == "interrupted"
@@ -35,7 +35,7 @@ def test_sigkill_in_every_stage(kubeadm: Oracle, fresh: Lab, seed: int) -> None:
 @pytest.mark.parametrize("seed", range(3))
 def test_power_cut_while_pods_are_swapped(kubeadm: Oracle, fresh: Lab, seed: int) -> None:
     for moment in draw(fresh, f"halt {seed}", SWAPPING, CONTROLLERS):
-        run = apply_until(fresh, *moment)
+        run = apply_until(fresh, *moment, NO_STAND_IN)
         fresh.halt("cp1")
         assert run.wait().status != 0
         fresh.boot("cp1")

@@ -5,7 +5,17 @@ import signal
 import time
 
 from bases import NEW, OLD, SUFFIX
-from driver import APPLY, FAILED, KUBELET_CONFIG, MANIFESTS, REFUSED, STATE_DIR, Lab, Run
+from driver import (
+    APPLY,
+    FAILED,
+    KUBELET_CONFIG,
+    MANIFESTS,
+    NO_STAND_IN,
+    REFUSED,
+    STATE_DIR,
+    Lab,
+    Run,
+)
 from faults import SMALL_DISK, mount_small_disk, move_to_small_disk, seen_by, small_disk_kept_full
 from kubelab.layout import released
 from kubelab.probe import probe
@@ -23,7 +33,8 @@ def apply_until_the_swap(lab: Lab, *flags: str) -> Run:
 
 def test_bad_release_is_undone_with_the_disk_of_the_manifests_and_journal_full(fresh: Lab) -> None:
     def upgrade() -> int:
-        run = apply_until_the_swap(fresh, fresh.crashing_api_server(), "--backup-dir=/srv/backups")
+        flags = (NO_STAND_IN, fresh.crashing_api_server(), "--backup-dir=/srv/backups")
+        run = apply_until_the_swap(fresh, *flags)
         with small_disk_kept_full(fresh, "cp1"):
             result = run.wait()
             assert "Everything" in result.failed(FAILED, within=240)

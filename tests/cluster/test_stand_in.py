@@ -1,22 +1,29 @@
-"""`--stand-in`: a second API server serves while a lone control plane's is replaced."""
+"""The stand-in: a second API server serves while a lone control plane's is replaced."""
 
 import signal
 from collections.abc import Callable
 
 import pytest
 
-from bases import NEW, OLD
-from driver import APPLY, FAILED, KUBELET_CONFIG, MANIFESTS, REFUSED, Lab, Run
-from interruptions import CONTROLLERS, SWAPPING, apply_until, draw, finish, wait_until_serving
+from bases import AUDIT_LOG, NEW, OLD
+from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab, Run
+from interruptions import (
+    CONTROLLERS,
+    STARTING,
+    SWAPPING,
+    apply_until,
+    draw,
+    finish,
+    wait_until_serving,
+)
+from kubelab.layout import API_PORT, address
 from kubelab.probe import Report, probe
-from kubelab.process import wait_for
-from observe import nothing_changes
+from observe import nothing_changes, wait_until_no_stand_in_is_left
 from oracle import Oracle
 from roll_events import ROLL_LIMIT_S
 
 STAND_IN = "--stand-in"
 KEEP_ETCD = "--etcd-upgrade=false"
-STARTING = ([f"{MANIFESTS}/kube-apiserver-stand-in.yaml"], 3.0)
 
 
 def probe_everywhere(lab: Lab, action: Callable[[], int]) -> list[Report]:
@@ -34,51 +41,56 @@ def probe_everywhere(lab: Lab, action: Callable[[], int]) -> list[Report]:
     return [*reports, outside]
 
 
-def wait_until_nothing_is_left(lab: Lab) -> None:
-    def is_gone() -> bool:
-        files = ("find", "/etc/kubernetes", "/etc/tmpfiles.d", "/run", "-maxdepth", "2")
-        traces = (
-            lab.on("cp1", *files),
-            lab.on("cp1", "systemctl", "list-units", "--all", "kubewinch*"),
-            lab.on("cp1", "pgrep", "-af", "kube"),
-            lab.kubectl("get", "pods", "-n", "kube-system"),
-        )
-        return not any("stand-in" in text or "reconciler-type=none" in text for text in traces)
-
-    wait_for("the stand-in to be gone", is_gone, 90)
-
-
 @pytest.mark.alone
 def test_api_stays_up_for_every_client_where_etcd_stays(fresh: Lab) -> None:
     with nothing_changes(fresh):
-        preview = fresh.kubewinch(*APPLY, STAND_IN, "--dry-run").succeeded()
+        preview = fresh.kubewinch(*APPLY, "--dry-run").succeeded()
     assert "start a stand-in" in preview.stdout
-    reports = probe_everywhere(
-        fresh, lambda: fresh.kubewinch(*APPLY, STAND_IN, KEEP_ETCD).succeeded().status
-    )
+    reports = probe_everywhere(fresh, lambda: fresh.kubewinch(*APPLY, KEEP_ETCD).succeeded().status)
     assert {(one.lost_writes, one.unavailable_s) for one in reports} == {(0, 0)}
     fresh.assert_runs(NEW)
-    wait_until_nothing_is_left(fresh)
+    wait_until_no_stand_in_is_left(fresh)
 
 
 def test_end_equals_kubeadms_where_etcd_changes_too(kubeadm: Oracle, fresh: Lab) -> None:
-    reports = probe_everywhere(fresh, lambda: fresh.kubewinch(*APPLY, STAND_IN).succeeded().status)
+    reports = probe_everywhere(fresh, lambda: fresh.kubewinch(*APPLY).succeeded().status)
     assert {one.lost_writes for one in reports} == {0}
-    wait_until_nothing_is_left(fresh)
+    wait_until_no_stand_in_is_left(fresh)
     finish(fresh, kubeadm)
 
 
 def test_release_that_cannot_start_restarts_nothing(fresh: Lab) -> None:
     def apply() -> int:
-        result = fresh.kubewinch(*APPLY, STAND_IN, fresh.crashing_api_server())
+        result = fresh.kubewinch(*APPLY, fresh.crashing_api_server())
         assert "Everything" in result.failed(FAILED, within=120)
         return result.status
 
     pids = ("pidof", "etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler")
     before = fresh.on("cp1", *pids)
     assert {one.lost_writes for one in probe_everywhere(fresh, apply)} == {0}
-    wait_until_nothing_is_left(fresh)
+    wait_until_no_stand_in_is_left(fresh)
     assert (fresh.on("cp1", *pids), fresh.served_version()) == (before, f"v{OLD}")
+
+
+def test_usual_swap_runs_where_no_connection_reaches_the_stand_in(fresh: Lab) -> None:
+    # The redirect leaves connections to 127.0.0.1 alone, and this rule sends the node's own there.
+    match = ("-p", "tcp", "-d", address("cp1"), "--dport", API_PORT)
+    to_loopback = ("-j", "DNAT", "--to-destination", f"127.0.0.1:{API_PORT}")
+    fresh.on("cp1", "iptables", "-t", "nat", "-I", "OUTPUT", *match, *to_loopback)
+    error = fresh.kubewinch(*APPLY, STAND_IN).failed(FAILED, within=120)
+    assert "did not reach the stand-in" in error
+    wait_until_no_stand_in_is_left(fresh)
+    assert "the swap runs without one" in fresh.kubewinch(*APPLY).succeeded().stderr
+    fresh.assert_runs(NEW)
+    wait_until_no_stand_in_is_left(fresh)
+
+
+def test_usual_swap_runs_where_a_stand_in_of_the_present_manifest_fails_too(fresh: Lab) -> None:
+    # A folder in the place of the stand-in's audit log makes every stand-in exit.
+    fresh.on("cp1", "mkdir", AUDIT_LOG.replace("api.log", "stand-in-api.log"))
+    assert "the swap runs without one" in fresh.kubewinch(*APPLY).succeeded().stderr
+    fresh.assert_runs(NEW)
+    wait_until_no_stand_in_is_left(fresh)
 
 
 def test_controllers_that_cannot_start_are_found_before_any_change(fresh: Lab) -> None:
@@ -145,7 +157,7 @@ def test_roll_and_sync_use_it_too(fresh: Lab) -> None:
     reports = probe_everywhere(fresh, lambda: fresh.sync(STAND_IN).succeeded().status)
     assert {one.lost_writes for one in reports} == {0}
     assert "--v=1" in fresh.container("kube-apiserver")["command"]
-    wait_until_nothing_is_left(fresh)
+    wait_until_no_stand_in_is_left(fresh)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -154,7 +166,7 @@ def test_node_recovers_unaided_and_nothing_stays(
     kubeadm: Oracle, fresh: Lab, fault: str, seed: int
 ) -> None:
     for happened, delay in draw(fresh, f"stand-in {fault} {seed}", STARTING, SWAPPING, CONTROLLERS):
-        run = apply_until(fresh, happened, delay, STAND_IN)
+        run = apply_until(fresh, happened, delay)
         if fault == "kill":
             run.send(signal.SIGKILL)
             run.wait()
@@ -163,5 +175,5 @@ def test_node_recovers_unaided_and_nothing_stays(
             run.wait()
             fresh.boot("cp1")
         wait_until_serving(fresh)
-        wait_until_nothing_is_left(fresh)
+        wait_until_no_stand_in_is_left(fresh)
     finish(fresh, kubeadm)

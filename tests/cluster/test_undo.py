@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bases import EARLIER_PATCH, ETCD_3_4, NEW, OLD
-from driver import APPLY, FAILED, MANIFESTS, Lab
+from driver import APPLY, FAILED, MANIFESTS, NO_STAND_IN, Lab
 from kubelab.probe import probe
 from observe import assert_same, cluster_state, nothing_changes
 
@@ -15,7 +15,8 @@ def test_crashing_api_server_is_rolled_back_and_its_error_is_shown(fresh: Lab) -
     path = f"{MANIFESTS}/kube-apiserver.yaml"
     fresh.write(path, "# Ours\n" + fresh.path("cp1", path).read_text())
     manifest, addons = fresh.manifest("kube-apiserver"), fresh.addon_tags()
-    error = fresh.kubewinch(*APPLY, fresh.crashing_api_server()).failed(FAILED, within=180)
+    result = fresh.kubewinch(*APPLY, NO_STAND_IN, fresh.crashing_api_server())
+    error = result.failed(FAILED, within=180)
     assert 'Unsupported value: "Everything"' in error.replace('\\"', '"')
     fresh.assert_is_back_at(OLD)
     assert fresh.manifest("kube-apiserver")["spec"] == manifest["spec"]

@@ -194,7 +194,8 @@ pub struct Roll {
     /// Drop every local edit; with `cluster sync --check`, count them as drift
     #[arg(long, conflicts_with = "on_conflict")]
     pub reset_local_edits: bool,
-    /// Try each new component first; on a lone control plane, a second API server then serves during the swap
+    /// A second API server serves while a lone one is replaced [default: at a tried minor, if it works]; if given,
+    /// the other new components are tried first too
     #[arg(long, switch())]
     pub stand_in: Option<bool>,
 }

@@ -156,7 +156,8 @@ pub struct Run {
     /// How long the old API server may finish requests [default: 200ms if it is alone, else 2s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     pub api_drain: Option<Duration>,
-    /// Try each new component first; on a lone control plane, a second API server then serves during the swap
+    /// A second API server serves while a lone one is replaced [default: at a tried minor, if it works]; if given,
+    /// the other new components are tried first too
     #[arg(long, switch())]
     pub stand_in: Option<bool>,
 }

@@ -179,7 +179,7 @@ fn options(args: &args::Roll, base: Options) -> Options {
         } else {
             args.on_conflict.map_or(base.on_conflict, Into::into)
         },
-        stand_in: args.stand_in.unwrap_or(base.stand_in),
+        stand_in: args.stand_in.or(base.stand_in),
         ignore_preflight_errors: given_or(&args.checks.ignore_preflight_errors, base.ignore_preflight_errors),
         hooks: args.hooks.clone().or(base.hooks),
         hook_timeout: args.hook_timeout.unwrap_or(base.hook_timeout),

@@ -62,7 +62,7 @@ pub fn of_run(
     (took, error): (Duration, Option<&Error>),
     words: &[OsString],
 ) {
-    let Summary { control_planes, kubelets, addons, stored_config, rebooted, rechecked, skipped } = summary;
+    let Summary { control_planes, kubelets, addons, stored_config, rebooted, rechecked, skipped, .. } = summary;
     let (pause, error) =
         (error.filter(|error| error.kind == Kind::WorkLeft), error.filter(|error| error.kind != Kind::WorkLeft));
     let is_soaking = pause == Some(&soak::begun());

@@ -367,3 +367,15 @@ fn a_stored_record_opens_whole_and_stays_within_a_config_map() {
         assert_eq!(Run::from_config_map(&stored).unwrap().nodes == run.nodes, is_kept);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_error_in_mid_roll_says_what_has_been_changed_so_far() {
+    let cluster = Simulation::new(2, 2);
+    cluster.health.fails_for.replace(Some("w1"));
+    let hint = cluster.roll().await.unwrap_err().hint.unwrap();
+    for done in ["the control plane on cp1, cp2 is at", "the add-ons are those of", "the kubelet on w1 is at"] {
+        assert!(hint.contains(&format!("{done} {}", new())), "{hint}");
+    }
+    let refusal = crate::checks::enforce(&[crate::checks::Finding::blocker("Clock", "it is wrong", "set it")]);
+    assert!(!cluster.summary.take().add_changes_to(refusal.unwrap_err()).cause.contains("nothing was changed"));
+}

@@ -9,9 +9,7 @@ use crate::engine::stand_in::{REMOVAL_AT_BOOT, remove_unless_needed};
 /// The upgrade with a stand-in, whose command has this flag. etcd is replaced only if asked for.
 fn start_with_stand_in(flag: &str, replaces_etcd: bool) -> (FakeMachine, Journal) {
     let (machine, journal) = start();
-    let container = format!("{{name: kube-apiserver-stand-in, image: 'r/a:v1.34.3', command: [a, {flag}]}}");
-    let mut steps =
-        vec![Step::StartStandIn { manifest: format!("{{kind: Pod, spec: {{containers: [{container}]}}}}") }];
+    let mut steps = vec![Step::StartStandIn { manifest: stand_in_manifest("v1.34.3", flag), of_present: None }];
     steps.extend(steps_of(&journal));
     for step in &mut steps {
         if let Step::SwapPods { pods, .. } = step {
@@ -19,6 +17,21 @@ fn start_with_stand_in(flag: &str, replaces_etcd: bool) -> (FakeMachine, Journal
         }
     }
     (machine, Journal::new(journal.node, journal.from, journal.to, steps))
+}
+
+fn stand_in_manifest(tag: &str, flag: &str) -> String {
+    format!(
+        "{{kind: Pod, spec: {{containers: [{{name: kube-apiserver-stand-in, image: 'r/a:{tag}', command: [a, {flag}]}}]}}}}"
+    )
+}
+
+/// The upgrade with the default's optional stand-in. `present_flag` is in the one that is made from the present manifest.
+fn start_with_optional_stand_in(flag: &str, present_flag: &str) -> (FakeMachine, Journal) {
+    let (machine, mut journal) = start_with_stand_in(flag, true);
+    if let Step::StartStandIn { of_present, .. } = &mut journal.steps[0].step {
+        *of_present = Some(stand_in_manifest("v1.33.4", present_flag));
+    }
+    (machine, journal)
 }
 
 fn stand_in_serves(machine: &FakeMachine) -> bool {
@@ -149,4 +162,40 @@ async fn a_rerun_does_not_start_the_stand_in_of_a_failed_run() {
     let rerun = start().1.begin(machine.disk()).unwrap();
     assert_eq!(rerun.started, failed.started);
     assert!(!steps_of(&rerun).any(|step| matches!(step, Step::StartStandIn { .. })));
+}
+
+#[tokio::test(start_paused = true)]
+async fn by_default_a_stand_in_stops_the_run_only_if_one_of_the_present_manifest_works() {
+    for (present_flag, ends_at) in [("--v=2", "v1.33.4"), (BAD_FLAG, "v1.34.3")] {
+        let (machine, mut journal) = start_with_optional_stand_in(BAD_FLAG, present_flag);
+        let outcome = run(&machine, &mut journal).await;
+        assert_eq!((outcome.is_ok(), tags(&machine)[1].as_str()), (present_flag == BAD_FLAG, ends_at));
+        assert_nothing_is_left(&machine);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_redirect_that_gets_no_connection_is_given_up_by_default_and_stops_a_run_that_asked_for_it() {
+    let cases =
+        [(start_with_optional_stand_in("--v=2", "--v=2"), "v1.34.3"), (start_with_stand_in("--v=2", true), "v1.33.4")];
+    for ((machine, mut journal), ends_at) in cases {
+        machine.redirect_is_ineffective.set(true);
+        *machine.before_call.borrow_mut() = Box::new(|machine| {
+            assert!(!machine.redirects.get() || machine.running_image(Component::ApiServer).is_some());
+        });
+        assert_eq!(run(&machine, &mut journal).await.is_ok(), ends_at == "v1.34.3");
+        assert_eq!(tags(&machine)[1], ends_at);
+        assert_nothing_is_left(&machine);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_kill_at_any_call_of_giving_up_the_stand_in_a_rerun_finishes() {
+    for calls in 0.. {
+        let (machine, journal) = start_with_optional_stand_in(BAD_FLAG, BAD_FLAG);
+        let Some(mut left) = killed_at(calls, &machine, journal).await else { return assert!(calls > 40) };
+        run(&machine, &mut left).await.unwrap();
+        assert_eq!(tags(&machine)[1], "v1.34.3");
+        assert_nothing_is_left(&machine);
+    }
 }

@@ -2,10 +2,18 @@
 
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::Renderer;
 use crate::kubeadm::cluster_config::Arg;
 use crate::kubeadm::release::Change;
 use crate::model::{Component, Image, paths};
+
+/// The flags that kubeadm gives etcd up to 3.5, each with the one that replaces it in 3.6.
+const RENAMED_ETCD_FLAGS: [((&str, &str), (&str, &str)); 2] = [
+    (("experimental-initial-corrupt-check", "true"), ("feature-gates", "InitialCorruptCheck=true")),
+    (("experimental-watch-progress-notify-interval", "5s"), ("watch-progress-notify-interval", "5s")),
+];
 
 #[derive(Default)]
 struct Flags(Vec<Arg>);
@@ -69,23 +77,33 @@ impl Renderer<'_> {
                 .set(&format!("{prefix}trusted-ca-file"), self.pki("etcd/ca.crt"))
                 .set(&format!("{prefix}client-cert-auth"), true);
         }
-        if self.etcd_takes_feature_gates() {
-            flags.set("feature-gates", "InitialCorruptCheck=true").set("watch-progress-notify-interval", "5s");
-        } else {
-            flags
-                .set("experimental-initial-corrupt-check", true)
-                .set("experimental-watch-progress-notify-interval", "5s");
+        let takes_gates = self.etcd_needs_feature_gates().unwrap_or(self.release.has(Change::EtcdFeatureGates));
+        for (name, value) in RENAMED_ETCD_FLAGS.map(|(old, new)| if takes_gates { new } else { old }) {
+            flags.set(name, value);
         }
     }
 
-    /// Whether to use `--feature-gates` instead of the `--experimental-*` flags. etcd 3.5 accepts only the experimental
-    /// flags, 3.6 accepts both, and 3.7 only the new ones.
-    fn etcd_takes_feature_gates(&self) -> bool {
-        let image = self.config.image(Component::Etcd, self.release);
-        match Image::parse(&image).version().map(|version| version.series()) {
-            Some(series) if series != (3, 6) => series > (3, 6),
-            _ => self.release.has(Change::EtcdFeatureGates),
+    /// Respells the flags in a pod from kubeadm that the pinned etcd would reject. From 1.37 kubeadm no longer does so.
+    pub(super) fn respell_etcd_flags(&self, pod: &mut Value) {
+        let Some(needs_gates) = self.etcd_needs_feature_gates() else { return };
+        let Some(Value::Array(words)) = pod.pointer_mut("/spec/containers/0/command") else { return };
+        for (old, new) in RENAMED_ETCD_FLAGS {
+            let (from, to) = if needs_gates { (old, new) } else { (new, old) };
+            let is_extra_arg = |name| self.config.extra_arg(Component::Etcd, name).is_some();
+            let stock = words.iter().position(|word| *word == format!("--{}={}", from.0, from.1));
+            match stock.filter(|_| !is_extra_arg(from.0)) {
+                Some(index) if is_extra_arg(to.0) => _ = words.remove(index),
+                Some(index) => words[index] = format!("--{}={}", to.0, to.1).into(),
+                None => {}
+            }
         }
+    }
+
+    /// Whether etcd needs `--feature-gates` instead of the `--experimental-*` flags. 3.5 accepts only the experimental
+    /// flags, and 3.7 only the new ones. It is `None` for 3.6, which accepts both, and for an unknown version.
+    fn etcd_needs_feature_gates(&self) -> Option<bool> {
+        let series = Image::parse(&self.config.image(Component::Etcd, self.release)).version()?.series();
+        (series != (3, 6)).then_some(series > (3, 6))
     }
 
     fn api_server_flags(&self, flags: &mut Flags) {

@@ -16,7 +16,8 @@ use crate::model::json::JsonExt;
 use crate::model::{Component, ObjectRef};
 use crate::yaml;
 
-pub const VERSIONS: [&str; 6] = ["v1.29.4", "v1.30.3", "v1.31.4", "v1.32.3", "v1.33.4", "v1.34.3"];
+pub const VERSIONS: [&str; 8] =
+    ["v1.29.4", "v1.30.3", "v1.31.4", "v1.32.3", "v1.33.4", "v1.34.3", "v1.35.6", "v1.36.3"];
 
 /// One test configuration, and the objects that one kubeadm version generated from it.
 pub struct Fixture {
@@ -148,4 +149,18 @@ fn add_ons_equal_kubeadms() {
             assert_eq!(addons::corefile(config, release), recorded.text("/data/Corefile"), "{name}");
         }
     }
+}
+
+#[test]
+fn a_pinned_etcd_3_5_gets_its_own_flags_from_a_kubeadm_that_knows_only_the_new_ones() {
+    let (old, new) = (Fixture::load("stock", "v1.33.4").unwrap(), Fixture::load("stock", "v1.34.3").unwrap());
+    let pods = [(Component::Etcd, new.pod(Component::Etcd).unwrap().clone())].into();
+    let generated = crate::kubeadm::generated::Generated { pods, ..Default::default() };
+    let (release, mut config) = (release("v1.37.0").with_generated(Some(generated.into())), new.config.clone());
+    config.etcd.local.image_tag = "3.5.21-0".into();
+    let flags = |pod: &Value| {
+        std::collections::BTreeSet::from_iter(crate::kubeadm::manifest::container_flags(&pod["spec"]["containers"][0]))
+    };
+    let pod = Renderer { config: &config, release: &release, site: &new.site }.pod(Component::Etcd);
+    assert_eq!(flags(&pod), flags(old.pod(Component::Etcd).unwrap()));
 }

@@ -48,7 +48,13 @@ struct ProbeTarget {
 impl Renderer<'_> {
     pub fn pod(&self, component: Component) -> Value {
         match self.release.generated().and_then(|generated| generated.pods.get(&component)) {
-            Some(pod) => self.with_proxy_variables(Manifest::of(component, pod.clone())),
+            Some(pod) => {
+                let mut pod = pod.clone();
+                if component == Component::Etcd {
+                    self.respell_etcd_flags(&mut pod);
+                }
+                self.with_proxy_variables(Manifest::of(component, pod))
+            }
             None => self.pod_from_tables(component),
         }
     }

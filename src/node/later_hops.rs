@@ -1,0 +1,69 @@
+//! Finds now what would block a later hop of an upgrade over several minors, by planning each hop on the files that the
+//! hops before it will have written.
+
+use crate::checks::{self, Finding, Scope, Severity};
+use crate::error::Result;
+use crate::facts::Facts;
+use crate::model::{Component, Step, Version};
+use crate::phases::{self, config_fetch, readiness};
+use crate::pipeline::{Plan, Request, Upgrade};
+
+/// Returns the blockers that are not among `known`, the findings of the first hop.
+pub fn findings(first: &Upgrade, plan: &Plan, known: &[Finding]) -> Vec<Finding> {
+    let destination = &first.destination.version;
+    if first.target.version == *destination || first.node().is_none_or(|node| !node.control_plane) {
+        return Vec::new();
+    }
+    let request = Request { scope: Scope::ControlPlane, ..first.request.clone() };
+    let (mut facts, mut found) = (after(first.facts, &plan.steps), Vec::<Finding>::new());
+    for hop in request.hops(&first.target.version, destination) {
+        let (steps, findings) = match plan_hop(&request, &facts, &hop) {
+            Ok(planned) => planned,
+            Err(error) => {
+                let (message, fix) = (format!("the hop to {hop} could not be planned: {error}"), error.hint);
+                let finding = Finding::blocker(checks::COMPONENT_FLAGS, message, fix.unwrap_or_default());
+                found.push(finding.with_severity(Severity::Unchecked));
+                break;
+            }
+        };
+        for finding in findings {
+            // The first hop's checks have already judged the present settings against the destination.
+            let for_destination = finding.message.replace(&hop.to_string(), &destination.to_string());
+            let is_known = |other: &Finding| [&finding.message, &for_destination].contains(&&other.message);
+            let blocks = finding.severity == Severity::Blocker && checks::PREDICTABLE.contains(&&*finding.check);
+            if blocks && !known.iter().chain(&found).any(is_known) {
+                found.push(finding);
+            }
+        }
+        facts = after(&facts, &steps);
+    }
+    found
+}
+
+fn plan_hop(request: &Request, facts: &Facts, hop: &Version) -> Result<(Vec<Step>, Vec<Finding>)> {
+    let upgrade = Upgrade::new(request, facts, config_fetch::settings(facts, request)?, Some(hop))?;
+    let plan = Plan::make(&phases::ORDER, &upgrade)?;
+    let findings = readiness::findings(&upgrade, &plan);
+    Ok((plan.steps, findings))
+}
+
+/// The facts as they will be once every control plane has run these steps.
+fn after(facts: &Facts, steps: &[Step]) -> Facts {
+    let mut facts = facts.clone();
+    let Some(node) = &mut facts.node else { return facts };
+    for step in steps {
+        node.files.extend(step.swaps().iter().map(|pod| (pod.component.manifest(), pod.after.clone())));
+        match step {
+            Step::WriteFile { path, after: Some(text), .. } => _ = node.files.insert(path.clone(), text.clone()),
+            Step::PutObject { object, after, .. } => _ = facts.objects.insert(object.path(), after.clone()),
+            _ => {}
+        }
+    }
+    let replaces_etcd = steps.iter().flat_map(Step::swaps).any(|pod| pod.component == Component::Etcd);
+    if let Some(version) = node.manifest(Component::Etcd).ok().filter(|_| replaces_etcd).and_then(|etcd| etcd.version())
+    {
+        let members = node.etcd.iter_mut().flat_map(|etcd| etcd.members.iter_mut().flatten());
+        members.flat_map(|member| &mut member.status).for_each(|status| status.version = version.clone());
+    }
+    facts
+}

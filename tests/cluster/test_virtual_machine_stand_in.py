@@ -1,0 +1,91 @@
+"""The stand-in on cgroup v2, on the way from 1.34 to 1.35. It needs LAB_PARTS."""
+
+import json
+import random
+import subprocess
+import time
+from collections.abc import Iterator
+from functools import partial
+
+import pytest
+
+from bases import V1_35, VM_AT_1_34
+from driver import MANIFESTS, Lab
+from interruptions import CONTROLLERS, STARTING, SWAPPING
+from kubelab.probe import probe
+from kubelab.process import wait_for
+from kubelab.vm import NODE, START_LIMIT_S, VirtualMachine
+from kubelab.workstation import roll_flags
+from observe import wait_until_no_stand_in_is_left
+
+pytestmark = pytest.mark.vm
+APPLY = ("kubewinch", "upgrade", "apply", f"v{V1_35}", "--yes")
+
+
+@pytest.fixture
+def vm(lab: Lab) -> Iterator[VirtualMachine]:
+    lab.down()
+    machine = VirtualMachine()
+    try:
+        VM_AT_1_34.start(machine)
+        machine.install(lab.binary, "kubewinch")
+        assert machine.on(NODE, "stat", "-fc%T", "/sys/fs/cgroup").strip() == "cgroup2fs"
+        yield machine
+    finally:
+        machine.down()
+
+
+def served_version(vm: VirtualMachine) -> str:
+    return str(json.loads(vm.kubectl("get", "--raw", "/version"))["gitVersion"])
+
+
+def test_roll_uses_a_stand_in(vm: VirtualMachine, lab: Lab) -> None:
+    flags = ("--yes", f"--node-binary={lab.binary}", *roll_flags(vm))
+    argv = vm.net_argv(lab.binary, "upgrade", "cluster", f"v{V1_35}", *flags)
+    report = probe(vm, partial(subprocess.call, argv, timeout=1800))
+    log = vm.on(NODE, "journalctl", "--unit=kubewinch-roll")
+    print(report, log)
+    assert (report.status, report.lost_writes) == (0, 0)
+    assert ("start a stand-in" in log, "no stand-in" in log) == (True, False)
+    assert (served_version(vm), vm.kubelets()) == (f"v{V1_35}", {NODE: V1_35})
+    wait_until_no_stand_in_is_left(vm)
+
+
+def interrupt(vm: VirtualMachine, fault: str, path: str, delay: float) -> None:
+    """Kills an upgrade, or cuts the power, this long after it has written the file."""
+    script = f"""
+        stamp() {{ stat -c %y {path} 2>&1; }}
+        first=$(stamp)
+        "$@" >>/root/upgrade.log 2>&1 &
+        while [ "$(stamp)" = "$first" ]; do kill -0 $! || exit; sleep 0.2; done
+        sleep {delay:.2f}
+        {"kill -KILL $!" if fault == "kill" else "kill -0 $!"}"""
+    vm.on(NODE, "timeout", START_LIMIT_S, "sh", "-c", script, "sh", *APPLY)
+    if fault == "halt":
+        vm.halt(NODE)
+        vm.boot(NODE)
+
+
+@pytest.mark.parametrize(("fault", "seed"), [("kill", 0), ("kill", 1), ("kill", 2), ("halt", 0)])
+def test_node_recovers_unaided_and_nothing_stays(vm: VirtualMachine, fault: str, seed: int) -> None:
+    def is_serving() -> bool:
+        manifest = vm.on(NODE, "cat", f"{MANIFESTS}/kube-apiserver.yaml")
+        note = ("annotate", "namespace/default", f"written={time.time()}", "--overwrite")
+        return served_version(vm) in manifest and bool(vm.kubectl(*note, "--request-timeout=20s"))
+
+    def upgrade() -> int:
+        dice = random.Random(f"{fault} {seed}")
+        for paths, longest in (STARTING, SWAPPING, CONTROLLERS):
+            moment = dice.choice(paths), dice.uniform(0, longest * vm.slowness)
+            print("moment:", moment)
+            interrupt(vm, fault, *moment)
+            wait_for("a serving API", is_serving, START_LIMIT_S)
+            wait_until_no_stand_in_is_left(vm)
+        print(vm.on(NODE, "cat", "/root/upgrade.log"), vm.on(NODE, *APPLY))
+        return 0
+
+    report = probe(vm, upgrade)
+    print(report)
+    assert (report.writes > 0, report.lost_writes) == (True, 0)
+    assert served_version(vm) == f"v{V1_35}"
+    wait_until_no_stand_in_is_left(vm)
