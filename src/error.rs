@@ -17,6 +17,13 @@ pub enum Kind {
     WorkLeft = 4,
 }
 
+/// A kind of failure that a caller must tell from a server that is down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    /// The server's certificate is not trusted, or the server has rejected the client's certificate or token.
+    Authentication,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Error {
     pub kind: Kind,
@@ -25,6 +32,8 @@ pub struct Error {
     /// The HTTP status, if the error is an answer from the API server.
     #[serde(skip)]
     pub http_status: Option<u16>,
+    #[serde(skip)]
+    pub reason: Option<Reason>,
 }
 
 impl Error {
@@ -47,7 +56,7 @@ impl Error {
     }
 
     fn new(kind: Kind, cause: impl Display) -> Self {
-        Self { kind, cause: cause.to_string(), hint: None, http_status: None }
+        Self { kind, cause: cause.to_string(), hint: None, http_status: None, reason: None }
     }
 
     pub fn hint(mut self, hint: impl Display) -> Self {
@@ -69,6 +78,20 @@ impl Error {
     pub fn of_kind(mut self, kind: Kind) -> Self {
         self.kind = kind;
         self
+    }
+
+    pub fn because(mut self, reason: Reason) -> Self {
+        self.reason = Some(reason);
+        self
+    }
+
+    /// Whether a server answered, and TLS or authentication failed. That is not an outage.
+    pub fn is_authentication(&self) -> bool {
+        self.reason == Some(Reason::Authentication)
+    }
+
+    pub fn is_forbidden(&self) -> bool {
+        self.http_status == Some(403)
     }
 }
 

@@ -34,6 +34,25 @@ struct State {
     interceptor: Option<Arc<Interceptor>>,
 }
 
+impl Api {
+    /// Returns this client as if its kubeconfig had this CA.
+    pub fn trusting(self, authorities: &str) -> Self {
+        Self { authorities: authorities.to_owned(), ..self }
+    }
+}
+
+/// Has openssl write a self-signed certificate for 127.0.0.1 to `NAME.crt` and its key to `NAME.key`. Returns the
+/// certificate.
+pub fn make_ca(folder: &std::path::Path, name: &str) -> String {
+    let arguments = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=kubernetes \
+         -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+    );
+    let made = std::process::Command::new("openssl").args(arguments.split(' ')).current_dir(folder).output().unwrap();
+    assert!(made.status.success(), "{made:?}");
+    std::fs::read_to_string(folder.join(format!("{name}.crt"))).unwrap()
+}
+
 fn watch_event(kind: &str, object: &Value) -> Bytes {
     format!("{}\n", json!({"type": kind, "object": object})).into()
 }

@@ -12,6 +12,7 @@ pub mod kubeconfig;
 pub mod lease;
 mod proxy;
 mod retry;
+mod tls_error;
 pub mod transport;
 pub mod typed;
 pub mod web;
@@ -30,7 +31,7 @@ use self::dry_run::DryRunLayer;
 use self::kubeconfig::KubeconfigRef;
 use self::retry::RetryLayer;
 use self::transport::Transport;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Reason, Result};
 use crate::model::json::JsonExt;
 use crate::model::{ObjectRef, Version};
 
@@ -44,6 +45,8 @@ pub struct Api {
     /// `None` if the client was not built from a kubeconfig, as in tests.
     connection: Option<Connection>,
     context: String,
+    /// The PEM text of the kubeconfig's CA.
+    authorities: String,
     transport: Transport,
     /// The client for watches, which bypass the retry and dry-run layers because their responses never end.
     watch_client: Option<kube::Client>,
@@ -89,7 +92,9 @@ impl Api {
             error.within(kubeconfig.path.display()).hint("check that kubectl works with this kubeconfig")
         })?;
         let api = Self::over_client(client, connection.server.to_string().trim_end_matches('/'));
-        Ok(Self { connection: Some(connection), context: document.context().to_owned(), ..api })
+        let authorities = document.pem("cluster", "certificate-authority")?.unwrap_or_default();
+        let (authorities, context) = (String::from_utf8_lossy(&authorities).into(), document.context().to_owned());
+        Ok(Self { connection: Some(connection), context, authorities, ..api })
     }
 
     pub fn over_client(client: kube::Client, server: &str) -> Self {
@@ -101,6 +106,7 @@ impl Api {
             server: server.to_owned(),
             connection: None,
             context: String::new(),
+            authorities: String::new(),
             transport,
             watch_client: None,
             retry_timeout: SHORT_RETRY_TIMEOUT,
@@ -138,6 +144,11 @@ impl Api {
 
     pub fn server(&self) -> &str {
         &self.server
+    }
+
+    /// The PEM text of the kubeconfig's CA. It is empty if the kubeconfig has none.
+    pub fn authorities(&self) -> &str {
+        &self.authorities
     }
 
     /// Names the cluster for a prompt, by its kubeconfig context and its server.
@@ -330,9 +341,10 @@ fn response_error(response: &Response<Bytes>, action: &str) -> Error {
 
 fn status_error(status: StatusCode, reason: &str, action: &str) -> Error {
     let error = Error::failed(format!("cannot {action}: {status}: {reason}"));
-    Error { http_status: Some(status.as_u16()), ..error }.hint(match status {
-        StatusCode::UNAUTHORIZED => "the credential was not accepted; see `kubewinch certs check-expiration`",
-        StatusCode::FORBIDDEN => "use a kubeconfig that has this right, or lift the policy that is named",
-        _ => "check the API server's health and log",
-    })
+    let error = Error { http_status: Some(status.as_u16()), ..error };
+    match status {
+        StatusCode::UNAUTHORIZED => error.because(Reason::Authentication).hint(tls_error::CREDENTIAL_HINT),
+        StatusCode::FORBIDDEN => error.hint("use a kubeconfig that has this right, or lift the policy that is named"),
+        _ => error.hint("check the API server's health and log"),
+    }
 }

@@ -60,7 +60,7 @@ impl Service<Request<Bytes>> for Retry {
                     // Retries Forbidden, which a starting API server returns until it has loaded its RBAC roles.
                     Ok(StatusCode::FORBIDDEN) => !server_is_ready,
                     Ok(status) => status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS,
-                    Err(error) => !error.cause.to_lowercase().contains("certificate"),
+                    Err(error) => !error.is_authentication(),
                 };
                 let delay = outcome.as_ref().ok().and_then(retry_after).unwrap_or_default().max(backoff);
                 if !is_temporary || Instant::now() + delay > deadline {

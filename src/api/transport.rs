@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 use tower::util::BoxCloneService;
 use tower::{ServiceExt, service_fn};
 
+use super::tls_error;
 use crate::error::{Error, Result, root_cause, within};
 
 pub type Transport = BoxCloneService<Request<Bytes>, Response<Bytes>, Error>;
@@ -24,8 +25,14 @@ const MIN_PROGRESS_BYTES: usize = 4 << 10;
 /// The size limit for one answer. Lists are paged, so only /metrics comes near a tenth of it.
 const MAX_ANSWER_BYTES: usize = 256 << 20;
 
+/// Converts kube's error for a call that got no answer. One of our own, from a layer below, keeps its hint and reason.
 pub fn failure(error: kube::Error) -> Error {
-    Error::failed(root_cause(&error))
+    if let kube::Error::Service(inner) = &error
+        && let Some(own) = inner.downcast_ref::<Error>()
+    {
+        return own.clone();
+    }
+    tls_error::explain(Error::failed(root_cause(&error)), &error)
 }
 
 /// Sends a request, and waits for the head of the response.

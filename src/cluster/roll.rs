@@ -60,7 +60,8 @@ pub async fn prepare_api(api: Api, dry_run: bool, reboot_timeout: Duration) -> R
     if dry_run {
         return Ok(api.dry_run());
     }
-    let (is_down, api) = (api.time().await.is_err(), api.with_retry_timeout(API_RETRY_TIMEOUT));
+    let (is_down, api) =
+        (api.time().await.is_err_and(|error| !error.is_authentication()), api.with_retry_timeout(API_RETRY_TIMEOUT));
     if is_down {
         let timeout = API_RETRY_TIMEOUT.max(reboot_timeout);
         let minutes = timeout.as_secs().div_ceil(60);
