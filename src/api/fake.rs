@@ -35,9 +35,11 @@ struct State {
 }
 
 impl Api {
-    /// Returns this client as if its kubeconfig had this CA.
+    /// Returns this client as if its kubeconfig had this CA. Its address is this test's alone, because the workstation's
+    /// lock goes by that.
     pub fn trusting(self, authorities: &str) -> Self {
-        Self { authorities: authorities.to_owned(), ..self }
+        let server = format!("fake-{}-{:?}", std::process::id(), std::thread::current().id());
+        Self { authorities: authorities.to_owned(), server, ..self }
     }
 }
 

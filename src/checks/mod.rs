@@ -4,6 +4,7 @@ mod admission_plugins;
 mod admission_webhooks;
 mod advertise_address;
 mod api_server_probes;
+pub mod api_access;
 mod certificate_expiry;
 pub mod certificate_mounts;
 mod clock;
@@ -140,6 +141,13 @@ impl Finding {
     pub fn with_severity(self, severity: Severity) -> Self {
         Self { severity, ..self }
     }
+
+    /// Makes a blocker a warning if its check is named. `all` does not count, since it may be left over from an
+    /// upgrade's arguments.
+    pub fn unless_ignored_by_name(self, ignored: &[String]) -> Self {
+        let is_named = ignored.iter().any(|name| name.eq_ignore_ascii_case(&self.check));
+        Self { severity: if is_named { self.severity.max(Severity::Warning) } else { self.severity }, ..self }
+    }
 }
 
 impl std::fmt::Display for Finding {
@@ -221,6 +229,12 @@ pub fn mention(finding: &Finding) {
         Severity::Advice => report::tell(style("note:"), format!("{finding}\n  fix: {}", finding.fix)),
         Severity::Unchecked => report::tell(style("not checked:"), finding),
     }
+}
+
+/// Prints the findings that do not stop the run, and refuses over those that do.
+pub fn mention_and_enforce(findings: &[Finding]) -> Result<()> {
+    findings.iter().for_each(mention);
+    enforce(findings)
 }
 
 /// Refuses with every blocker and its fix.

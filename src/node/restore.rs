@@ -14,6 +14,7 @@ use serde_json::Value;
 
 use super::protocol::{OUTPUT_PREFIX, RestorePhase, RestorePlan, RestoreStep};
 use super::static_pods;
+use crate::api::Api;
 use crate::api::kubeconfig::KubeconfigRef;
 use crate::engine::machine::ThisMachine;
 use crate::engine::snapshots::{self, SnapshotFile};
@@ -25,14 +26,15 @@ use crate::host::{Disk, binaries, etcd, logs, system};
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::soak;
 use crate::model::json::JsonExt;
-use crate::model::{Component, NodeAccess, Version, paths};
+use crate::model::{Component, NodeAccess, ObjectRef, Version, paths};
+use crate::phases::config_fetch::KUBEADM;
 use crate::phases::preflight;
 use crate::{report, yaml};
 
 const FORMAT: u64 = 1;
 pub const CHUNK_BYTES: u64 = 16 << 20;
-/// A member that is running but has no quorum may never answer.
-const MEMBERS_TIMEOUT: Duration = Duration::from_secs(5);
+/// Without a quorum, etcd and the API server may accept a call and never answer.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// What a restore needs to know of a host. It is read with the API and etcd down.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -46,6 +48,8 @@ pub struct Survey {
     pub member: Option<Member>,
     /// The PEM text of the CA that its API server's clients trust.
     pub authorities: String,
+    /// Its API server gives the cluster's configuration to its own admin.conf, so neither the data nor RBAC is lost.
+    pub api_serves: bool,
     /// The keys that its API server can decrypt with, named as in a snapshot.
     pub encryption_keys: BTreeSet<String>,
     pub snapshots: Vec<SnapshotFile>,
@@ -109,14 +113,19 @@ pub async fn survey(name: &str) -> Result<Survey> {
         None => Value::Null,
     };
     let authorities = KubeconfigRef::at(paths::KUBELET_CONF).read()?.pem("cluster", "certificate-authority")?;
+    let local_member = async {
+        match node.file(Component::Etcd.manifest()) {
+            Some(_) => member(&node.manifest(Component::Etcd)?).await.map(Some),
+            None => Ok(None),
+        }
+    };
+    let (member, api_serves) = tokio::join!(local_member, api_serves(&api_server));
     Ok(Survey {
         kubernetes: api_server.version(),
         soaking,
         is_control_plane: true,
-        member: match node.file(Component::Etcd.manifest()) {
-            Some(_) => Some(member(&node.manifest(Component::Etcd)?).await?),
-            None => None,
-        },
+        member: member?,
+        api_serves,
         authorities: String::from_utf8_lossy(&authorities.unwrap_or_default()).into_owned(),
         encryption_keys: encryption_keys(&encryption),
         snapshots: snapshots::list(&disk, paths::BACKUPS.as_ref())?,
@@ -124,9 +133,18 @@ pub async fn survey(name: &str) -> Result<Survey> {
     })
 }
 
+async fn api_serves(api_server: &Manifest) -> bool {
+    let Some(address) = api_server.listener() else { return false };
+    let read = async {
+        let api = Api::connect(&KubeconfigRef::at(paths::ADMIN_CONF)).await?.direct(address)?;
+        api.require(&ObjectRef::config_map(KUBEADM.0)).await
+    };
+    within(PROBE_TIMEOUT, read).await.is_ok()
+}
+
 async fn member(etcd: &Manifest) -> Result<Member> {
     let (access, data_folder) = (probe::etcd_access(etcd), data_folder(etcd)?);
-    let listed = within(MEMBERS_TIMEOUT, etcd::member_names(&access)).await.ok();
+    let listed = within(PROBE_TIMEOUT, etcd::member_names(&access)).await.ok();
     let mut spaces: Vec<_> =
         [&data_folder, Path::new(paths::UPLOADS)].iter().filter_map(|path| Disk::system().space(path)).collect();
     spaces.dedup_by_key(|(device, _)| *device);

@@ -1,5 +1,6 @@
 """`cluster snapshots` and `cluster restore`."""
 
+import base64
 import gzip
 import json
 import shutil
@@ -8,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+import yaml
 
 from bases import NEW, OLD, SIX_NODES, SUFFIX
-from driver import APPLY, ETCD_TLS, REFUSED, Lab
+from driver import APPLY, ETCD_TLS, PKI, REFUSED, Lab
 from kubelab.images import publish
 from kubelab.kubeadm import LAB_ETCD
 from kubelab.layout import address
@@ -42,6 +44,18 @@ def destroy_etcd(lab: Lab) -> None:
         shutil.rmtree(lab.path(node, "/var/lib/etcd/member"))
     for node in lab.control_planes():
         attempt(*lab.exec_argv(node, "pkill", "-KILL", "^etcd"))
+
+
+def saved_snapshot(lab: Lab) -> str:
+    """Has etcdctl take a snapshot, and moves it to the workstation."""
+    lab.on("cp1", "etcdctl", *ETCD_TLS, "snapshot", "save", "/root/saved.db")
+    return str(shutil.move(lab.path("cp1", "/root/saved.db"), lab.state / "snapshot.db"))
+
+
+def node_addresses(lab: Lab) -> str:
+    file = lab.state / "addresses"
+    file.write_text("".join(f"{node}{SUFFIX}: {address(node)}\n" for node in lab.nodes()))
+    return f"--node-addresses={file}"
 
 
 @pytest.mark.alone
@@ -96,9 +110,7 @@ def test_wrong_snapshots_are_refused_and_a_killed_restore_is_finished(fresh: Lab
     [plan] = events(preview, "plan")
     assert (plan["kubernetes"], bool(plan["taken"])) == (f"v{OLD}", True)
 
-    addresses = lab.state / "addresses"
-    addresses.write_text("".join(f"{node}{SUFFIX}: {address(node)}\n" for node in lab.nodes()))
-    restore = ("restore", snapshot, "--yes", f"--node-addresses={addresses}")
+    restore = ("restore", snapshot, "--yes", node_addresses(lab))
     for stage in ("prepare", "stop", "replace", "start"):
         kill_at(lab.cluster(*restore, *JSON), stage, 0.5)
     kill_at(lab.cluster(*restore, *JSON), "rollout")
@@ -111,18 +123,43 @@ def test_wrong_snapshots_are_refused_and_a_killed_restore_is_finished(fresh: Lab
 
 
 def test_one_control_plane_is_restored_with_either_of_etcds_tools(fresh: Lab) -> None:
-    lab, file = fresh, fresh.state / "snapshot.db"
+    lab = fresh
     lab.install(trixie("etcdctl"))
-    addresses = lab.state / "addresses"
-    addresses.write_text(f"cp1{SUFFIX}: {address('cp1')}\n")
     for tool in ("etcdutl", "etcdctl"):
         publish(f"etcd:3.5.21-{tool}")
         lab.edit_pod("etcd", partial(set_image, f"registry.k8s.io/etcd:3.5.21-{tool}"))
         wait_for("a write", partial(lab.kubectl, "create", "configmap", tool))
-        lab.on("cp1", "etcdctl", *ETCD_TLS, "snapshot", "save", "/root/saved.db")
-        shutil.move(lab.path("cp1", "/root/saved.db"), file)
+        snapshot = saved_snapshot(lab)
         destroy_etcd(lab)
-        lab.cluster(
-            "restore", str(file), "--yes", f"--node-addresses={addresses}"
-        ).wait().succeeded()
+        lab.cluster("restore", snapshot, "--yes", node_addresses(lab)).wait().succeeded()
         assert exists(lab, f"configmap/{tool}")
+
+
+def test_wrong_kubeconfigs_are_refused_and_lost_rbac_is_not(fresh: Lab) -> None:
+    lab = fresh
+    lab.kubectl("create", "configmap", "before")
+    restore = ("restore", saved_snapshot(lab), "--yes", node_addresses(lab))
+    # Any other CA makes it another cluster's kubeconfig, at the same URL.
+    other_ca = base64.b64encode(lab.path("cp1", f"{PKI}/etcd/ca.crt").read_bytes()).decode()
+    no_rights = lab.kubectl("create", "token", "default").strip()
+
+    def refusal(kind: str, **fields: str) -> str:
+        config, file = yaml.safe_load(lab.kubeconfig.read_text()), lab.state / "wrong.conf"
+        entry = config[f"{kind}s"][0]
+        entry[kind] = fields if kind == "user" else entry[kind] | fields
+        file.write_text(yaml.safe_dump(config))
+        return lab.cluster(*restore, f"--kubeconfig={file}").wait().failed(REFUSED, within=90)
+
+    other_cluster = {"certificate-authority-data": other_ca}
+    with nothing_changes(lab):
+        assert "[ClusterIdentity]" in refusal("cluster", **other_cluster)
+        for token in ("unknown", no_rights):
+            assert "[APIAccess]" in refusal("user", token=token)
+
+    destroy_etcd(lab)
+    attempt(*lab.exec_argv("cp1", "pkill", "-KILL", "^kube-apiserver"))
+    assert "[ClusterIdentity]" in refusal("cluster", **other_cluster)
+    get_nodes = lab.kubectl_argv("get", "nodes")
+    wait_for("an API with no RBAC", lambda: "Forbidden" in attempt(*get_nodes).stderr)
+    lab.cluster(*restore).wait().succeeded()
+    assert exists(lab, "configmap/before")

@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use x509_parser::pem::Pem;
-use x509_parser::prelude::X509Certificate;
-
 use super::facts::Nodes;
+use super::identity::public_keys;
 use crate::checks::{Finding, Severity};
 use crate::cluster::checks::{Findings, NODE_ACCESS};
 use crate::error::Kind;
@@ -19,20 +17,11 @@ const VERSION: &str = "SnapshotVersion";
 /// etcd allocates two write-ahead log files of 64 MB each.
 const LOG_BYTES: u64 = 128 << 20;
 
-/// The public keys, and not the certificates, since a CA's certificate can be renewed.
-fn public_keys(pem: &str) -> BTreeSet<Vec<u8>> {
-    let key = |certificate: X509Certificate| certificate.public_key().raw.to_vec();
-    Pem::iter_from_buffer(pem.as_bytes())
-        .map_while(Result::ok)
-        .filter_map(|pem| pem.parse_x509().ok().map(key))
-        .collect()
-}
-
 /// `bytes` is the space that a restore still needs for each copy of the snapshot.
 pub fn findings(
     snapshot: &Contents,
     bytes: Option<u64>,
-    Nodes { surveys, api_is_up, .. }: &Nodes,
+    all @ Nodes { surveys, .. }: &Nodes,
     ignored: &[String],
 ) -> Vec<Finding> {
     let reached = || surveys.iter().filter_map(|(name, survey)| Some((name, survey.as_ref().ok()?)));
@@ -87,7 +76,8 @@ pub fn findings(
     let found: Vec<_> = reached().filter_map(|(_, survey)| survey.member.as_ref()).collect();
     let listed: BTreeSet<_> = found.iter().flat_map(|member| member.listed.iter().flatten()).cloned().collect();
     let left_out: Vec<_> = listed.iter().filter(|name| found.iter().all(|member| member.name != **name)).collect();
-    if *api_is_up && left_out.len() * 2 > listed.len() {
+    let has_quorum = all.api_error.is_none() || all.api_serves_on_a_node();
+    if has_quorum && left_out.len() * 2 > listed.len() {
         let message = "these etcd members would keep their quorum, and go on as a second cluster";
         findings.add(
             EVERY_CONTROL_PLANE,
@@ -98,9 +88,8 @@ pub fn findings(
         );
     }
 
-    // `all` does not count here, since it may be left over from an upgrade's arguments.
-    let by_name: Vec<_> = ignored.iter().filter(|name| !name.eq_ignore_ascii_case("all")).cloned().collect();
-    findings.ignored = &by_name;
+    // Only the findings from here on can be ignored.
+    let final_findings = std::mem::take(&mut findings.found);
     let if_gone = format!(
         "bring it back, or add it to --node-addresses. If it is gone for good and stays off, \
          pass --ignore-preflight-errors={EVERY_CONTROL_PLANE} to restore without it"
@@ -146,5 +135,6 @@ pub fn findings(
             "free space in etcd's data directory and in /var/lib/kubewinch",
         );
     }
-    findings.found
+    let ignorable = findings.found.into_iter().map(|finding| finding.unless_ignored_by_name(ignored));
+    final_findings.into_iter().chain(ignorable).collect()
 }

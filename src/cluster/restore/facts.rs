@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use crate::checks::Finding;
 use crate::cluster::address_book::AddressBook;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::host::snapshot::Contents;
 use crate::model::Version;
 use crate::node::protocol::{RestorePhase, RestorePlan};
@@ -33,10 +33,17 @@ pub struct Nodes {
     /// An error is `Failed` for a host that cannot be reached, and `Refused` for one that answers.
     pub surveys: BTreeMap<String, Result<Survey>>,
     pub probes: BTreeMap<String, Probe>,
-    pub api_is_up: bool,
+    /// Why the API did not list the nodes.
+    pub api_error: Option<Error>,
+    /// The PEM text of the CAs by which the kubeconfig's cluster is known.
+    pub expected_authorities: String,
 }
 
 impl Nodes {
+    pub fn api_serves_on_a_node(&self) -> bool {
+        self.surveys.values().flatten().any(|survey| survey.api_serves)
+    }
+
     pub fn reached(&self) -> impl Iterator<Item = (&Host, &Survey)> {
         self.hosts.control_planes.iter().filter_map(|host| Some((host, self.surveys.get(&host.name)?.as_ref().ok()?)))
     }

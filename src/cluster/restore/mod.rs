@@ -3,6 +3,7 @@
 mod checks;
 mod execution;
 mod facts;
+mod identity;
 #[cfg(test)]
 mod tests;
 
@@ -26,10 +27,12 @@ use super::{inventory, roll};
 use crate::api::Api;
 use crate::api::lease::LeaseLock;
 use crate::assets::Asset;
-use crate::checks::enforce;
+use crate::checks::{api_access, enforce, mention_and_enforce};
 use crate::engine::snapshots::SnapshotFile;
 use crate::error::{Context, Error, Kind, Result, within};
 use crate::host::snapshot::Contents;
+use crate::model::ObjectRef;
+use crate::model::json::JsonExt;
 use crate::node::protocol::{RestorePhase, RestorePlan};
 use crate::node::restore::displaced_name;
 use crate::report;
@@ -62,7 +65,7 @@ fn revision_bump(revision: u64, now: Timestamp) -> u64 {
 impl Restore<'_> {
     async fn find_nodes(&self) -> Result<Nodes> {
         let listed = within(API_TIMEOUT, inventory::nodes(&self.api, None, None)).await;
-        let (api_is_up, mut unknown_roles) = (listed.is_ok(), Vec::new());
+        let (api_error, mut unknown_roles) = (listed.as_ref().err().cloned(), Vec::new());
         let mut hosts = match listed {
             Ok(nodes) if !nodes.is_empty() => AddressBook::of(nodes.values()),
             _ => AddressBook::read(self.cache, &self.api)?.unwrap_or_default(),
@@ -73,6 +76,9 @@ impl Restore<'_> {
             }
         }
         if hosts.control_planes.is_empty() && unknown_roles.is_empty() {
+            if let Some(error) = api_error.filter(Error::is_authentication) {
+                return Err(error.of_kind(Kind::Refused));
+            }
             return Err(Error::refused(format!(
                 "{} lists no nodes, and no roll from this machine has recorded them",
                 self.api.server()
@@ -83,7 +89,8 @@ impl Restore<'_> {
             async |(host, is_control_plane): (Host, bool)| (self.transport.survey(&host).await, host, is_control_plane);
         let known = std::mem::take(&mut hosts.control_planes).into_iter().map(|host| (host, true));
         let asked = stream::iter(known.chain(unknown_roles.into_iter().map(|host| (host, false))));
-        let mut nodes = Nodes { hosts, surveys: BTreeMap::new(), probes: BTreeMap::new(), api_is_up };
+        let expected_authorities = self.expected_authorities(api_error.is_none()).await;
+        let mut nodes = Nodes { hosts, api_error, expected_authorities, ..Nodes::default() };
         for (answer, host, was_control_plane) in
             asked.map(survey).buffered(PARALLEL_CONNECTIONS).collect::<Vec<_>>().await
         {
@@ -107,6 +114,13 @@ impl Restore<'_> {
         Ok(nodes)
     }
 
+    /// Returns the kubeconfig's CA, and the one that its API names. They differ behind a proxy that ends TLS.
+    async fn expected_authorities(&self, api_is_up: bool) -> String {
+        let published = ObjectRef::config_map("kube-root-ca.crt");
+        let read = if api_is_up { within(API_TIMEOUT, self.api.get(&published)).await.ok().flatten() } else { None };
+        format!("{}\n{}", self.api.authorities(), read.unwrap_or_default().text("/data/ca.crt"))
+    }
+
     /// Removes the agent, except where an unfinished roll has files of its own.
     async fn clean(&self, nodes: &Nodes) {
         let is_ours = |host: &&Host| nodes.probes.get(&host.name).is_some_and(|probe| !probe.has_leftovers);
@@ -119,6 +133,7 @@ impl Restore<'_> {
     pub async fn snapshots(&self) -> Result<BTreeMap<String, Result<Vec<SnapshotFile>>>> {
         let nodes = self.find_nodes().await?;
         self.clean(&nodes).await;
+        enforce(identity::other_cluster(&nodes).as_slice())?;
         Ok(nodes.surveys.into_iter().map(|(name, survey)| (name, survey.map(|survey| survey.snapshots))).collect())
     }
 
@@ -136,7 +151,7 @@ impl Restore<'_> {
         let confirmed = async {
             let checked = self.check(source, &nodes, show).await?;
             // Once data has been replaced, the Lease is that of the run which took the snapshot.
-            let needs_lease = nodes.api_is_up && checked.0.continues_after < Some(RestorePhase::Replace);
+            let needs_lease = nodes.api_error.is_none() && checked.0.continues_after < Some(RestorePhase::Replace);
             let question = format!("\nRestore {} and lose every write since the snapshot?", self.api.cluster_name());
             if asks_first && !self.reporter.observer.confirm(&question).await {
                 return Err(Error::failed("not confirmed; nothing was changed").hint("answer y, or pass --yes"));
@@ -168,7 +183,8 @@ impl Restore<'_> {
         Ok(preview)
     }
 
-    /// Refuses beside a live roll. An API that takes no writes, as when etcd is out of space, is no reason to refuse.
+    /// Refuses beside a live roll, and with a kubeconfig that may not take the Lease. An API that takes no writes, as when
+    /// etcd is out of space, is no reason to refuse.
     async fn take(&self, lease: &LeaseLock) -> Result<bool> {
         let taken = async {
             lease.wait_until_free(&self.api, true, &|_| {}).await?;
@@ -176,6 +192,9 @@ impl Restore<'_> {
         };
         match taken.await {
             Err(error) if error.kind == Kind::Refused => Err(error),
+            Err(error) if error.is_authentication() || error.is_forbidden() => {
+                mention_and_enforce(&[api_access::finding(&error, self.ignored_checks)]).map(|()| false)
+            }
             outcome => Ok(outcome.is_ok()),
         }
     }
@@ -187,6 +206,8 @@ impl Restore<'_> {
         nodes: &Nodes,
         show: &dyn Fn(&RestorePreview),
     ) -> Result<(RestorePreview, Asset, Option<File>)> {
+        // No snapshot is fetched from another cluster's node.
+        enforce(identity::other_cluster(nodes).as_slice())?;
         let copy = self.download(source, nodes).await?;
         let path =
             copy.as_ref().map_or(PathBuf::from(source), |copy| format!("/proc/self/fd/{}", copy.as_raw_fd()).into());
@@ -237,13 +258,10 @@ impl Restore<'_> {
             });
         let continues_after = journals().filter(|journal| journal.plan == plan).map(|journal| journal.done).max();
         let bytes = file.path.metadata().context(file.path.display())?.len();
+        let of_snapshot =
+            checks::findings(&contents, continues_after.is_none().then_some(bytes), nodes, self.ignored_checks);
         Ok(RestorePreview {
-            findings: checks::findings(
-                &contents,
-                continues_after.is_none().then_some(bytes),
-                nodes,
-                self.ignored_checks,
-            ),
+            findings: [identity::access_findings(nodes, self.ignored_checks), of_snapshot].concat(),
             displaced: members()
                 .map(|(host, member)| (host.name.clone(), member.data_folder.join(displaced_name(&plan.id))))
                 .collect(),

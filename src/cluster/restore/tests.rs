@@ -6,17 +6,20 @@ use std::io::Read;
 use std::path::Path;
 
 use async_trait::async_trait;
+use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
 use serde_json::json;
 
 use super::{Nodes, Restore, checks, revision_bump};
-use crate::api::fake::FakeServer;
+use crate::api::Api;
+use crate::api::fake::{FakeServer, make_ca};
+use crate::api::transport::{answer, refuse};
 use crate::assets::Asset;
 use crate::checks::enforce;
 use crate::cluster::events::Reporter;
 use crate::cluster::history::{self, Run, RunState};
 use crate::cluster::tests::simulation::{Silent, Simulation, new, object, old};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Reason, Result};
 use crate::host::snapshot::Contents;
 use crate::model::{Goal, ObjectRef, Version};
 use crate::node::protocol::{RestorePhase, RestoreStep};
@@ -56,6 +59,31 @@ struct ControlPlanes {
     nodes: RefCell<BTreeMap<String, (Survey, bool)>>,
     replacements: Cell<usize>,
     restarted_kubelets: Cell<usize>,
+}
+
+impl ControlPlanes {
+    fn running(snapshot: &Contents) -> Self {
+        let nodes = RefCell::new(NODES.map(|name| (name.to_owned(), (survey(name, snapshot), true))).into());
+        Self { calls: Calls::default(), nodes, replacements: 0.into(), restarted_kubelets: 0.into() }
+    }
+
+    fn restore_through<'a>(&'a self, api: Api, ignored_checks: &'a [String]) -> Restore<'a> {
+        let (cache, reporter) = (Path::new("/nonexistent"), Reporter::new(&Silent));
+        Restore { api, transport: self, cache, named_nodes: NODES.map(String::from).into(), ignored_checks, reporter }
+    }
+}
+
+/// An API server that lists the control planes and a worker.
+fn api_server() -> FakeServer {
+    let nodes = NODES.map(|name| Simulation::node_object(name, true, &new()));
+    FakeServer::holding(nodes.into_iter().chain([Simulation::node_object("w1", false, &new())]))
+}
+
+fn serve(server: &FakeServer, request: &http::Request<bytes::Bytes>) -> http::Response<bytes::Bytes> {
+    match request.uri().path().ends_with("selfsubjectreviews") {
+        true => answer(StatusCode::OK, &json!({})),
+        false => server.serve(request),
+    }
 }
 
 #[async_trait(?Send)]
@@ -111,33 +139,17 @@ impl RestoreTransport for ControlPlanes {
 async fn a_restore_killed_at_any_call_is_finished_and_replaces_each_members_data_once_with_all_stopped() {
     let (file, contents) = snapshot();
     for call in 0.. {
-        let nodes = NODES.map(|name| Simulation::node_object(name, true, &new()));
-        let server = FakeServer::holding(nodes.into_iter().chain([Simulation::node_object("w1", false, &new())]));
+        let server = api_server();
         server.put(object("coordination.k8s.io/v1", "Lease", "kube-system", "kubewinch", json!({})));
         // Every other snapshot is from before the upgrade's record.
         if call % 2 == 0 {
             let running = Run { state: RunState::Running, ..Run::after(&[], Goal::Upgrade, (old(), new()), "") };
             running.store(&server.api()).await.unwrap();
         }
-        let nodes = RefCell::new(NODES.map(|name| (name.to_owned(), (survey(name, &contents), true))).into());
-        let transport =
-            ControlPlanes { calls: Calls::default(), nodes, replacements: 0.into(), restarted_kubelets: 0.into() };
+        let transport = ControlPlanes::running(&contents);
         let calls = transport.calls.clone();
-        server.intercept(move |server, request| {
-            Some(calls.make(|| match request.uri().path().ends_with("selfsubjectreviews") {
-                true => crate::api::transport::answer(http::StatusCode::OK, &json!({})),
-                false => server.serve(request),
-            }))
-        });
-        let (cache, reporter) = (Path::new("/nonexistent"), Reporter::new(&Silent));
-        let restore = Restore {
-            api: server.api(),
-            transport: &transport,
-            cache,
-            named_nodes: vec![],
-            ignored_checks: &[],
-            reporter,
-        };
+        server.intercept(move |server, request| Some(calls.make(|| serve(server, request))));
+        let restore = transport.restore_through(server.api().trusting(contents.authorities.as_ref().unwrap()), &[]);
         let source = format!("cp2:{}", file.path().display());
 
         transport.calls.break_call(Some((call, Fault::Kill)));
@@ -152,6 +164,112 @@ async fn a_restore_killed_at_any_call_is_finished_and_replaces_each_members_data
         let states: Vec<_> = runs.iter().map(|run| (run.goal, run.state)).collect();
         assert_eq!(states, [(Goal::Restore, RunState::Done), (Goal::Upgrade, RunState::Failed)], "at call {call}");
         assert_eq!(server.object(&ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch")), None);
+    }
+}
+
+/// What the API does until the data has been replaced.
+#[derive(Clone, Copy)]
+enum ApiState {
+    Up,
+    Down,
+    UnknownCertificate,
+    Answers(StatusCode),
+    ReadOnly(StatusCode),
+}
+
+/// A restore of the control planes' own snapshot.
+#[derive(Clone, Copy)]
+struct Attempt<'a> {
+    api: ApiState,
+    /// `None` stands for the control planes' CA.
+    kubeconfig_ca: Option<&'a str>,
+    /// Whether the API has the ConfigMap kube-root-ca.crt, with the control planes' CA.
+    publishes_ca: bool,
+    api_serves_on_nodes: bool,
+    ignored: &'a str,
+}
+
+impl Attempt<'_> {
+    fn with(api: ApiState) -> Self {
+        Self { api, kubeconfig_ca: None, publishes_ca: false, api_serves_on_nodes: false, ignored: "all" }
+    }
+
+    /// Returns the refusal, after checking that nothing was touched; or else checks that all data was replaced.
+    async fn refusal(self) -> Option<String> {
+        let ((file, contents), server) = (snapshot(), api_server());
+        let (transport, own_ca) = (ControlPlanes::running(&contents), contents.authorities.as_deref().unwrap());
+        transport.nodes.borrow_mut().values_mut().for_each(|(node, _)| node.api_serves = self.api_serves_on_nodes);
+        if self.publishes_ca {
+            let data = json!({"data": {"ca.crt": own_ca}});
+            server.put(object("v1", "ConfigMap", "kube-system", "kube-root-ca.crt", data));
+        }
+        let (state, is_restored) = (self.api, std::sync::atomic::AtomicBool::new(false));
+        server.intercept(move |server, request| {
+            // This is the first call after the control planes have started.
+            let is_review = request.uri().path().ends_with("selfsubjectreviews");
+            let is_restored = is_restored.fetch_or(is_review, std::sync::atomic::Ordering::Relaxed) || is_review;
+            Some(match state {
+                _ if is_restored => Ok(serve(server, request)),
+                ApiState::Down => Err(Error::failed("connection refused")),
+                ApiState::UnknownCertificate => Err(Error::failed("UnknownIssuer").because(Reason::Authentication)),
+                ApiState::Answers(status) => Ok(refuse(status)),
+                ApiState::ReadOnly(status) if request.method() != http::Method::GET => Ok(refuse(status)),
+                ApiState::Up | ApiState::ReadOnly(_) => Ok(serve(server, request)),
+            })
+        });
+        let ignored = [self.ignored.to_owned()];
+        let restore = transport.restore_through(server.api().trusting(self.kubeconfig_ca.unwrap_or(own_ca)), &ignored);
+        let Err(error) = restore.run(&format!("cp1:{}", file.path().display()), false, &|_| {}).await else {
+            assert_eq!(transport.replacements.get(), NODES.len());
+            return None;
+        };
+        assert_eq!(error.kind, Kind::Refused, "{error}");
+        assert!(transport.nodes.borrow().values().all(|(node, runs)| *runs && node.last_restore.is_none()));
+        Some(error.cause)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kubeconfig_of_another_cluster_is_refused_whether_or_not_the_api_answers() {
+    let other_ca = make_ca(tempfile::tempdir().unwrap().path(), "other");
+    for api in [ApiState::UnknownCertificate, ApiState::Down, ApiState::Up] {
+        let attempt = Attempt { kubeconfig_ca: Some(&other_ca), ignored: "ClusterIdentity", ..Attempt::with(api) };
+        assert!(attempt.refusal().await.unwrap().contains("its CA is not that of: cp1, cp2, cp3"));
+    }
+    let behind_a_proxy = Attempt { kubeconfig_ca: Some(&other_ca), publishes_ca: true, ..Attempt::with(ApiState::Up) };
+    assert_eq!(behind_a_proxy.refusal().await, None);
+
+    let ((_, contents), server) = (snapshot(), api_server());
+    let transport = ControlPlanes::running(&contents);
+    let listed = transport.restore_through(server.api().trusting(&other_ca), &[]).snapshots().await;
+    assert!(listed.unwrap_err().cause.contains("[ClusterIdentity]"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kubeconfig_with_no_ca_is_refused_while_the_api_is_down_unless_that_check_is_named() {
+    let attempt = Attempt { kubeconfig_ca: Some(""), ..Attempt::with(ApiState::Down) };
+    assert!(attempt.refusal().await.unwrap().contains("[ClusterIdentity]"));
+    assert_eq!(Attempt { ignored: "ClusterIdentity", ..attempt }.refusal().await, None);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rejected_kubeconfig_is_not_taken_for_an_api_that_is_down() {
+    for attempt in [
+        Attempt::with(ApiState::UnknownCertificate),
+        Attempt::with(ApiState::Answers(StatusCode::UNAUTHORIZED)),
+        Attempt::with(ApiState::ReadOnly(StatusCode::FORBIDDEN)),
+        Attempt { api_serves_on_nodes: true, ..Attempt::with(ApiState::Answers(StatusCode::FORBIDDEN)) },
+    ] {
+        assert!(attempt.refusal().await.unwrap().contains("[APIAccess]"));
+        assert_eq!(Attempt { ignored: "APIAccess", ..attempt }.refusal().await, None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_that_is_down_or_has_lost_its_rbac_or_takes_no_writes_is_restored() {
+    let takes_no_writes = ApiState::ReadOnly(StatusCode::INTERNAL_SERVER_ERROR);
+    for api in [ApiState::Down, ApiState::Answers(StatusCode::FORBIDDEN), takes_no_writes] {
+        assert_eq!(Attempt::with(api).refusal().await, None);
     }
 }
 
@@ -199,7 +317,7 @@ fn a_snapshot_that_does_not_fit_a_control_plane_is_refused_naming_that_one() {
     assert!(blockers(&with_cp2, Some(Err(Error::refused("a damaged journal"))), &ignored)[0].contains("[NodeAccess]"));
     let mut alone = survey("cp1", &contents);
     alone.member.as_mut().unwrap().listed = Some(NODES.map(String::from).into());
-    let nodes = Nodes { surveys: [("cp1".into(), Ok(alone))].into(), api_is_up: true, ..Nodes::default() };
+    let nodes = Nodes { surveys: [("cp1".into(), Ok(alone))].into(), ..Nodes::default() };
     assert!(
         enforce(&checks::findings(&contents, None, &nodes, &ignored))
             .unwrap_err()
