@@ -69,9 +69,10 @@ impl TermLike for Footer {
         self.write_str(text)
     }
 
+    /// Ignores a failed write, as to a closed terminal, because indicatif would panic on it.
     fn flush(&self) -> io::Result<()> {
         let terminal = Term::stderr();
-        terminal.write_str(&self.frames().advance(terminal.size().1.into()))
+        terminal.write_str(&self.frames().advance(terminal.size().1.into())).or(Ok(()))
     }
 
     fn clear_line(&self) -> io::Result<()> {
