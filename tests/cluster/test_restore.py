@@ -3,7 +3,13 @@
 import base64
 import gzip
 import json
+import os
+import pty
 import shutil
+import signal
+import subprocess
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,13 +18,13 @@ import pytest
 import yaml
 
 from bases import NEW, OLD, SIX_NODES, SUFFIX
-from driver import APPLY, ETCD_TLS, PKI, REFUSED, Lab
+from driver import APPLY, ETCD_TLS, PKI, REFUSED, RUN_LIMIT_S, Lab
 from kubelab.images import publish
 from kubelab.kubeadm import LAB_ETCD
 from kubelab.layout import address
 from kubelab.packages import trixie
 from kubelab.process import attempt, wait_for
-from kubelab.workstation import NODE_PORT, deploy
+from kubelab.workstation import NODE_PORT, deploy, roll_flags
 from observe import nothing_changes
 from roll_events import events, kill_at
 
@@ -163,3 +169,39 @@ def test_wrong_kubeconfigs_are_refused_and_lost_rbac_is_not(fresh: Lab) -> None:
     wait_for("an API with no RBAC", lambda: "Forbidden" in attempt(*get_nodes).stderr)
     lab.cluster(*restore).wait().succeeded()
     assert exists(lab, "configmap/before")
+
+
+def test_restore_outlives_its_terminal_and_signals_to_its_process_group(fresh: Lab) -> None:
+    lab = fresh
+    snapshot = saved_snapshot(lab)
+    lab.kubectl("create", "configmap", "after")
+    argv = (lab.binary, "cluster", "restore", snapshot, "--yes", *roll_flags(lab))
+    terminal, device = pty.openpty()
+    restore = subprocess.Popen(
+        ["setsid", "--ctty", *lab.net_argv(*argv, f"--node-binary={lab.binary}")],
+        stdin=device,
+        stdout=device,
+        stderr=device,
+        env=os.environ | {"TERM": "xterm"},
+    )
+    os.close(device)
+    try:
+        shown = b""
+        while b"cp1" + SUFFIX.encode() + b": stop the control plane" not in shown:
+            shown += os.read(terminal, 4096)
+        os.write(terminal, b"\x03")
+        while b"Not stopping" not in shown:
+            shown += os.read(terminal, 4096)
+        os.close(terminal)
+        deadline = time.monotonic() + RUN_LIMIT_S
+        while restore.poll() is None and time.monotonic() < deadline:
+            for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+                with suppress(ProcessLookupError):
+                    os.killpg(restore.pid, number)
+            time.sleep(1)
+    finally:
+        restore.kill()
+    assert restore.wait() == 0
+    assert not exists(lab, "configmap/after")
+    [run] = json.loads(lab.roll_record("history", *JSON).stdout)["runs"]
+    assert (run["goal"], run["state"]) == ("restore", "done")

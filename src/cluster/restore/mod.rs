@@ -28,6 +28,7 @@ use crate::api::Api;
 use crate::api::lease::LeaseLock;
 use crate::assets::Asset;
 use crate::checks::{api_access, enforce, mention_and_enforce};
+use crate::engine::signals;
 use crate::engine::snapshots::SnapshotFile;
 use crate::error::{Context, Error, Kind, Result, within};
 use crate::host::snapshot::Contents;
@@ -174,8 +175,15 @@ impl Restore<'_> {
             file: &file,
         };
         let outcome = async {
+            signals::defer()?;
             let prepare = execution.on_all(RestorePhase::Prepare);
             if has_lease { lease.hold(&self.api, prepare).await } else { prepare.await }?;
+            // An earlier attempt may have stopped the control plane already.
+            if signals::stop_requested() && preview.continues_after.is_none() {
+                return Err(Error::failed("interrupted; the control plane still runs on its present data")
+                    .hint("the same command continues the restore"));
+            }
+            signals::ignore("Not stopping: a restore that has stopped the control plane must finish.")?;
             execution.replace_and_start(lease.holder()).await
         };
         outcome.await.map_err(|error| error.of_kind(Kind::Failed).or_hint("fix the cause and run the same command"))?;

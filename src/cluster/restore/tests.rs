@@ -4,10 +4,12 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::Read;
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use http::StatusCode;
 use jiff::{SignedDuration, Timestamp};
+use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 
 use super::{Nodes, Restore, checks, revision_bump};
@@ -59,12 +61,14 @@ struct ControlPlanes {
     nodes: RefCell<BTreeMap<String, (Survey, bool)>>,
     replacements: Cell<usize>,
     restarted_kubelets: Cell<usize>,
+    /// A signal that this process gets during a phase.
+    signal: Option<(RestorePhase, Signal)>,
 }
 
 impl ControlPlanes {
     fn running(snapshot: &Contents) -> Self {
         let nodes = RefCell::new(NODES.map(|name| (name.to_owned(), (survey(name, snapshot), true))).into());
-        Self { calls: Calls::default(), nodes, replacements: 0.into(), restarted_kubelets: 0.into() }
+        Self { calls: Calls::default(), nodes, replacements: 0.into(), restarted_kubelets: 0.into(), signal: None }
     }
 
     fn restore_through<'a>(&'a self, api: Api, ignored_checks: &'a [String]) -> Restore<'a> {
@@ -106,6 +110,10 @@ impl RestoreTransport for ControlPlanes {
     }
 
     async fn restore(&self, host: &Host, RestoreStep { phase, plan }: RestoreStep, _: Status<'_>) -> Result<()> {
+        if let Some((_, signal)) = self.signal.filter(|(during, _)| *during == phase) {
+            kill_process(getpid(), signal).unwrap();
+            tokio::time::sleep(Duration::from_millis(200)).await;
+        }
         self.calls.make(|| {
             let mut nodes = self.nodes.borrow_mut();
             let done =
@@ -271,6 +279,40 @@ async fn a_cluster_that_is_down_or_has_lost_its_rbac_or_takes_no_writes_is_resto
     for api in [ApiState::Down, ApiState::Answers(StatusCode::FORBIDDEN), takes_no_writes] {
         assert_eq!(Attempt::with(api).refusal().await, None);
     }
+}
+
+/// Each case runs in a process of its own, since a signal and its handler are the whole process's.
+#[tokio::test]
+async fn a_signal_ends_a_restore_only_before_it_has_stopped_the_control_plane() {
+    const CASE: &str = "KUBEWINCH_TEST_SIGNAL_CASE";
+    let cases = [
+        (RestorePhase::Prepare, Signal::INT, false),
+        (RestorePhase::Prepare, Signal::HUP, true),
+        (RestorePhase::Stop, Signal::INT, true),
+        (RestorePhase::Replace, Signal::HUP, true),
+        (RestorePhase::Replace, Signal::QUIT, true),
+        (RestorePhase::Start, Signal::TERM, true),
+    ];
+    let Ok(index) = std::env::var(CASE) else {
+        for (index, case) in cases.iter().enumerate() {
+            let mut this_test = std::process::Command::new(std::env::current_exe().unwrap());
+            this_test.args(["--exact", std::thread::current().name().unwrap()]).env(CASE, index.to_string());
+            let ended = this_test.output().unwrap();
+            assert!(String::from_utf8_lossy(&ended.stdout).contains("ok. 1 passed"), "{case:?}: {ended:?}");
+        }
+        return;
+    };
+    let ((phase, signal, finishes), (file, contents)) = (cases[index.parse::<usize>().unwrap()], snapshot());
+    let transport = ControlPlanes { signal: Some((phase, signal)), ..ControlPlanes::running(&contents) };
+    let server = api_server();
+    server.intercept(|server, request| Some(Ok(serve(server, request))));
+    let restore = transport.restore_through(server.api().trusting(contents.authorities.as_ref().unwrap()), &[]);
+    let outcome = restore.run(&file.path().to_string_lossy(), false, &|_| {}).await;
+    assert_eq!((outcome.is_ok(), transport.replacements.get()), (finishes, if finishes { NODES.len() } else { 0 }));
+    assert!(transport.nodes.borrow().values().all(|(_, runs)| *runs));
+    assert_eq!(server.object(&ObjectRef::system("coordination.k8s.io/v1", "Lease", "kubewinch")), None);
+    // The waits that follow the start give up at a stop request.
+    assert_eq!(crate::engine::signals::stop_requested(), !finishes);
 }
 
 #[test]
