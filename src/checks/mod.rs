@@ -34,7 +34,7 @@ pub mod settings;
 mod static_pod_manifest;
 mod static_pod_references;
 mod system_verification;
-mod unrollable_change;
+pub mod unrollable_change;
 mod version_skew;
 
 use std::collections::HashSet;
@@ -89,7 +89,7 @@ const CHECKS: &[(&str, Check)] = &[
     (COMPONENT_FILES, component_files::check),
     ("ApiServerProbes", api_server_probes::check),
     (HOST_PORTS, host_ports::check),
-    ("UnrollableChange", unrollable_change::check),
+    (unrollable_change::CHECK, unrollable_change::check),
     ("CustomImages", custom_images::check),
     ("MachineManager", machine_manager::check),
     (FEATURE_GATES, feature_gates::check),

@@ -80,9 +80,12 @@ async fn dispatch(command: Command, arguments: &[OsString]) -> Result<()> {
             }
             upgrade::Command::Cluster(args) => roll::upgrade(*args, arguments).await,
             upgrade::Command::Status(output) => status::run(output.form),
-            upgrade::Command::Rollback(upgrade::Rollback { yes, dry_run, force }) => {
-                node::rollback::rollback(RollbackOptions { force, dry_run, asks_first: !yes }).await
-            }
+            upgrade::Command::Rollback(upgrade::Rollback {
+                yes,
+                dry_run,
+                force,
+                ignore_preflight_errors: ignored_checks,
+            }) => node::rollback::rollback(RollbackOptions { force, dry_run, asks_first: !yes, ignored_checks }).await,
         },
         Command::Cluster(Cluster::Status(args)) => history::status(args).await,
         Command::Cluster(Cluster::History(args)) => history::history(args).await,

@@ -2,6 +2,7 @@
 
 use super::recovery::{lease_lock, reachable_api, run_under_lease};
 use crate::api::Api;
+use crate::checks::{mention_and_enforce, unrollable_change};
 use crate::engine::journal::{Entry, Journal, Progress, State};
 use crate::engine::machine::ThisMachine;
 use crate::engine::undo;
@@ -18,6 +19,7 @@ pub struct RollbackOptions {
     pub force: bool,
     pub dry_run: bool,
     pub asks_first: bool,
+    pub ignored_checks: Vec<String>,
 }
 
 pub async fn rollback(options: RollbackOptions) -> Result<()> {
@@ -61,6 +63,11 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
         return Err(Error::refused(reason).hint(format!("install kubelet {from} first, or pass --force")));
     }
     let steps = undo::of_run(&ThisMachine::new(&journal.node)?, &journal).await?;
+    // An API server that never became ready has stored nothing, and a failed run takes it back unasked too.
+    if journal.new_api_server_was_ready() {
+        let on_disk = |component| probe::manifest(&Disk::system(), component).ok();
+        mention_and_enforce(&unrollable_change::of_rollback(&steps, on_disk, &options.ignored_checks)?)?;
+    }
     let way = if from == to { format!("within {to}") } else { format!("from {to} to {from}") };
     report::result(format!("Rolling {} back {way}:", journal.node.name));
     steps.iter().filter(|step| step.is_change()).for_each(|step| report::result(format!("  {}", step.describe())));

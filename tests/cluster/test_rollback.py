@@ -1,10 +1,14 @@
 """`cluster rollback` after a finished roll. cp1 has plain binaries, and w1 has apt packages."""
 
+import base64
+import os
 import re
 import shutil
 
+import yaml
+
 from bases import NEW, OLD, PATCH_BEHIND
-from driver import REFUSED, STATE_DIR, Lab, Result
+from driver import PKI, REFUSED, STATE_DIR, Lab, Result
 from kubelab.layout import GATEWAY, minor
 from kubelab.probe import probe
 from observe import State, cluster_state, differences, nothing_changes
@@ -98,3 +102,34 @@ def test_rollback_killed_in_each_phase_is_finished_and_the_upgrade_can_follow(fr
     lab.start_roll().wait().succeeded()
     assert "imageTag" not in lab.stored_config()["etcd"]["local"]
     assert len(list(lab.path("cp1", STATE_DIR).glob(f"backups/*-before-v{NEW}.db"))) == 2
+
+
+def test_no_rollback_turns_off_the_encryption_that_the_roll_turned_on(fresh: Lab) -> None:
+    lab, config, file = fresh, fresh.stored_config(), fresh.state / "kubeadm.yaml"
+    key = {"name": "a", "secret": base64.b64encode(os.urandom(32)).decode()}
+    providers = [{"aescbc": {"keys": [key]}}, {"identity": {}}]
+    encryption = {
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{"resources": ["secrets"], "providers": providers}],
+    }
+    path = lab.write(f"{PKI}/encryption.yaml", encryption)
+    config["apiServer"]["extraArgs"].append({"name": "encryption-provider-config", "value": path})
+    file.write_text(yaml.safe_dump(config | {"kubernetesVersion": f"v{NEW}"}))
+    # The kubelets stay, so that nothing else refuses the rollback on the node.
+    no_kubelet = "--node-selector=no-such-label"
+    lab.start_roll(f"--config={file}", "--reconfigure", no_kubelet).wait().succeeded()
+    lab.kubectl("create", "secret", "generic", "encrypted")
+    lab.settle()
+
+    rollbacks = (
+        lambda *flags: lab.cluster(*ROLLBACK, "--force", *flags).wait(),
+        lambda *flags: lab.kubewinch("upgrade", "rollback", "--yes", "--force", *flags),
+    )
+    with nothing_changes(lab):
+        for rollback in rollbacks:
+            error = rollback("--ignore-preflight-errors=all").failed(REFUSED, within=90)
+            assert re.search(r"\[UnrollableChange\].*--encryption-provider-config", error)
+            waived = rollback("--ignore-preflight-errors=UnrollableChange", "--dry-run")
+            assert "[UnrollableChange]" in waived.succeeded().stderr
+    assert lab.kubectl("get", "secret/encrypted")

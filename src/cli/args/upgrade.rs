@@ -186,4 +186,7 @@ pub struct Rollback {
     /// Go back a minor although the newer API server has served
     #[arg(short, long)]
     pub force: bool,
+    /// Checks whose blockers become warnings, by name
+    #[arg(long, value_name = "CHECKS", value_delimiter = ',')]
+    pub ignore_preflight_errors: Vec<String>,
 }

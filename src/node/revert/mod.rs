@@ -14,7 +14,7 @@ use self::edits::Edits;
 use super::inputs::{Action, TakenBack};
 use super::protocol::{ControlPlaneState, InspectRequest, Job, KubeletState, NodeReport};
 use super::{changes, inspect, maintenance, recovery};
-use crate::checks::{Finding, Severity};
+use crate::checks::{Finding, Severity, unrollable_change};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, State};
 use crate::engine::machine::{Machine, ThisMachine};
@@ -42,6 +42,7 @@ const CHECKPOINTS: [&str; 6] = [
 
 struct Reversal<'a> {
     upgrade: &'a TakenBack,
+    ignored_checks: &'a [String],
     node: Node,
     access: NodeAccess,
     machine: ThisMachine,
@@ -51,13 +52,13 @@ struct Reversal<'a> {
 }
 
 impl<'a> Reversal<'a> {
-    async fn read(name: &str, upgrade: &'a TakenBack) -> Result<Self> {
+    async fn read(name: &str, upgrade: &'a TakenBack, ignored_checks: &'a [String]) -> Result<Self> {
         let node = preflight::read_node_named(name).await?;
         node.files.values().for_each(|text| crate::redact::remember_text(text));
         let kubeconfig = if node.control_plane { paths::ADMIN_CONF } else { paths::KUBELET_CONF }.into();
         let access = NodeAccess { name: name.into(), cri_socket: node.cri_socket.clone(), kubeconfig, context: None };
         let (machine, edits) = (ThisMachine::new(&access)?, Edits::of(&Journal::all(&Disk::system())?, upgrade));
-        Ok(Self { upgrade, node, access, machine, edits, findings: Vec::new(), left_alone: Vec::new() })
+        Ok(Self { upgrade, ignored_checks, node, access, machine, edits, findings: Vec::new(), left_alone: Vec::new() })
     }
 
     async fn steps(&mut self, action: Action) -> Result<Vec<Step>> {
@@ -129,7 +130,10 @@ impl<'a> Reversal<'a> {
         let swaps = groups.map(|(pods, etcd)| Step::SwapPods { pods, etcd, drain_millis, stop_early: Vec::new() });
         let records = self.file_steps(|path| component_of_record(path).is_some_and(goes_back))?;
         let verify = (!components.is_empty()).then_some(Step::Verify { components });
-        Ok(snapshot.into_iter().chain(swaps).chain(records).chain(verify).collect())
+        let steps: Vec<_> = snapshot.into_iter().chain(swaps).chain(records).chain(verify).collect();
+        let on_disk = |component| self.node.manifest(component).ok();
+        self.findings.extend(unrollable_change::of_rollback(&steps, on_disk, self.ignored_checks)?);
+        Ok(steps)
     }
 
     /// Files go back in the reverse of their order, which leaves the kubelet a valid configuration after each write.
@@ -250,7 +254,8 @@ fn open_journal() -> Result<Option<Journal>> {
 
 pub async fn inspect(request: &InspectRequest, upgrade: &TakenBack) -> Result<NodeReport> {
     let target = &upgrade.target;
-    let (mut reversal, open) = (Reversal::read(&request.node, upgrade).await?, open_journal()?);
+    let (mut reversal, open) =
+        (Reversal::read(&request.node, upgrade, &request.inputs.ignored_checks).await?, open_journal()?);
     let mut report = NodeReport { has_open_journal: open.is_some(), ..inspect::report_of_host()? };
     let open_action = open.as_ref().map(inspect::action_of);
     let mut images = BTreeSet::new();
@@ -318,7 +323,7 @@ pub async fn run(job: &Job, upgrade: &TakenBack) -> Result<()> {
         }
         _ => drop(recovery::resume(&request, None, false).await?),
     }
-    let mut reversal = Reversal::read(&job.node, upgrade).await?;
+    let mut reversal = Reversal::read(&job.node, upgrade, &job.inputs.ignored_checks).await?;
     let mut steps = reversal.steps(job.action).await?;
     crate::checks::enforce(&reversal.findings)?;
     job.previewed.as_ref().map_or(Ok(()), |previewed| changes::require_previewed(&steps, previewed))?;
