@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::api::Api;
 use crate::api::lease::LeaseLock;
+use crate::checks::{api_access, mention_and_enforce};
 use crate::engine::journal::{Journal, State};
 use crate::engine::machine::{Machine, ThisMachine};
 use crate::engine::{DEFAULT_TIMEOUT, Engine, files, signals};
@@ -73,6 +74,9 @@ pub async fn resume(request: &Request, lease: Option<&LeaseLock>, asks_first: bo
             "finish it with `kubewinch upgrade apply {to}`, or undo it with `kubewinch upgrade rollback`"
         )));
     }
+    if lease.is_some() && !was_undoing {
+        require_api_access(&journal, &request.ignored_checks).await?;
+    }
     let what = if was_undoing { "undoing of the upgrade" } else { "upgrade" };
     let left = count(journal.unfinished().count(), "step");
     report::result(format!("Finishing the interrupted {what} to {to}: {left} left."));
@@ -112,6 +116,19 @@ pub async fn run_under_lease(lease: Option<&LeaseLock>, journal: &mut Journal, r
 }
 
 pub async fn reachable_api(journal: &Journal) -> Option<Api> {
-    let api = ThisMachine::new(&journal.node).ok()?.api().await.ok()?.with_retry_timeout(Duration::ZERO);
-    api.text("/readyz").await.ok().map(|_| api)
+    ready_api(journal).await.ok()
+}
+
+async fn ready_api(journal: &Journal) -> Result<Api> {
+    let api = ThisMachine::new(&journal.node)?.api().await?.with_retry_timeout(Duration::ZERO);
+    api.text("/readyz").await.map(|_| api)
+}
+
+/// Refuses on a control plane whose kubeconfig is rejected, since it would go without the Lease while the API is up.
+pub async fn require_api_access(journal: &Journal, ignored_checks: &[String]) -> Result<()> {
+    if !Disk::system().exists(Component::ApiServer.manifest()) {
+        return Ok(());
+    }
+    let rejection = ready_api(journal).await.err().filter(Error::is_authentication);
+    mention_and_enforce(rejection.map(|error| api_access::finding(&error, ignored_checks)).as_slice())
 }

@@ -1,6 +1,6 @@
 //! `upgrade rollback`: undoes this node's last run, and then reports what it finds running.
 
-use super::recovery::{lease_lock, reachable_api, run_under_lease};
+use super::recovery::{lease_lock, reachable_api, require_api_access, run_under_lease};
 use crate::api::Api;
 use crate::checks::{mention_and_enforce, unrollable_change};
 use crate::engine::journal::{Entry, Journal, Progress, State};
@@ -40,6 +40,7 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
         )
         .hint("run the roll again, which finishes or undoes that; or pass --force to restore only the files"));
     }
+    require_api_access(&journal, &options.ignored_checks).await?;
     if journal.has_served_a_new_minor() {
         match kubelets_allow(&journal).await {
             Verdict::Passed => {}

@@ -122,14 +122,22 @@ def test_no_rollback_turns_off_the_encryption_that_the_roll_turned_on(fresh: Lab
     lab.kubectl("create", "secret", "generic", "encrypted")
     lab.settle()
 
-    rollbacks = (
-        lambda *flags: lab.cluster(*ROLLBACK, "--force", *flags).wait(),
-        lambda *flags: lab.kubewinch("upgrade", "rollback", "--yes", "--force", *flags),
-    )
+    def of_cluster(*flags: str) -> Result:
+        return lab.cluster(*ROLLBACK, "--force", *flags).wait()
+
+    def of_node(*flags: str) -> Result:
+        return lab.kubewinch("upgrade", "rollback", "--yes", "--force", *flags)
+
     with nothing_changes(lab):
-        for rollback in rollbacks:
+        for rollback in (of_cluster, of_node):
             error = rollback("--ignore-preflight-errors=all").failed(REFUSED, within=90)
             assert re.search(r"\[UnrollableChange\].*--encryption-provider-config", error)
             waived = rollback("--ignore-preflight-errors=UnrollableChange", "--dry-run")
             assert "[UnrollableChange]" in waived.succeeded().stderr
     assert lab.kubectl("get", "secret/encrypted")
+
+    # An API that rejects the node's kubeconfig is not down, so the Lease is not skipped.
+    admin = lab.read_yaml("/etc/kubernetes/admin.conf")
+    admin["users"][0]["user"] = {"token": "unknown"}
+    with lab.temporarily("/etc/kubernetes/admin.conf", admin):
+        assert "[APIAccess]" in of_node().failed(REFUSED, within=90)
