@@ -78,9 +78,20 @@ pub struct Container {
 }
 
 #[derive(Clone, PartialEq, Message)]
+pub struct StatusRequest {
+    #[prost(string, tag = "1")]
+    pub id: String,
+    #[prost(bool, tag = "2")]
+    pub verbose: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
 pub struct StatusReply {
     #[prost(message, optional, tag = "1")]
     pub status: Option<ContainerStatus>,
+    /// The runtime's own details, as JSON under the key `info`. Only a verbose request gets them.
+    #[prost(map = "string, string", tag = "2")]
+    pub info: HashMap<String, String>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -115,6 +126,15 @@ pub struct MountedPath {
 pub struct ImageSpec {
     #[prost(string, tag = "1")]
     pub name: String,
+    /// CRI-O verifies an image's signature by this name, and refuses to create a container without it.
+    #[prost(string, tag = "18")]
+    pub user_specified_image: String,
+}
+
+impl ImageSpec {
+    pub fn named(image: &str) -> Self {
+        Self { name: image.into(), user_specified_image: image.into() }
+    }
 }
 
 #[derive(Clone, PartialEq, Message)]

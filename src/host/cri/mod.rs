@@ -1,7 +1,10 @@
 //! The container runtime, through the Container Runtime Interface.
 
+mod kill;
 mod messages;
 mod run;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -86,9 +89,12 @@ impl Runtime {
     }
 
     async fn status(&self, id: &str) -> Result<messages::ContainerStatus> {
-        let request = ById { id: id.into(), timeout_seconds: 0 };
-        let reply: StatusReply = self.call("/runtime.v1.RuntimeService/ContainerStatus", request, CALL_TIMEOUT).await?;
-        Ok(reply.status.unwrap_or_default())
+        Ok(self.status_reply(id, false).await?.status.unwrap_or_default())
+    }
+
+    async fn status_reply(&self, id: &str, verbose: bool) -> Result<StatusReply> {
+        let request = messages::StatusRequest { id: id.into(), verbose };
+        self.call("/runtime.v1.RuntimeService/ContainerStatus", request, CALL_TIMEOUT).await
     }
 
     /// Each host path that a running container mounts, with its pod as `namespace/name`.
@@ -122,8 +128,12 @@ impl Runtime {
         Ok(ContainerExit { exit_code: status.exit_code, reason, log: log_tail(&status.log_path).unwrap_or_default() })
     }
 
-    /// Asks a container to stop, and kills it after `grace`.
+    /// Asks a container to stop, and kills it after `grace`. With no grace period it gets no SIGTERM.
     pub async fn stop_container(&self, id: &str, grace: Duration) -> Result<()> {
+        if grace.is_zero() {
+            // If the process cannot be found, the runtime's own stop still ends it.
+            self.kill(id).await;
+        }
         let request = ById { id: id.into(), timeout_seconds: grace.as_secs_f64().ceil() as i64 };
         self.call::<_, Nothing>("/runtime.v1.RuntimeService/StopContainer", request, grace + CALL_TIMEOUT)
             .await
@@ -198,7 +208,7 @@ fn latest_time(nanos: i64) -> Timestamp {
 }
 
 fn image_request(image: &str) -> ImageRequest {
-    ImageRequest { image: Some(ImageSpec { name: image.into() }) }
+    ImageRequest { image: Some(ImageSpec::named(image)) }
 }
 
 fn container(listed: &messages::Container) -> Container {

@@ -1,6 +1,6 @@
 //! Runs a command once in an image, through the CRI, on the host's network.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use prost::Message;
@@ -48,13 +48,23 @@ impl Runtime {
 
     /// Makes one attempt. A command that takes longer than a moment needs the kubelet stopped.
     pub async fn run(&self, command: &ImageCommand<'_>, timeout: Duration) -> Result<ContainerExit> {
-        let &ImageCommand { image, ref command, ref mounts, uses_systemd } = command;
         let logs = tempfile::Builder::new().prefix(NAME).tempdir_in("/run").context("cannot make a folder in /run")?;
-        let uid = logs.path().file_name().unwrap_or_default().to_string_lossy().into_owned();
+        self.run_logging_to(logs.path(), command, timeout).await
+    }
+
+    /// The name of the folder `logs` is also the pod's UID.
+    pub(super) async fn run_logging_to(
+        &self,
+        logs: &Path,
+        command: &ImageCommand<'_>,
+        timeout: Duration,
+    ) -> Result<ContainerExit> {
+        let &ImageCommand { image, ref command, ref mounts, uses_systemd } = command;
+        let uid = logs.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let namespaces = Some(Namespaces { network: NODE_NAMESPACE });
         let sandbox_config = Some(SandboxConfig {
             metadata: Some(Metadata { name: NAME.into(), uid, namespace: "kube-system".into() }),
-            log_directory: logs.path().display().to_string(),
+            log_directory: logs.display().to_string(),
             linux: Some(SandboxLinux {
                 cgroup_parent: if uses_systemd { "/system.slice" } else { "" }.into(),
                 security: Some(SandboxSecurity { namespaces: namespaces.clone() }),
@@ -64,7 +74,7 @@ impl Runtime {
         let sandbox: ById = self.call("/runtime.v1.RuntimeService/RunPodSandbox", request, RUN_TIMEOUT).await?;
         let config = Some(ContainerConfig {
             metadata: Some(Metadata { name: NAME.into(), ..Metadata::default() }),
-            image: Some(ImageSpec { name: image.into() }),
+            image: Some(ImageSpec::named(image)),
             command: command.to_vec(),
             mounts: mounts
                 .iter()
