@@ -22,6 +22,8 @@ pub enum Kind {
 pub enum Reason {
     /// The server's certificate is not trusted, or the server has rejected the client's certificate or token.
     Authentication,
+    /// A gRPC server does not have the method.
+    Unimplemented,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -9,7 +9,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 
-use crate::error::{Context, Error, Result, root_cause, within};
+use crate::error::{Context, Error, Reason, Result, root_cause, within};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The size limit for a reply. On a busy node, a list can exceed tonic's default of 4 MiB.
@@ -65,5 +65,7 @@ impl Client {
 }
 
 pub fn failure(status: Status) -> Error {
-    Error::failed(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), root_cause))
+    let error =
+        Error::failed(std::error::Error::source(&status).map_or_else(|| status.message().to_owned(), root_cause));
+    if status.code() == tonic::Code::Unimplemented { error.because(Reason::Unimplemented) } else { error }
 }

@@ -22,6 +22,20 @@ pub struct RuntimeVersion {
     pub version: String,
 }
 
+/// The reply to `RuntimeConfig`.
+#[derive(Clone, PartialEq, Message)]
+pub struct RuntimeConfig {
+    #[prost(message, optional, tag = "1")]
+    pub linux: Option<LinuxRuntimeConfig>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct LinuxRuntimeConfig {
+    /// 0 systemd, 1 cgroupfs.
+    #[prost(int32, tag = "1")]
+    pub cgroup_driver: i32,
+}
+
 #[derive(Clone, PartialEq, Message)]
 pub struct Filtered {
     #[prost(message, optional, tag = "1")]

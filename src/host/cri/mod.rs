@@ -18,7 +18,7 @@ use self::messages::{ById, Containers, Filter, Filtered, ImageRequest, ImageSpec
 pub use self::run::{HostMount, ImageCommand};
 use super::grpc::{Client, Nothing};
 use super::system;
-use crate::error::{Context, Error, Result};
+use crate::error::{Context, Error, Reason, Result};
 use crate::model::{Component, Container, ContainerState, INTERIM_MARKER, Sandbox};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -68,7 +68,19 @@ impl Runtime {
     /// Whether the runtime implements `RuntimeConfig`, which tells the kubelet its cgroup driver. containerd 1.x does
     /// not.
     pub async fn has_runtime_config(&self) -> bool {
-        self.call::<_, Nothing>("/runtime.v1.RuntimeService/RuntimeConfig", Nothing {}, CALL_TIMEOUT).await.is_ok()
+        self.runtime_config().await.is_ok()
+    }
+
+    async fn runtime_config(&self) -> Result<messages::RuntimeConfig> {
+        self.call("/runtime.v1.RuntimeService/RuntimeConfig", Nothing {}, CALL_TIMEOUT).await
+    }
+
+    /// Whether the runtime's cgroup driver is systemd. `None` if the runtime has no way to say.
+    async fn uses_systemd(&self) -> Result<Option<bool>> {
+        match self.runtime_config().await {
+            Err(error) if error.reason == Some(Reason::Unimplemented) => Ok(None),
+            reply => Ok(reply?.linux.map(|linux| linux.cgroup_driver == 0)),
+        }
     }
 
     /// Every sandbox of a component's static pod, oldest first.

@@ -15,6 +15,8 @@ const ATTEMPTS: usize = 5;
 const RUN_TIMEOUT: Duration = Duration::from_secs(60);
 const EXITED: i32 = 2;
 const NODE_NAMESPACE: i32 = 2;
+/// The SELinux type that may use the host's files as they are. Relabelling them could lock etcd out of its own data.
+const SUPER_PRIVILEGED: &str = "spc_t";
 const NAME: &str = "kubewinch-check";
 
 /// A command, and the image to run it in.
@@ -22,7 +24,8 @@ pub struct ImageCommand<'a> {
     pub image: &'a str,
     pub command: Vec<String>,
     pub mounts: Vec<HostMount>,
-    /// Whether the runtime's cgroup driver is systemd.
+    /// Whether the kubelet's `cgroupDriver` is systemd. As in the kubelet, it counts only if the runtime lacks
+    /// `RuntimeConfig`, so elsewhere it may be stale.
     pub uses_systemd: bool,
 }
 
@@ -60,6 +63,8 @@ impl Runtime {
         timeout: Duration,
     ) -> Result<ContainerExit> {
         let &ImageCommand { image, ref command, ref mounts, uses_systemd } = command;
+        let uses_systemd = self.uses_systemd().await?.unwrap_or(uses_systemd);
+        let selinux = Some(Selinux { label_type: SUPER_PRIVILEGED.into() });
         let uid = logs.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let namespaces = Some(Namespaces { network: NODE_NAMESPACE });
         let sandbox_config = Some(SandboxConfig {
@@ -67,7 +72,7 @@ impl Runtime {
             log_directory: logs.display().to_string(),
             linux: Some(SandboxLinux {
                 cgroup_parent: if uses_systemd { "/system.slice" } else { "" }.into(),
-                security: Some(SandboxSecurity { namespaces: namespaces.clone() }),
+                security: Some(SandboxSecurity { namespaces: namespaces.clone(), selinux: selinux.clone() }),
             }),
         });
         let request = RunSandbox { config: sandbox_config.clone() };
@@ -85,7 +90,7 @@ impl Runtime {
                 })
                 .collect(),
             log_path: "0.log".into(),
-            linux: Some(ContainerLinux { security: Some(ContainerSecurity { namespaces }) }),
+            linux: Some(ContainerLinux { security: Some(ContainerSecurity { namespaces, selinux }) }),
         });
         let request = CreateContainer { sandbox_id: sandbox.id.clone(), config, sandbox_config };
         let outcome = within(timeout, self.start_and_wait(request)).await;
@@ -147,6 +152,14 @@ struct SandboxLinux {
 struct SandboxSecurity {
     #[prost(message, optional, tag = "1")]
     namespaces: Option<Namespaces>,
+    #[prost(message, optional, tag = "2")]
+    selinux: Option<Selinux>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct Selinux {
+    #[prost(string, tag = "3")]
+    label_type: String,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -201,4 +214,6 @@ struct ContainerLinux {
 struct ContainerSecurity {
     #[prost(message, optional, tag = "3")]
     namespaces: Option<Namespaces>,
+    #[prost(message, optional, tag = "4")]
+    selinux: Option<Selinux>,
 }

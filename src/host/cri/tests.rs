@@ -97,6 +97,28 @@ async fn a_container_names_its_image_as_the_user_specified_it() {
     assert_eq!([text(&container, &[2, 2, 1]), text(&container, &[2, 2, 18])], ["r.example/etcd:1"; 2]);
 }
 
+#[tokio::test]
+async fn the_cgroup_driver_is_the_runtimes_and_the_kubelets_only_if_the_runtime_lacks_the_call() {
+    // SYSTEMD is 0, so it is not on the wire.
+    let (systemd, cgroupfs) = (Ok(nested(1, &[])), Ok(nested(1, &integer(1, 1))));
+    for (runtime_config, kubelet_says_systemd, is_slice) in [
+        (systemd, false, true),
+        (cgroupfs, true, false),
+        (Err(Code::Unimplemented), true, true),
+        (Err(Code::Unimplemented), false, false),
+    ] {
+        let [sandbox, _] = run_requests(runtime_config, kubelet_says_systemd).await.unwrap();
+        assert_eq!(text(&sandbox, &[1, 8, 1]).ends_with(".slice"), is_slice);
+    }
+    assert!(run_requests(Err(Code::Unavailable), true).await.is_err());
+}
+
+#[tokio::test]
+async fn the_sandbox_and_the_container_have_the_selinux_type_that_may_use_host_files() {
+    let [sandbox, container] = run_requests(Err(Code::Unimplemented), true).await.unwrap();
+    assert_eq!([text(&sandbox, &[1, 8, 2, 2, 3]), text(&container, &[2, 15, 2, 4, 3])], ["spc_t"; 2]);
+}
+
 /// Stops a `sleep` as if it were a container, and returns the signal that ended it.
 async fn ending_signal(is_in_container: bool, grace: Duration) -> Option<Signal> {
     let mut process = std::process::Command::new("sleep").arg("60").spawn().unwrap();
