@@ -3,6 +3,8 @@
 //! The kubelet is stopped instead of the manifests being moved, so a node that reboots at any point starts by itself. Old
 //! and restored members have different cluster IDs, so at most one of the two groups can have a quorum.
 
+pub mod tool;
+
 use std::collections::BTreeSet;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -12,6 +14,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use self::tool::Failure;
 use super::protocol::{OUTPUT_PREFIX, RestorePhase, RestorePlan, RestoreStep};
 use super::static_pods;
 use crate::api::Api;
@@ -35,6 +38,8 @@ const FORMAT: u64 = 1;
 pub const CHUNK_BYTES: u64 = 16 << 20;
 /// Without a quorum, etcd and the API server may accept a call and never answer.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// etcd's image is small, and the control plane may be down while a registry does not answer.
+const PULL_TIMEOUT: Duration = Duration::from_secs(5 * 60);
 
 /// What a restore needs to know of a host. It is read with the API and etcd down.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -254,13 +259,7 @@ pub async fn run(name: &str, RestoreStep { phase, plan }: &RestoreStep, timeout:
     };
     match phase {
         RestorePhase::Prepare if done.is_some() => return Ok(()),
-        RestorePhase::Prepare => {
-            // A running kubelet would kill the container, which is not one of its own.
-            system::stop_kubelet().await?;
-            let restored = restore_into(&folders, &node, &etcd, plan, timeout).await;
-            let started = system::restart_kubelet().await;
-            restored.inspect_err(|_| drop(disk.remove_folder(&folders.restored))).and(started)?
-        }
+        RestorePhase::Prepare => prepare(&folders, &node, &etcd, plan, timeout).await?,
         _ if done.is_none() => {
             return Err(Error::failed("another restore has begun on this node").hint("let one of them finish"));
         }
@@ -280,14 +279,34 @@ pub async fn run(name: &str, RestoreStep { phase, plan }: &RestoreStep, timeout:
     RestoreJournal::new(plan.clone(), *phase).save()
 }
 
-/// Runs etcd's own restore from the cluster's etcd image. etcd 3.6 has it only in etcdutl, which 3.4 lacks.
+/// Restores the snapshot into a new folder. An image is pulled while the kubelet still runs.
+async fn prepare(folders: &Folders, node: &Node, etcd: &Manifest, plan: &RestorePlan, timeout: Duration) -> Result<()> {
+    let runtime = Runtime::at(&node.cri_socket)?;
+    let attempt = async |image: &str| {
+        if !runtime.has_image(image).await {
+            let pull = async |_: &_| within(PULL_TIMEOUT, runtime.pull(image)).await;
+            let pulled = report::Task::run(format!("pull {image}"), pull).await;
+            pulled.map_err(|error| Failure::NoTool(format!("it cannot be pulled: {error}")))?;
+            runtime.sync_images().await?;
+        }
+        // A running kubelet would kill the container, which is not one of its own.
+        system::stop_kubelet().await?;
+        let restored = restore_into(folders, node, (etcd, image), plan, timeout).await;
+        let started = system::restart_kubelet().await;
+        restored.inspect_err(|_| drop(Disk::system().remove_folder(&folders.restored)))?;
+        Ok(started?)
+    };
+    tool::with_image(etcd.image(), &runtime.images().await?, attempt).await
+}
+
+/// Runs etcd's own restore from `image`.
 async fn restore_into(
     folders: &Folders,
     node: &Node,
-    etcd: &Manifest,
+    (etcd, image): (&Manifest, &str),
     plan: &RestorePlan,
     timeout: Duration,
-) -> Result<()> {
+) -> Result<(), Failure> {
     let (disk, runtime, name) = (Disk::system(), Runtime::at(&node.cri_socket)?, probe::etcd_access(etcd).name);
     let snapshot = binaries::verified(paths::UPLOADS.as_ref(), &plan.sha256, "the snapshot")?;
     let peers = plan.members.iter().flat_map(|(name, urls)| urls.split(',').map(move |url| format!("{name}={url}")));
@@ -308,22 +327,28 @@ async fn restore_into(
     ];
     let uses_systemd = node.kubelet_settings().effective.config["cgroupDriver"] == "systemd";
     let writable = |path: &Path| HostMount { inside: path.into(), host: path.into(), read_only: false };
-    let mut failures = Vec::new();
+    let (mut failures, mut lacks_all) = (Vec::new(), true);
     disk.create_folder(&folders.data)?;
-    for program in ["etcdutl", "etcdctl"] {
+    for program in tool::programs(image) {
         disk.remove_folder(&folders.restored)?;
-        let command = [program.to_owned()].into_iter().chain(arguments.clone()).collect();
+        let command = [program.to_string()].into_iter().chain(arguments.clone()).collect();
         let mounts = vec![writable(&folders.data), writable(paths::UPLOADS.as_ref())];
-        match runtime.run(&ImageCommand { image: etcd.image(), command, mounts, uses_systemd }, timeout).await {
+        let outcome = runtime.run(&ImageCommand { image, command, mounts, uses_systemd }, timeout).await;
+        // runc and crun both say "executable file", and then "not found".
+        lacks_all &= outcome.as_ref().is_err_and(|error| error.cause.contains("executable file"));
+        match outcome {
             Ok(exit) if exit.exit_code == 0 && disk.exists(folders.restored.join("member/snap/db")) => {
-                return hand_over(&folders.restored, etcd, timeout).await;
+                return Ok(hand_over(&folders.restored, etcd, timeout).await?);
             }
             Ok(exit) => failures.push(format!("{program}:\n{}", logs::last_lines(exit.log.iter().map(String::as_str)))),
             Err(error) => failures.push(format!("{program}: {error}")),
         }
     }
-    Err(Error::failed(format!("{} could not restore the snapshot:\n{}", etcd.image(), failures.join("\n")))
-        .hint("the image needs etcdutl or etcdctl, with --bump-revision; no data has been replaced"))
+    if lacks_all {
+        return Err(Failure::NoTool(format!("it has no {}", tool::programs(image).join(" and no "))));
+    }
+    let error = Error::failed(format!("{image} could not restore the snapshot:\n{}", failures.join("\n")));
+    Err(error.hint("the image needs etcdutl or etcdctl, with --bump-revision; no data has been replaced").into())
 }
 
 /// Gives the restored files to the user that etcd runs as, and syncs them.

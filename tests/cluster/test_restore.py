@@ -205,3 +205,16 @@ def test_restore_outlives_its_terminal_and_signals_to_its_process_group(fresh: L
     assert not exists(lab, "configmap/after")
     [run] = json.loads(lab.roll_record("history", *JSON).stdout)["runs"]
     assert (run["goal"], run["state"]) == ("restore", "done")
+
+
+def test_later_patch_restores_for_an_image_with_no_etcdutl(fresh: Lab) -> None:
+    lab, tag = fresh, "3.6.4-etcdctl"
+    publish(f"etcd:{tag}")
+    lab.edit_pod("etcd", partial(set_image, f"registry.k8s.io/etcd:{tag}"))
+    wait_for("a write", partial(lab.kubectl, "create", "configmap", "before"))
+    snapshot = saved_snapshot(lab)
+    lab.kubectl("delete", "configmap/before")
+    assert "3.6.5-0" in lab.cluster("restore", snapshot, "--yes").wait().succeeded().stderr
+    assert exists(lab, "configmap/before")
+    assert lab.running_tags("etcd") == [tag]
+    assert "etcd:3.6.5-0" in lab.on("cp1", "ctr", "-n", "k8s.io", "images", "list", "-q")

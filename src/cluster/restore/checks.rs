@@ -9,7 +9,7 @@ use crate::cluster::checks::{Findings, NODE_ACCESS};
 use crate::error::Kind;
 use crate::host::snapshot::Contents;
 use crate::model::Version;
-use crate::node::restore::{Member, Survey};
+use crate::node::restore::{Member, Survey, tool};
 
 const EVERY_CONTROL_PLANE: &str = "EveryControlPlane";
 const ORIGIN: &str = "SnapshotOrigin";
@@ -86,6 +86,14 @@ pub fn findings(
             message,
             "make them reachable over SSH, or turn them off",
         );
+    }
+
+    let replacement = |member: &Member| tool::replacement_tag(member.version.as_ref()?);
+    for tag in found.iter().filter_map(|member| replacement(member)).collect::<BTreeSet<_>>() {
+        let message = format!("etcd's official image has no etcdutl, so the restore may pull the tag {tag} on");
+        let fix = "if they cannot pull it, put that image on them first";
+        let needing = members(&|member| replacement(member).as_ref() == Some(&tag));
+        findings.add("RestoreTool", Severity::Advice, &needing, &message, fix);
     }
 
     // Only the findings from here on can be ignored.

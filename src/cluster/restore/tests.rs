@@ -370,6 +370,16 @@ fn a_snapshot_that_does_not_fit_a_control_plane_is_refused_naming_that_one() {
 }
 
 #[test]
+fn the_preview_names_the_image_that_stands_in_for_one_with_no_etcdutl() {
+    let (_, contents) = snapshot();
+    let mut cp1 = survey("cp1", &contents);
+    cp1.member.as_mut().unwrap().version = "3.6.4-0".parse().ok();
+    let nodes = Nodes { surveys: [("cp1".into(), Ok(cp1))].into(), ..Nodes::default() };
+    let found = checks::findings(&contents, None, &nodes, &[]);
+    assert!(enforce(&found).is_ok() && found[0].message.ends_with("3.6.5-0 on: cp1"), "{found:?}");
+}
+
+#[test]
 fn a_later_restore_has_a_higher_revision_whichever_snapshot_it_takes() {
     let now = Timestamp::from_second(1_800_000_000).unwrap();
     let first = 500 + revision_bump(500, now);
