@@ -1,5 +1,6 @@
 //! Reads kubeconfigs. Errors never quote their content, because they hold keys and tokens.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::model::json::JsonExt;
 use crate::model::paths;
 use crate::{redact, yaml};
 
+const LISTS: [&str; 3] = ["clusters", "contexts", "users"];
 /// The fields that name a file, as (list, JSON pointer in an entry).
 const FILE_FIELDS: [(&str, &str); 5] = [
     ("clusters", "/cluster/certificate-authority"),
@@ -68,7 +70,7 @@ impl KubeconfigRef {
             })?;
             let mut own = Document::parse(path, &text)?;
             own.resolve_paths();
-            for list in ["clusters", "contexts", "users"] {
+            for list in LISTS {
                 value[list] = [value[list].items(""), own.value[list].items("")].concat().into();
             }
             value["current-context"].fill_from(&own.value["current-context"]);
@@ -111,6 +113,22 @@ impl Document {
                 }
             }
         }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Serialises merged files as one kubeconfig. Only the first entry of a name is kept, because kubectl refuses a
+    /// file that has a name twice.
+    pub fn to_merged_text(&self) -> String {
+        let mut merged = json!({"apiVersion": "v1", "kind": "Config", "current-context": self.context()});
+        for list in LISTS {
+            let mut names = BTreeSet::new();
+            let entries = self.value[list].items("").iter().filter(|entry| names.insert(entry.text("/name")));
+            merged[list] = entries.cloned().collect();
+        }
+        merged.to_string()
     }
 
     pub fn context(&self) -> &str {

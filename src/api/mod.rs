@@ -3,6 +3,7 @@
 //! Objects that are edited are handled as JSON values, which preserves fields that k8s-openapi does not know. Those
 //! that are only read or merge-patched go through kube's typed API; see [`typed`].
 
+pub mod child_kubeconfig;
 pub mod connection;
 mod dry_run;
 mod exec_plugin;
@@ -28,7 +29,7 @@ use tower::{ServiceBuilder, ServiceExt};
 
 use self::connection::Connection;
 use self::dry_run::DryRunLayer;
-use self::kubeconfig::KubeconfigRef;
+use self::kubeconfig::{Document, KubeconfigRef};
 use self::retry::RetryLayer;
 use self::transport::Transport;
 use crate::error::{Context, Error, Reason, Result};
@@ -86,10 +87,13 @@ impl<'a> List<'a> {
 
 impl Api {
     pub async fn connect(kubeconfig: &KubeconfigRef) -> Result<Self> {
-        let document = kubeconfig.read()?;
+        Self::connect_with(&kubeconfig.read()?).await
+    }
+
+    pub async fn connect_with(document: &Document) -> Result<Self> {
         let connection = document.connection().await?;
         let client = connection.client().map_err(|error| {
-            error.within(kubeconfig.path.display()).hint("check that kubectl works with this kubeconfig")
+            error.within(document.path().display()).hint("check that kubectl works with this kubeconfig")
         })?;
         let api = Self::over_client(client, connection.server.to_string().trim_end_matches('/'));
         let authorities = document.pem("cluster", "certificate-authority")?.unwrap_or_default();

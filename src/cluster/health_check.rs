@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+use crate::api::child_kubeconfig::ChildKubeconfig;
+use crate::api::kubeconfig::Document;
 use crate::error::{Error, Result};
 use crate::host::system;
 
@@ -15,19 +17,38 @@ pub trait HealthCheck {
     fn command(&self) -> &str;
 }
 
-pub struct ShellCommand(pub String);
+pub struct ShellCommand<'a> {
+    pub text: &'a str,
+    pub kubeconfig: &'a Document,
+}
 
 #[async_trait(?Send)]
-impl HealthCheck for ShellCommand {
+impl HealthCheck for ShellCommand<'_> {
     async fn run(&self, node: &str, timeout: Duration) -> Result<()> {
+        let kubeconfig = ChildKubeconfig::of(self.kubeconfig)?;
         let mut command = tokio::process::Command::new("sh");
-        command.args(["-c", &self.0]).env("KUBEWINCH_NODE", node);
+        command.args(["-c", self.text]).env("KUBEWINCH_NODE", node).envs(kubeconfig.environment());
         let outcome = system::output_of(command, "the health check", timeout).await;
         // The output goes on a line of its own, which keeps it out of Events and the roll's record.
         outcome.map(drop).map_err(|error| Error::failed(error.cause.replacen(") ", ")\n  ", 1)))
     }
 
     fn command(&self) -> &str {
-        &self.0
+        self.text
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn run(text: &str) -> Result<()> {
+        let kubeconfig = &Document::parse("config".as_ref(), "current-context: prod").unwrap();
+        ShellCommand { text, kubeconfig }.run("w1", Duration::from_secs(60)).await
+    }
+
+    #[tokio::test]
+    async fn the_health_check_gets_the_rolls_kubeconfig() {
+        assert_eq!(run(r#"grep '"current-context":"prod"' "$KUBECONFIG""#).await, Ok(()));
     }
 }

@@ -9,6 +9,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
+use crate::api::child_kubeconfig::ChildKubeconfig;
+use crate::api::kubeconfig::Document;
 use crate::assets::Asset;
 use crate::engine::signals;
 use crate::error::{Context, Error, Result};
@@ -109,10 +111,11 @@ pub trait HookRunner {
     ) -> Result<()>;
 }
 
-pub struct ChildProcess;
+/// Runs a hook with the roll's kubeconfig.
+pub struct ChildProcess<'a>(pub &'a Document);
 
 #[async_trait(?Send)]
-impl HookRunner for ChildProcess {
+impl HookRunner for ChildProcess<'_> {
     /// The file runs where it is, so that it can find others beside it.
     async fn run(
         &self,
@@ -126,6 +129,8 @@ impl HookRunner for ChildProcess {
         }
         // A hook that starts after Ctrl-C belongs to stopping, and runs to its end.
         let was_stopping = signals::stop_requested();
+        let kubeconfig = ChildKubeconfig::of(self.0)?;
+        let environment = &environment.clone().into_iter().chain(kubeconfig.environment()).collect();
         let script = Script { name: &format!("hook {hook}"), path: &file.path, environment, timeout };
         script.run(output, &|| !was_stopping && signals::stop_requested()).await
     }

@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import yaml
 
 from bases import NEW, OLD, SIX_NODES, SUFFIX, TWO_WORKERS
 from driver import FAILED, REFUSED, WORK_LEFT, Lab
@@ -220,3 +221,23 @@ def test_kubelet_that_a_hook_replaced_is_noticed_before_the_reboot(fresh: Lab) -
     fresh.sync(fresh.hooks(on_node="true"), "--all-nodes").succeeded()
     assert OLD in fresh.on("w1", "kubelet", "--version")
     assert (fresh.kubelets(), fresh.marks()) == ({"cp1": OLD, "w1": OLD}, {})
+
+
+def test_hooks_and_the_health_check_act_on_the_chosen_context(fresh: Lab) -> None:
+    """The current context is `dev`, which leads to a closed port, and a hook switches to it."""
+    config = yaml.safe_load(fresh.kubeconfig.read_text())
+    prod, file = config["current-context"], fresh.state / "two-contexts.conf"
+    config["clusters"].append({"name": "dev", "cluster": {"server": "http://127.0.0.1:1"}})
+    config["contexts"].append({"name": "dev", "context": {"cluster": "dev"}})
+    file.write_text(yaml.safe_dump(config | {"current-context": "dev"}))
+    kubectl = f"{fresh.state}/kubectl --cache-dir={fresh.state}/kubectl-cache"
+    hooks = fresh.hooks(
+        before_roll=f"{kubectl} create configmap before && {kubectl} config use-context dev",
+        after_roll=f"{kubectl} create configmap after",
+    )
+    fresh.edit_kubelet_config(maxPods=120)
+    flags = (f"--kubeconfig={file}", f"--context={prod}", f"--health-check={kubectl} get nodes")
+    fresh.start_sync(hooks, *flags, before=("env", f"KUBECONFIG={file}")).wait().succeeded()
+    assert {"configmap/before", "configmap/after"} <= set(
+        fresh.kubectl("get", "configmaps", "-n", "default", "-o", "name").split()
+    )

@@ -14,6 +14,7 @@ use self::printer::Printer;
 use super::args::cluster::{self as args, Blocked, Stream};
 use super::request;
 use crate::api::Api;
+use crate::api::child_kubeconfig::ChildKubeconfig;
 use crate::cluster::events::Reporter;
 use crate::cluster::health_check::{HealthCheck, ShellCommand};
 use crate::cluster::hooks::{self, ChildProcess, Hooks};
@@ -95,8 +96,12 @@ impl<'a> Invocation<'a> {
         let (transport, source) =
             (reach::ssh(&args.reach, reach::addresses(&args.reach)?, is_preview)?, args.source.open()?);
         let reboot_timeout = if options.reboot == Reboot::Never { Duration::ZERO } else { options.reboot_timeout };
-        let api = roll::prepare_api(Api::connect(&args.reach.kubeconfig.resolve()).await?, is_preview, reboot_timeout)
-            .await?;
+        let kubeconfig = args.reach.kubeconfig.resolve().read()?;
+        // A host that cannot pass the kubeconfig on is refused now, and not at the first hook.
+        if !hooks.is_empty() || args.health_check.is_some() {
+            ChildKubeconfig::of(&kubeconfig)?;
+        }
+        let api = roll::prepare_api(Api::connect_with(&kubeconfig).await?, is_preview, reboot_timeout).await?;
         let (printer, mut way_back) = (Printer::new(args.output == Stream::Json, options.goal), None);
         match options.goal {
             Goal::Sync { .. } => options.target = Release::target(&config_fetch::served_version(&api).await?)?.version,
@@ -110,13 +115,13 @@ impl<'a> Invocation<'a> {
             _ => {}
         }
 
-        let health_check = args.health_check.clone().map(ShellCommand);
+        let health_check = args.health_check.as_deref().map(|text| ShellCommand { text, kubeconfig: &kubeconfig });
         let context = Context {
             options: &options,
             inputs: &inputs,
             health_check: health_check.as_ref().map(|check| check as &dyn HealthCheck),
             hooks: &hooks,
-            hook_runner: &ChildProcess,
+            hook_runner: &ChildProcess(&kubeconfig),
             boot_id: reboot::boot_id(),
             api,
             transport: &transport,
