@@ -4,11 +4,16 @@
 //! A secret is recognised by the name of its flag, variable or field, or by its place in a URL. Those found in the
 //! inputs are also remembered, and are then masked wherever they appear, as in a component's log.
 
+mod output;
+
 use std::collections::BTreeSet;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
+#[cfg(test)]
+pub use self::output::tests::private_key;
+pub use self::output::{OutputMasker, output};
 use crate::model::json::JsonExt;
 use crate::yaml;
 
@@ -22,6 +27,10 @@ const ENDINGS: &str = "token password passwd passphrase pass pwd secret credenti
 fn remembered() -> MutexGuard<'static, BTreeSet<String>> {
     static VALUES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     VALUES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn is_name_char(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "-_.".contains(c)
 }
 
 /// Whether a flag, variable or field of this name contains a secret itself, and not just a reference to one.
@@ -105,10 +114,9 @@ impl Masker {
 
     /// Masks the values in `name=value`, `--name value`, `"name":"value"` and `Bearer value`.
     fn named_values(&self, line: &str) -> String {
-        let is_name = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
         let (mut masked, mut rest) = (String::new(), line);
-        while let Some(start) = rest.find(is_name) {
-            let end = rest[start..].find(|c| !is_name(c)).map_or(rest.len(), |length| start + length);
+        while let Some(start) = rest.find(is_name_char) {
+            let end = rest[start..].find(|c| !is_name_char(c)).map_or(rest.len(), |length| start + length);
             let (name, after) = (&rest[start..end], &rest[end..]);
             let separator = ["=", "\":\"", "\": \"", "\\\":\\\""].into_iter().find(|form| after.starts_with(form));
             let takes_next_word = (name.starts_with("--") || name == "Bearer") && !after.starts_with(" -");

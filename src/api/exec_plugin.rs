@@ -88,7 +88,7 @@ impl ExecPlugin {
         redact::remember(&printed);
         let status = &printed["status"];
         if !output.status.success() {
-            let stderr = String::from_utf8_lossy(&output.stderr);
+            let stderr = redact::output(&String::from_utf8_lossy(&output.stderr));
             let last_line = stderr.trim_end().lines().next_back().unwrap_or_default();
             return Err(Error::failed(format!("it failed ({}) {last_line}", output.status).trim_end()));
         }

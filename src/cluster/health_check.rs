@@ -51,4 +51,15 @@ mod tests {
     async fn the_health_check_gets_the_rolls_kubeconfig() {
         assert_eq!(run(r#"grep '"current-context":"prod"' "$KUBECONFIG""#).await, Ok(()));
     }
+
+    #[tokio::test]
+    async fn the_tail_of_a_failed_check_shows_no_secret() {
+        let (pem, body) = crate::redact::private_key();
+        let cause = run(&format!("printf %s '{pem}'; echo password: hunter2; echo db is down; exit 1"))
+            .await
+            .unwrap_err()
+            .cause;
+        assert!(body.iter().all(|line| !cause.contains(line)), "{cause}");
+        assert!(cause.ends_with("password: REDACTED db is down"), "{cause}");
+    }
 }

@@ -275,8 +275,10 @@ impl PodWaiter<'_> {
         let log = self.machine.kubelet_log().await;
         let about: Vec<_> =
             log.lines().filter(|line| line.starts_with('E') && line.contains(component.name())).collect();
-        let last_error =
-            about.last().map(|line| format!("\nThe kubelet's last error about it:\n  {line}")).unwrap_or_default();
+        let last_error = about
+            .last()
+            .map(|line| format!("\nThe kubelet's last error about it:\n{}", logs::last_lines([*line])))
+            .unwrap_or_default();
         Error::failed(format!(
             "{component} was not healthy after {} s; last seen: {state}{last_error}",
             waited.as_secs()

@@ -1,5 +1,7 @@
 //! Picks the lines of a log that say why a process ended.
 
+use crate::redact::OutputMasker;
+
 const SHOWN_LINES: usize = 8;
 const MAX_LINE_CHARS: usize = 600;
 
@@ -11,12 +13,13 @@ fn is_fatal(line: &str) -> bool {
 /// Returns the last lines, or those from the fatal error on if it is further up.
 pub fn last_lines<'a>(log: impl IntoIterator<Item = &'a str>) -> String {
     // At a higher verbosity a component lists every flag as it starts.
-    let log: Vec<_> = log.into_iter().filter(|line| !line.contains("] FLAG: --")).collect();
+    let log = log.into_iter().filter(|line| !line.contains("] FLAG: --"));
+    // The log is masked before it is cut, or a part of a secret could stay.
+    let mut masker = OutputMasker::default();
+    let log: Vec<_> = log.map(|line| masker.line(line)).collect();
     let start = log.iter().rposition(|line| is_fatal(line)).unwrap_or(usize::MAX);
     let shown = log[start.min(log.len().saturating_sub(SHOWN_LINES))..].iter().take(SHOWN_LINES);
-    // A line is masked before it is cut, or half of a secret could stay.
-    let cut = |line| format!("  {}", console::truncate_str(&crate::redact::text(line), MAX_LINE_CHARS, "…"));
-    shown.map(|line| cut(line)).collect::<Vec<_>>().join("\n")
+    shown.map(|line| format!("  {}", console::truncate_str(line, MAX_LINE_CHARS, "…"))).collect::<Vec<_>>().join("\n")
 }
 
 /// Explains the kubelet's last start, from its unit's journal: a fatal error, or else its errors, or else its last lines.
@@ -42,6 +45,13 @@ mod tests {
         let log =
             "E1225 old noise\nStarting kubelet.service...\nI1225 hello\nE1225 unknown flag\nStarted kubelet.service.";
         assert_eq!(kubelet_errors(log), "  E1225 unknown flag");
+    }
+
+    #[test]
+    fn a_secret_that_begins_above_the_shown_lines_is_masked() {
+        let log = format!("password: |\n{}Error: bad config", "  s3cret\n".repeat(20));
+        let shown = last_lines(log.lines());
+        assert!(!shown.contains("s3cret") && shown.ends_with("Error: bad config"), "{shown}");
     }
 
     #[test]

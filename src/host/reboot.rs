@@ -42,7 +42,7 @@ pub async fn reason() -> Result<Option<String>> {
         Some(0) => Ok(None),
         Some(1) => Ok(Some(format!("{NEEDS_RESTARTING} says so"))),
         _ => {
-            let said = String::from_utf8_lossy(&output.stderr);
+            let said = crate::redact::output(&String::from_utf8_lossy(&output.stderr));
             Err(Error::failed(format!("{NEEDS_RESTARTING} -r failed ({}) {}", output.status, said.trim())))
         }
     }

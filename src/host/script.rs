@@ -1,4 +1,4 @@
-//! Runs an operator's executable with a timeout, and passes its output on line by line.
+//! Runs an operator's executable with a timeout, and passes its output on line by line, with secrets masked.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::os::unix::fs::PermissionsExt;
@@ -13,10 +13,12 @@ use tokio::process::Command;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::error::{Context, Error, Result};
+use crate::redact::OutputMasker;
 
 const MAX_LINES: usize = 10_000;
+const MAX_LINE_BYTES: u64 = 32 << 10;
 /// A longer line is split.
-const MAX_LINE_BYTES: u64 = 2000;
+const SHOWN_LINE_BYTES: usize = 2000;
 const LINES_IN_ERROR: usize = 10;
 /// The time between SIGTERM and SIGKILL.
 const GRACE: Duration = Duration::from_secs(5);
@@ -102,20 +104,46 @@ impl Script<'_> {
 }
 
 async fn read_lines(pipe: Receiver, on_line: &dyn Fn(&str), last: &mut VecDeque<String>) {
-    let (mut pipe, mut bytes, mut count) = (BufReader::new(pipe), Vec::new(), 0);
-    while let Ok(1..) = (&mut pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await {
-        let line = String::from_utf8_lossy(&std::mem::take(&mut bytes)).trim_end().to_owned();
-        count += 1;
-        if count <= MAX_LINES {
-            on_line(&line);
-        } else if count == MAX_LINES + 1 {
-            on_line(&format!("(output after {MAX_LINES} lines is not shown)"));
-        }
-        last.push_back(line);
-        if last.len() > LINES_IN_ERROR {
-            last.pop_front();
+    let (mut pipe, mut masker, mut count) = (BufReader::new(pipe), OutputMasker::default(), 0);
+    while let Some(whole) = next_line(&mut pipe).await {
+        // A line is masked before it is split, or half of a secret could stay.
+        for line in pieces(&masker.line(&whole)) {
+            count += 1;
+            if count <= MAX_LINES {
+                on_line(line);
+            } else if count == MAX_LINES + 1 {
+                on_line(&format!("(output after {MAX_LINES} lines is not shown)"));
+            }
+            last.push_back(line.to_owned());
+            if last.len() > LINES_IN_ERROR {
+                last.pop_front();
+            }
         }
     }
+}
+
+/// Reads a line, and drops what it has beyond [`MAX_LINE_BYTES`].
+async fn next_line(pipe: &mut BufReader<Receiver>) -> Option<String> {
+    let mut read = async || {
+        let mut bytes = Vec::new();
+        matches!((&mut *pipe).take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes).await, Ok(1..)).then_some(bytes)
+    };
+    let (kept, mut is_cut) = (read().await?, false);
+    let mut has_ended = kept.ends_with(b"\n");
+    while !has_ended && let Some(dropped) = read().await {
+        (has_ended, is_cut) = (dropped.ends_with(b"\n"), true);
+    }
+    Some(format!("{}{}", String::from_utf8_lossy(&kept).trim_end(), if is_cut { "…" } else { "" }))
+}
+
+/// Splits a line into pieces of at most [`SHOWN_LINE_BYTES`]. An empty line is one piece.
+fn pieces(line: &str) -> impl Iterator<Item = &str> {
+    let mut rest = Some(line);
+    std::iter::from_fn(move || {
+        let (piece, after) = rest?.split_at(rest?.floor_char_boundary(SHOWN_LINE_BYTES));
+        rest = Some(after).filter(|after| !after.is_empty());
+        Some(piece)
+    })
 }
 
 #[cfg(test)]
@@ -158,6 +186,18 @@ mod tests {
     async fn output_is_bounded() {
         let (outcome, lines) = run("head -c 5000 /dev/zero | tr '\\0' x; seq 10500", LONG).await;
         assert!(outcome.is_ok() && lines.len() == MAX_LINES + 1 && lines[0].len() == 2000);
+    }
+
+    #[tokio::test]
+    async fn secrets_are_masked_before_the_output_is_relayed_split_or_cut_to_its_tail() {
+        let (pem, mut secrets) = crate::redact::private_key();
+        let across_a_split = "printf '%1990s password: hunter2\\n' .";
+        let past_the_limit = "printf 'token: %040000d hunter2\\n' 0";
+        let (outcome, lines) =
+            run(&format!("{across_a_split}; {past_the_limit}; echo '{pem}'; seq 5; exit 1"), LONG).await;
+        let shown = lines.concat() + &outcome.unwrap_err().cause;
+        secrets.extend(["hunter2".into(), "000000".into()]);
+        assert!(secrets.iter().all(|secret| !shown.contains(secret)) && shown.ends_with("  4\n  5"), "{shown}");
     }
 
     #[test]

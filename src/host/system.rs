@@ -44,7 +44,8 @@ pub async fn output_of(command: Command, name: &str, timeout: Duration) -> Resul
     if output.status.success() {
         return Ok(printed);
     }
-    let lines: Vec<_> = if stderr.is_empty() { &printed } else { &stderr }.lines().collect();
+    let said = crate::redact::output(if stderr.is_empty() { &printed } else { &stderr });
+    let lines: Vec<_> = said.lines().collect();
     Err(Error::failed(
         format!("{name} failed ({}) {}", output.status, lines[lines.len().saturating_sub(5)..].join(" ")).trim(),
     ))

@@ -62,7 +62,8 @@ pub async fn find(
                 return Ok(rejected);
             }
             None => {
-                let said = exit.output.lines().rfind(|line| line.contains("rror") || line.contains("failed"));
+                let output = crate::redact::output(&exit.output);
+                let said = output.lines().rfind(|line| line.contains("rror") || line.contains("failed"));
                 return Err(Error::failed(format!("it failed: {}", said.unwrap_or("it gave no reason").trim())));
             }
         }

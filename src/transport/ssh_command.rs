@@ -12,6 +12,7 @@ use super::ssh_masters::{CONNECTION_FAILED, LoginFailure, Masters};
 use crate::error::{Context, Error, Result};
 use crate::model::paths;
 use crate::node::protocol::OUTPUT_PREFIX;
+use crate::redact::OutputMasker;
 
 /// A shell's exit status for a file that it may not execute.
 const CANNOT_EXECUTE: i32 = 126;
@@ -145,8 +146,9 @@ pub fn last_lines(output: &str) -> String {
     let is_noise = |line: &str| {
         ["Warning: Permanently added", "mux_client_", OUTPUT_PREFIX].iter().any(|start| line.starts_with(start))
     };
+    let mut masker = OutputMasker::default();
     let lines = output.lines().filter(|line| !line.is_empty() && !is_noise(line));
-    let lines: Vec<_> = lines.collect();
+    let lines: Vec<_> = lines.map(|line| masker.line(line)).collect();
     lines[lines.len().saturating_sub(4)..].join(" ")
 }
 

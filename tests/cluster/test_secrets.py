@@ -3,7 +3,7 @@
 import yaml
 
 from bases import NEW
-from driver import DRY_RUN, FAILED, KUBELET_CONFIG, Lab
+from driver import DRY_RUN, FAILED, KUBELET_CONFIG, PKI, STATE_DIR, Lab
 from kubelab.layout import GATEWAY
 from kubelab.workstation import RELEASE_URL
 from roll_events import ROLL_LIMIT_S
@@ -75,3 +75,21 @@ def test_no_output_record_or_capture_holds_a_planted_secret(fresh: Lab) -> None:
     fresh.assert_runs(NEW)
     for component in ("kube-apiserver", "kube-controller-manager", "kube-scheduler"):
         assert MARK in str(fresh.container(component)["env"])
+
+
+def test_key_and_password_that_hooks_print_are_masked_on_both_sides(fresh: Lab) -> None:
+    key = fresh.path("cp1", f"{PKI}/front-proxy-client.key").read_text()
+    script = f"cat <<END\npassword: {MARK}\ntoken: |\n  {MARK}\n{key}END\necho all printed"
+    hooks = fresh.hooks(before_roll=script, on_node=f"{script}; exit 1")
+    outputs = []
+    for form in ("text", "json"):
+        result = fresh.sync(hooks, "--all-nodes", "-o", form)
+        assert "all printed" in result.failed(FAILED, within=ROLL_LIMIT_S)
+        outputs.append(result.output)
+    outputs += [
+        fresh.kubectl("get", "events,configmaps", "-A", "-o", "json"),
+        fresh.on("w1", "journalctl", "--no-pager", "--unit=kubewinch*"),
+        fresh.on("w1", "sh", "-c", f"cat {STATE_DIR}/roll/output-*"),
+    ]
+    secrets = [MARK, *(line for line in key.splitlines()[1:-1] if len(line) > 8)]
+    assert [secret for secret in secrets for text in outputs if secret in text] == []
