@@ -8,6 +8,7 @@ pub mod fake;
 pub mod ssh;
 mod ssh_command;
 mod ssh_masters;
+mod ssh_options;
 mod ssh_restore;
 
 use std::collections::BTreeSet;

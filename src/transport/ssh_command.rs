@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
+use tokio::sync::OnceCell;
 use tokio::time::timeout;
 
 use super::ssh_masters::{CONNECTION_FAILED, LoginFailure, Masters};
+use super::ssh_options;
 use crate::error::{Context, Error, Result};
 use crate::model::paths;
 use crate::node::protocol::OUTPUT_PREFIX;
@@ -16,21 +18,14 @@ use crate::redact::OutputMasker;
 
 /// A shell's exit status for a file that it may not execute.
 const CANNOT_EXECUTE: i32 = 126;
-/// ssh options that disable prompts, which nobody could answer, and detect a dead connection.
-const OPTIONS: [&str; 6] = [
-    "BatchMode=yes",
-    "ConnectTimeout=20",
-    "ServerAliveInterval=5",
-    "ServerAliveCountMax=4",
-    "RequestTTY=no",
-    "ClearAllForwardings=yes",
-];
 /// The `echo` ends any line that a login script has left open.
 const AS_ROOT: &str = r#"echo; [ "$(id -u)" = 0 ] && exec sh -c "$1"; exec sudo -n sh -c "$1""#;
 
 pub struct SshCommand {
     config: Option<PathBuf>,
     user: Option<String>,
+    /// The `-o` arguments, which depend on the client's version.
+    overrides: OnceCell<Vec<&'static str>>,
     masters: Masters,
 }
 
@@ -48,7 +43,7 @@ pub enum Fault {
 
 impl SshCommand {
     pub fn new(config: Option<PathBuf>, user: Option<String>) -> Self {
-        Self { config, user, masters: Masters::default() }
+        Self { config, user, overrides: OnceCell::new(), masters: Masters::default() }
     }
 
     /// Runs a script as root, and calls `on_line` with each line of its output as it arrives. Scripts must hold only
@@ -67,9 +62,9 @@ impl SshCommand {
     }
 
     /// An `ssh` command with the options that every connection has.
-    fn ssh(&self) -> Command {
+    fn ssh(&self, overrides: &[&str]) -> Command {
         let mut command = Command::new("ssh");
-        command.args(OPTIONS.iter().flat_map(|option| ["-o", option]));
+        command.args(overrides);
         command.args(self.config.iter().flat_map(|file| ["-F".as_ref(), file.as_os_str()]));
         command.args(self.user.iter().flat_map(|user| ["-l", user]));
         // Removes S3 credentials from the environment, so that a `SendEnv *` cannot send them to a node.
@@ -89,8 +84,10 @@ impl SshCommand {
         input: Input<'_>,
         on_line: &dyn Fn(&str),
     ) -> Result<String, Fault> {
-        let socket = self.masters.socket(&|| self.ssh(), destination).await;
-        let mut command = self.ssh();
+        let overrides =
+            self.overrides.get_or_init(async || ssh_options::overrides(&|| Command::new("ssh")).await).await;
+        let socket = self.masters.socket(&|| self.ssh(overrides), destination).await;
+        let mut command = self.ssh(overrides);
         // If the master has just ended, or sshd refuses a second session, ssh makes a connection of its own.
         if let Some(socket) = socket.map_err(|LoginFailure(stderr)| connection_fault(destination, &stderr))? {
             command.args(["-o", "ControlMaster=no", "-S"]).arg(socket);
@@ -142,9 +139,12 @@ fn connection_fault(destination: &str, stderr: &str) -> Fault {
 }
 
 pub fn last_lines(output: &str) -> String {
-    // An output line may be a part of an etcd snapshot, which masking would not recognise.
+    // An output line may be a part of an etcd snapshot, which masking would not recognise. From OpenSSH 10.1, three
+    // `**` lines warn of a key exchange that is not post-quantum. A jump host's ssh keeps its own log level.
     let is_noise = |line: &str| {
-        ["Warning: Permanently added", "mux_client_", OUTPUT_PREFIX].iter().any(|start| line.starts_with(start))
+        ["Warning: Permanently added", "mux_client_", "** ", "debug1: ", "debug2: ", "debug3: ", OUTPUT_PREFIX]
+            .iter()
+            .any(|start| line.starts_with(start))
     };
     let mut masker = OutputMasker::default();
     let lines = output.lines().filter(|line| !line.is_empty() && !is_noise(line));
@@ -168,4 +168,16 @@ fn script_error(status: i32, stderr: &str, stdout: &str) -> Error {
         }
         _ => error,
     }
+}
+
+#[cfg(test)]
+#[test]
+fn opensshs_warnings_do_not_crowd_out_the_cause() {
+    let warning = "** WARNING: connection is not using a post-quantum key exchange algorithm.\r\n\
+                   ** This session may be vulnerable to \"store now, decrypt later\" attacks.\r\n\
+                   ** The server may need to be upgraded. See https://openssh.com/pq.html\r\n";
+    let denied = "me@w1: Permission denied (publickey).";
+    assert_eq!(last_lines(&format!("{warning}{denied}\r\n{warning}{warning}")), denied);
+    let refused = script_error(142, &last_lines(warning), "Please login as the user \"ubuntu\".\n");
+    assert_eq!(refused.cause, "Please login as the user \"ubuntu\". (status 142)");
 }

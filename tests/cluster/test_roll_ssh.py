@@ -1,4 +1,4 @@
-"""`upgrade cluster`: how the calls to a node share one SSH connection."""
+"""`upgrade cluster`: shared SSH connections, and the operator's ssh configuration."""
 
 import signal
 import subprocess
@@ -48,3 +48,17 @@ def test_operators_own_master_is_used_where_no_other_login_works(shared: Lab) ->
         wait_for("the master", (shared.state / address("w1")).exists, 20)
         with shared.temporarily("/root/.ssh/authorized_keys", "", "w1"):
             shared.start_roll("--dry-run", f"--ssh-config={config}").wait().succeeded()
+
+
+def test_settings_for_interactive_logins_change_nothing(shared: Lab) -> None:
+    config, trace = shared.state / "interactive_config", shared.state / "local_command_ran"
+    settings = (
+        *("IgnoreUnknown UseKeychain", "UseKeychain yes", "RemoteCommand tmux attach"),
+        *("RequestTTY force", "SessionType none", "StdinNull yes", "ForkAfterAuthentication yes"),
+        *("PermitLocalCommand yes", f"LocalCommand touch {trace}", "LogLevel DEBUG3"),
+        *("ExitOnForwardFailure yes", "RemoteForward 22 127.0.0.1:1"),
+    )
+    config.write_text("\n".join((*settings, f"Include {ssh_config(shared)}")))
+    result = shared.start_roll("--dry-run", f"--ssh-config={config}").wait().succeeded()
+    assert "NodeAccess" not in result.output
+    assert not trace.exists()
