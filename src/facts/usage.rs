@@ -5,12 +5,14 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io::Read;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tokio::time::sleep;
 
 use super::ApiServer;
 use crate::api::{Api, List};
@@ -23,6 +25,7 @@ use crate::yaml;
 const MAX_RELEASE_BYTES: u64 = 32 << 20;
 /// A release takes up to 1.4 MiB in a list, so pages of them are short.
 const RELEASES_IN_A_PAGE: u32 = 10;
+const UNREADY_METRICS_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -65,7 +68,7 @@ pub async fn read(api: &Api, servers: &[ApiServer], minors: RangeInclusive<u64>)
 /// Reads calls to deprecated APIs from the metrics of every API server. Each server counts only the requests that it
 /// has handled since it started.
 async fn calls(api: &Api, servers: &[ApiServer]) -> Vec<Result<Vec<ApiUse>>> {
-    let read = async |api: &Api, place: &str| Ok(callers(&api.text("/metrics").await?, place));
+    let read = async |api: &Api, place: &str| Ok(callers(&metrics(api).await?, place));
     let direct = async |ApiServer { node, address, version }: &ApiServer| {
         let found = match version {
             Ok(_) => read(&api.direct(*address)?, node).await,
@@ -79,6 +82,22 @@ async fn calls(api: &Api, servers: &[ApiServer]) -> Vec<Result<Vec<ApiUse>>> {
         found.push(read(api, api.server()).await);
     }
     found
+}
+
+/// Reads a server's metrics, which may be slow. A server that is not ready gets only [`UNREADY_METRICS_TIMEOUT`]: without
+/// its etcd member, it spends 20 s dialling that member for a metric before it answers.
+async fn metrics(api: &Api) -> Result<String> {
+    let unready = async {
+        sleep(UNREADY_METRICS_TIMEOUT).await;
+        match api.with_retry_timeout(Duration::ZERO).text("/readyz").await {
+            Err(error) if error.http_status.is_some_and(|status| status >= 500) => error.within("it is not ready"),
+            _ => std::future::pending().await,
+        }
+    };
+    tokio::select! {
+        text = api.text("/metrics") => text,
+        error = unready => Err(error),
+    }
 }
 
 fn callers(metrics: &str, place: &str) -> Vec<ApiUse> {
@@ -176,7 +195,7 @@ mod tests {
 
     use super::*;
     use crate::api::fake::FakeServer;
-    use crate::api::transport::answer;
+    use crate::api::transport::{Transport, answer};
 
     fn secret(name: &str, release: &str) -> Value {
         let data = json!({"release": BASE64.encode(BASE64.encode(release))});
@@ -199,6 +218,21 @@ mod tests {
         let (uses, unread) = read(&server.api(), &[], 34..=34).await;
         assert_eq!(uses.iter().map(|found| (found.trace, &*found.place)).collect::<Vec<_>>(), [(Trace::Helm, "a/old")]);
         assert!(unread.iter().any(|reason| reason.contains("a/damaged is damaged")), "{unread:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn slow_metrics_are_awaited_only_from_a_server_that_is_ready() {
+        for (readiness, is_read) in [(StatusCode::INTERNAL_SERVER_ERROR, false), (StatusCode::OK, true)] {
+            // These are kube-apiserver's timeouts for dialling etcd, and for etcd's readiness check.
+            let server = tower::service_fn(move |request: http::Request<bytes::Bytes>| async move {
+                let (seconds, status) = if request.uri() == "/metrics" { (20, StatusCode::OK) } else { (2, readiness) };
+                sleep(Duration::from_secs(seconds)).await;
+                Ok(answer(status, &Value::Null))
+            });
+            let began = tokio::time::Instant::now();
+            let found = calls(&Api::over(Transport::new(server), "fake"), &[]).await;
+            assert_eq!((found[0].is_ok(), began.elapsed().as_secs() > 10), (is_read, is_read), "{found:?}");
+        }
     }
 
     #[test]

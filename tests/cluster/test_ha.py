@@ -89,8 +89,7 @@ def test_degraded_etcd_is_refused_naming_the_node(lab: Lab) -> None:
     # cp3 is left out because its own components now fail and restart.
     with nothing_changes(lab, nodes=["cp1", "cp2"]):
         result = lab.kubewinch(*APPLY, LAB_ETCD)
-    # cp3's API server has no etcd, and gets the 30 s that any silent API gets.
-    assert "cp3" in result.failed(REFUSED, within=30)
+    assert "cp3" in result.failed(REFUSED, within=15)
 
 
 def test_run_on_another_control_plane_is_refused_naming_the_holder(lab: Lab) -> None:
