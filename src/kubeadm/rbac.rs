@@ -3,10 +3,12 @@
 use serde_json::{Value, json};
 
 use super::release::{Change, Release};
+use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
 
 const GROUP: &str = "rbac.authorization.k8s.io";
 const TOKENS: &str = "system:bootstrappers:kubeadm:default-node-token";
+const ANONYMOUS: &str = "system:anonymous";
 const NODES: &str = "system:nodes";
 const SYSTEM: &str = "kube-system";
 const CLUSTER_WIDE: &str = "";
@@ -73,7 +75,7 @@ pub fn bootstrap(release: &Release) -> Vec<Value> {
         grant("node-autoapprove-bootstrap", &format!("{requests}:nodeclient"), group(TOKENS)),
         grant("node-autoapprove-certificate-rotation", &format!("{requests}:selfnodeclient"), group(NODES)),
     ];
-    let anyone = [subject("User", "system:anonymous")];
+    let anyone = [subject("User", ANONYMOUS)];
     objects.extend(config_map_reader("kube-public", "kubeadm:bootstrap-signer-clusterinfo", "cluster-info", &anyone));
     objects.extend(release.has(Change::KubeletClientBinding).then(kubelet_client_binding));
     objects
@@ -105,7 +107,53 @@ pub fn kube_proxy() -> Vec<Value> {
 
 /// Returns every object that any known release manages.
 pub fn all() -> Vec<Value> {
-    [kubeadm_config(), kubelet_config(), bootstrap(&Release::newest()), coredns(), kube_proxy()].concat()
+    of_release(&Release::newest())
+}
+
+fn of_release(release: &Release) -> Vec<Value> {
+    [kubeadm_config(), kubelet_config(), bootstrap(release), coredns(), kube_proxy()].concat()
+}
+
+/// The roles and bindings that only `kubeadm join` needs, with just the rules and subjects that serve it. They are those
+/// of the oldest release, so a cluster that lacks one has had it removed, and a later release's are never among them.
+fn only_for_joining() -> Vec<Value> {
+    let objects = of_release(&Release::all().next().expect("the table is not empty"));
+    let is_joining = |subject: &Value| [TOKENS, ANONYMOUS].contains(&subject.text("/name"));
+    let joining_part = |object: &Value| {
+        let mut part = object.clone();
+        if object["subjects"].is_array() {
+            part["subjects"] = object.items("/subjects").iter().filter(|one| is_joining(one)).cloned().collect();
+            return Some(part);
+        }
+        let binding = objects.iter().find(|other| other["roleRef"]["name"] == object["metadata"]["name"])?;
+        binding.items("/subjects").iter().all(is_joining).then_some(part)
+    };
+    objects.iter().filter_map(joining_part).collect()
+}
+
+/// Takes out of `wanted` what the operator has removed and the cluster works without, and describes each such grant.
+/// Returns no object if none of its grants is left.
+pub fn without_removed_grants(live: Option<&Value>, mut wanted: Value) -> (Option<Value>, Vec<String>) {
+    let (name, mut notes) = (ObjectRef::of(&wanted), Vec::new());
+    let Some(optional) = only_for_joining().into_iter().find(|object| ObjectRef::of(object) == name) else {
+        return (Some(wanted), notes);
+    };
+    let list = if optional["subjects"].is_array() { "subjects" } else { "rules" };
+    let is_present = |item: &Value| live.is_some_and(|live| live[list].items("").iter().any(|one| covers(one, item)));
+    let mut kept = wanted[list].items("").to_vec();
+    for removed in optional[list].items("").iter().filter(|item| !is_present(item)) {
+        // A later release may have widened or narrowed the rule.
+        if kept.extract_if(.., |item| covers(item, removed) || covers(removed, item)).count() > 0 {
+            notes.push(match (live, removed["name"].as_str()) {
+                (None, _) if kept.is_empty() => name.to_string(),
+                (_, Some(subject)) => format!("the subject {subject} of {name}"),
+                (_, None) => format!("kubeadm's rule in {name}"),
+            });
+        }
+    }
+    let is_left = notes.is_empty() || !kept.is_empty();
+    wanted[list] = kept.into();
+    (is_left.then_some(wanted), notes)
 }
 
 /// Returns the live object plus the rules and subjects of `wanted` that it lacks. What an operator added is kept.
@@ -135,6 +183,23 @@ fn covers(present: &Value, wanted: &Value) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_grant_that_is_new_in_the_target_is_made_beside_one_that_was_removed() {
+        let wanted = |subjects: &[Value]| binding(CLUSTER_WIDE, "kubeadm:get-nodes", "kubeadm:get-nodes", subjects);
+        let (left, notes) = without_removed_grants(None, wanted(&[group(TOKENS), group("new")]));
+        assert_eq!((left, notes.len()), (Some(wanted(&[group("new")])), 1));
+
+        let new = binding(CLUSTER_WIDE, "kubeadm:new", "new", &[group(TOKENS)]);
+        assert_eq!(without_removed_grants(None, new.clone()), (Some(new), Vec::new()));
+    }
+
+    #[test]
+    fn a_removed_rule_does_not_come_back_in_a_wider_form() {
+        let rules = json!([{"apiGroups": [""], "resources": ["nodes"], "verbs": ["get", "list"]}]);
+        let (left, notes) = without_removed_grants(None, role(CLUSTER_WIDE, "kubeadm:get-nodes", rules));
+        assert_eq!((left, notes), (None, vec!["ClusterRole kubeadm:get-nodes".to_owned()]));
+    }
 
     #[test]
     fn an_operators_subjects_and_wider_rules_stay() {

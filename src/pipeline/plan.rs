@@ -91,10 +91,18 @@ impl Plan {
         }
     }
 
-    /// Adds steps that create missing RBAC roles and bindings, and that add missing permissions to existing ones.
+    /// Adds steps that create missing RBAC roles and bindings, and that add missing permissions to existing ones. A
+    /// grant that the operator has removed, and that the cluster works without, is only listed.
     pub fn grant(&mut self, upgrade: &Upgrade, objects: Vec<Value>) {
         for wanted in objects.into_iter().filter(|_| upgrade.request.plans_grants()) {
             let live = upgrade.facts.object(&ObjectRef::of(&wanted));
+            let (wanted, removed) = match upgrade.request.policy {
+                Policy::Reset => (Some(wanted), Vec::new()),
+                _ => rbac::without_removed_grants(live, wanted),
+            };
+            self.notes
+                .extend(removed.iter().map(|grant| format!("{grant}, which was removed; `kubeadm join` may need it")));
+            let Some(wanted) = wanted else { continue };
             self.put(live, live.map_or_else(|| wanted.clone(), |live| rbac::with_missing_grants(live, &wanted)));
         }
     }

@@ -3,6 +3,7 @@
 mod checks;
 mod credentials;
 mod decisions;
+mod grants;
 mod limits;
 mod uploads;
 
