@@ -61,7 +61,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
             }
             Ok((objects, forbidden))
         };
-        tokio::try_join!(objects, cluster::read(&api, last_minor, is_on_a_node)).map(Some)
+        let checks_workloads = request.goal.is_upgrade() && request.selection.runs("preflight");
+        tokio::try_join!(objects, cluster::read(&api, last_minor, is_on_a_node, checks_workloads)).map(Some)
     };
     let of_node = async {
         let Some(node) = &mut discovery.facts.node else { return Ok(()) };

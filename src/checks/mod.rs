@@ -23,6 +23,7 @@ mod etcd_health;
 mod etcd_upgrade_path;
 mod feature_gates;
 mod host_ports;
+mod helm_charts;
 pub mod image_pull;
 mod kubelet_configuration;
 mod kubelet_credential;
@@ -95,6 +96,7 @@ const CHECKS: &[(&str, Check)] = &[
     (FEATURE_GATES, feature_gates::check),
     (ADMISSION_PLUGINS, admission_plugins::check),
     ("RemovedAPIs", removed_apis::check),
+    ("HelmCharts", helm_charts::check),
     (ADMISSION_WEBHOOKS, admission_webhooks::check),
     ("DisruptionBudgets", disruption_budgets::check),
     ("MirrorPods", mirror_pods::check),
@@ -193,6 +195,18 @@ impl Findings {
         fact.as_ref()
             .inspect_err(|reason| self.unchecked(reason, "fix that, or use a kubeconfig with more rights"))
             .ok()
+    }
+
+    /// Returns what a scan of `subject` has found, and adds an `unchecked` finding for whatever it has not read.
+    fn scanned<'a, T>(&mut self, scan: &'a Option<crate::facts::scan::Scan<T>>, subject: &str) -> &'a [T] {
+        let Some(scan) = scan else {
+            self.unchecked(format!("the {subject} were not read"), "plan on the cluster itself, or make a new capture");
+            return &[];
+        };
+        for reason in &scan.unread {
+            self.unchecked(reason, "fix that, or use a kubeconfig with more rights");
+        }
+        &scan.found
     }
 }
 

@@ -38,18 +38,19 @@ pub async fn objects(api: &Api, wanted: impl IntoIterator<Item = ObjectRef>) -> 
     Ok(stripped.collect())
 }
 
-/// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`.
-pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Cluster> {
+/// Reads the cluster-wide facts. Uses of removed APIs are looked for up to the minor `last_minor`. What the
+/// workloads require takes long to read in a large cluster, and is read only with `checks_workloads`.
+pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool, checks_workloads: bool) -> Result<Cluster> {
     let (version, served_minor) = api.version_and_served_minor().await?;
     let control_plane = async {
         let pods = mirror_pods(api).await;
         let addresses = api_addresses(pods.as_deref().unwrap_or_default());
         let connect_timeout = if is_on_a_node { CONNECT_TIMEOUT } else { WORKSTATION_CONNECT_TIMEOUT };
         let servers = api_servers(api, &addresses, connect_timeout).await;
-        let uses = usage::read(api, &servers, served_minor + 1..=last_minor).await;
+        let uses = usage::read(api, &servers, served_minor + 1..=last_minor, checks_workloads).await;
         (pods, servers, uses)
     };
-    let ((pods, api_servers, (api_uses, api_uses_unread)), nodes, webhooks, policies, budgets) = tokio::join!(
+    let ((pods, api_servers, (api_uses, chart_constraints)), nodes, webhooks, policies, budgets) = tokio::join!(
         control_plane,
         nodes::list(api),
         admission_webhooks(api),
@@ -64,8 +65,9 @@ pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool) -> Result<Clus
         nodes,
         pods,
         api_servers,
-        api_uses,
-        api_uses_unread,
+        api_uses: api_uses.found,
+        api_uses_unread: api_uses.unread,
+        chart_constraints,
         admission,
         policies_error,
         blocked_budgets,
@@ -206,7 +208,7 @@ async fn admission_policies_are_unknown_if_forbidden_and_absent_if_not_served() 
             "/version" => Some(Ok(answer(http::StatusCode::OK, &json!({"gitVersion": "v1.33.4"})))),
             path => path.contains("admissionpolic").then(|| Ok(refuse(status))),
         });
-        let cluster = read(&server.api(), 33, true).await.unwrap();
+        let cluster = read(&server.api(), 33, true, false).await.unwrap();
         assert_eq!((cluster.admission.is_ok(), cluster.policies_error.is_none()), (true, is_known));
     }
 }

@@ -5,6 +5,7 @@
 
 pub mod capture;
 pub mod cluster;
+pub mod helm;
 pub mod identity;
 pub mod kubeadm;
 pub mod kubelet;
@@ -12,6 +13,7 @@ pub mod node;
 pub mod nodes;
 pub mod pods;
 pub mod probe;
+pub mod scan;
 pub mod stand_in;
 pub mod usage;
 
@@ -69,6 +71,9 @@ pub struct Cluster {
     pub api_uses: Vec<usage::ApiUse>,
     /// The sources of `api_uses` that could not be read.
     pub api_uses_unread: Vec<String>,
+    /// `None` if they were not read, as in a sync or an older capture.
+    #[serde(default)]
+    pub chart_constraints: Option<scan::Scan<helm::ChartConstraint>>,
     pub admission: Known<Vec<AdmissionHook>>,
     /// Why `admission` lacks the admission policies.
     #[serde(default)]

@@ -2,29 +2,24 @@
 //!
 //! Listing objects through the old version would show nothing useful, because the server converts every object.
 
-use std::collections::{BTreeSet, HashMap};
-use std::io::Read;
+use std::collections::HashMap;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD as BASE64;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::time::sleep;
 
 use super::ApiServer;
+use super::helm::{self, ChartConstraint, Release};
+use super::scan::Scan;
 use crate::api::{Api, List};
-use crate::error::{Context, Error, Result};
+use crate::error::{Error, Result};
 use crate::kubeadm::removals::{self, RemovedApi};
 use crate::model::json::JsonExt;
 use crate::yaml;
 
-/// The size limit for an unpacked Helm release.
-const MAX_RELEASE_BYTES: u64 = 32 << 20;
-/// A release takes up to 1.4 MiB in a list, so pages of them are short.
-const RELEASES_IN_A_PAGE: u32 = 10;
 const UNREADY_METRICS_TIMEOUT: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -47,22 +42,24 @@ pub enum Trace {
     Write,
 }
 
-/// Returns the uses of APIs that these minors remove, and an error message for each source that could not be read.
-pub async fn read(api: &Api, servers: &[ApiServer], minors: RangeInclusive<u64>) -> (Vec<ApiUse>, Vec<String>) {
-    if minors.is_empty() {
-        return Default::default();
-    }
+/// Returns the uses of APIs that these minors remove. With `reads_charts` it also returns the charts' `kubeVersion`
+/// constraints, so that the Helm releases are read only once.
+pub async fn read(
+    api: &Api,
+    servers: &[ApiServer],
+    minors: RangeInclusive<u64>,
+    reads_charts: bool,
+) -> (Scan<ApiUse>, Option<Scan<ChartConstraint>>) {
     let removed: Vec<_> = removals::apis().filter(|removed| minors.contains(&removed.minor)).collect();
-    let (calls, writes, releases) =
-        tokio::join!(calls(api, servers), join_all(removed.iter().map(|one| writes(api, one))), helm(api, &removed));
-    let (mut uses, mut unread) = (BTreeSet::new(), Vec::new());
-    for source in calls.into_iter().chain(writes).chain(releases) {
-        match source {
-            Ok(found) => uses.extend(found),
-            Err(error) => unread.push(error.cause),
-        }
-    }
-    (uses.into_iter().collect(), unread)
+    let examine = |release: &Release| (release_uses(release, &removed), Vec::from_iter(release.constraint()));
+    let (calls, writes, releases) = tokio::join!(
+        async { if minors.is_empty() { Vec::new() } else { calls(api, servers).await } },
+        join_all(removed.iter().map(|one| writes(api, one))),
+        async { if reads_charts || !removed.is_empty() { helm::releases(api, examine).await } else { Vec::new() } },
+    );
+    let charts = reads_charts.then(|| Scan::of(releases.iter().map(|release| Ok(release.clone()?.1))));
+    let in_releases = releases.into_iter().filter(|_| !removed.is_empty()).map(|release| release?.0);
+    (Scan::of(calls.into_iter().chain(writes).chain(in_releases)), charts)
 }
 
 /// Reads calls to deprecated APIs from the metrics of every API server. Each server counts only the requests that it
@@ -147,21 +144,7 @@ fn writer<'a>(object: &'a Value, api_version: &str) -> Option<&'a str> {
     writer.or((applied["apiVersion"] == api_version).then_some("kubectl apply"))
 }
 
-/// Returns the uses in each deployed Helm release that has any, and an error for each that cannot be read.
-async fn helm(api: &Api, removed: &[&RemovedApi]) -> Vec<Result<Vec<ApiUse>>> {
-    if removed.is_empty() {
-        return Vec::new();
-    }
-    let list =
-        List { selector: "owner=helm,status=deployed", page_size: RELEASES_IN_A_PAGE, ..List::of("/api/v1/secrets") };
-    let examine = |secret| Some(release_uses(&secret, removed)).filter(|uses| !uses.as_ref().is_ok_and(Vec::is_empty));
-    api.list_map(&list, examine).await.unwrap_or_else(|error| vec![Err(error.within("Helm releases"))])
-}
-
-fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> {
-    let place = format!("{}/{}", secret.text("/metadata/namespace"), secret.text("/metadata/labels/name"));
-    let unreadable = |_| Error::failed(format!("the Helm release {place} is damaged, or larger than 32 MiB"));
-    let manifest = release_manifest(secret.text("/data/release")).map_err(unreadable)?;
+fn release_uses(Release { place, manifest, .. }: &Release, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> {
     let candidates = manifest.split("\n---").filter(|text| removed.iter().any(|one| text.contains(&one.api_version)));
     let objects = candidates.map(|text| yaml::parse_all(text, &format!("the Helm release {place}")));
     let describe = |object: &Value| {
@@ -172,24 +155,10 @@ fn release_uses(secret: &Value, removed: &[&RemovedApi]) -> Result<Vec<ApiUse>> 
     Ok(objects.collect::<Result<Vec<_>>>()?.iter().flatten().filter_map(describe).collect())
 }
 
-/// Decodes the manifest in a Helm release Secret. Helm gzips and base64-encodes the release, and the Secret adds a
-/// second layer of base64.
-fn release_manifest(stored: &str) -> Result<String> {
-    #[derive(Deserialize)]
-    struct Release {
-        #[serde(default)]
-        manifest: String,
-    }
-    let mut bytes = BASE64.decode(stored).and_then(|inner| BASE64.decode(inner)).context("base64")?;
-    if bytes.starts_with(&[0x1f, 0x8b]) {
-        let packed = std::mem::take(&mut bytes);
-        flate2::read::GzDecoder::new(&packed[..]).take(MAX_RELEASE_BYTES).read_to_end(&mut bytes).context("gzip")?;
-    }
-    Ok(serde_json::from_slice::<Release>(&bytes).context("JSON")?.manifest)
-}
-
 #[cfg(test)]
 mod tests {
+    use base64::Engine;
+    use base64::engine::general_purpose::STANDARD as BASE64;
     use http::StatusCode;
     use serde_json::json;
 
@@ -215,9 +184,24 @@ mod tests {
             };
             Some(Ok(answer(status, &json!({"metadata": {"continue": next}, "items": items}))))
         });
-        let (uses, unread) = read(&server.api(), &[], 34..=34).await;
+        let Scan { found: uses, unread } = read(&server.api(), &[], 34..=34, false).await.0;
         assert_eq!(uses.iter().map(|found| (found.trace, &*found.place)).collect::<Vec<_>>(), [(Trace::Helm, "a/old")]);
         assert!(unread.iter().any(|reason| reason.contains("a/damaged is damaged")), "{unread:?}");
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn chart_constraints_are_read_also_where_no_api_is_removed() {
+        let server = FakeServer::default();
+        server.intercept(|_, _| {
+            let chart =
+                json!({"chart": {"metadata": {"name": "rancher", "version": "2.12.1", "kubeVersion": "< 1.34.0-0"}}});
+            let items = [secret("ui", &chart.to_string()), secret("any", "{}"), secret("damaged", "{")];
+            Some(Ok(answer(StatusCode::OK, &json!({"metadata": {}, "items": items}))))
+        });
+        let (uses, charts) = read(&server.api(), &[], RangeInclusive::new(34, 33), true).await;
+        let Scan { found, unread } = charts.unwrap();
+        assert_eq!(json!(found), json!([{"release": "a/ui", "chart": "rancher-2.12.1", "kubeVersion": "< 1.34.0-0"}]));
+        assert_eq!((unread.len(), uses.unread.len()), (1, 0));
     }
 
     #[tokio::test(start_paused = true)]

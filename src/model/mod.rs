@@ -2,6 +2,7 @@
 
 mod binary;
 mod component;
+pub mod constraint;
 mod goal;
 mod image;
 pub mod json;

@@ -8,7 +8,7 @@ const KUBELET_CONFIG: &str = "/var/lib/kubelet/config.yaml";
 const NAMESPACE: &str = "/api/v1/namespaces/kube-system";
 
 /// The findings of one check in `upgrade plan`, each as `severity: message`.
-fn findings(check: &str, words: &str, edit: impl FnOnce(&mut Value)) -> Vec<String> {
+pub fn findings(check: &str, words: &str, edit: impl FnOnce(&mut Value)) -> Vec<String> {
     let capture = edited(edit);
     let run = kubewinch(&format!("upgrade plan {words} -o json --from {}", capture.path().display()));
     let plan: Value = serde_json::from_str(&run.stdout).unwrap_or_else(|_| panic!("{}", run.stderr));

@@ -6,6 +6,7 @@ mod decisions;
 mod grants;
 mod limits;
 mod uploads;
+mod workloads;
 
 use std::collections::BTreeSet;
 use std::fs;
