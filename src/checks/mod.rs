@@ -23,6 +23,7 @@ mod etcd_health;
 mod etcd_upgrade_path;
 mod feature_gates;
 mod host_ports;
+mod git_repo_volumes;
 mod helm_charts;
 pub mod image_pull;
 mod kubelet_configuration;
@@ -96,6 +97,7 @@ const CHECKS: &[(&str, Check)] = &[
     (FEATURE_GATES, feature_gates::check),
     (ADMISSION_PLUGINS, admission_plugins::check),
     ("RemovedAPIs", removed_apis::check),
+    ("GitRepoVolumes", git_repo_volumes::check),
     ("HelmCharts", helm_charts::check),
     (ADMISSION_WEBHOOKS, admission_webhooks::check),
     ("DisruptionBudgets", disruption_budgets::check),

@@ -13,7 +13,7 @@ use kube::api::ListParams;
 use kube::core::Selector;
 use serde_json::{Value, json};
 
-use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, known, nodes, usage};
+use super::{AdmissionHook, ApiServer, Budget, Cluster, MirrorPod, git_repo, known, nodes, usage};
 use crate::api::connection::CONNECT_TIMEOUT;
 use crate::api::{Api, typed};
 use crate::error::{Context, Result};
@@ -50,13 +50,14 @@ pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool, checks_workloa
         let uses = usage::read(api, &servers, served_minor + 1..=last_minor, checks_workloads).await;
         (pods, servers, uses)
     };
-    let ((pods, api_servers, (api_uses, chart_constraints)), nodes, webhooks, policies, budgets) = tokio::join!(
-        control_plane,
-        nodes::list(api),
-        admission_webhooks(api),
-        denying_policies(api),
-        blocked_budgets(api)
-    );
+    let kubelets = async {
+        let nodes = nodes::list(api).await;
+        let oldest = git_repo::oldest_kubelet(nodes.as_deref().unwrap_or_default(), served_minor);
+        let is_needed = checks_workloads && git_repo::is_affected(oldest, last_minor);
+        (nodes, if is_needed { Some(git_repo::read(api).await) } else { None })
+    };
+    let ((pods, api_servers, (api_uses, chart_constraints)), (nodes, git_repo_volumes), webhooks, policies, budgets) =
+        tokio::join!(control_plane, kubelets, admission_webhooks(api), denying_policies(api), blocked_budgets(api));
     let policies_error = policies.as_ref().err().map(|error| error.cause.clone());
     let admission = known(webhooks.map(|webhooks| [webhooks, policies.unwrap_or_default()].concat()));
     let (nodes, pods, blocked_budgets) = (known(nodes), known(pods), known(budgets));
@@ -68,6 +69,7 @@ pub async fn read(api: &Api, last_minor: u64, is_on_a_node: bool, checks_workloa
         api_uses: api_uses.found,
         api_uses_unread: api_uses.unread,
         chart_constraints,
+        git_repo_volumes,
         admission,
         policies_error,
         blocked_budgets,

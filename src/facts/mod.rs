@@ -5,6 +5,7 @@
 
 pub mod capture;
 pub mod cluster;
+pub mod git_repo;
 pub mod helm;
 pub mod identity;
 pub mod kubeadm;
@@ -74,6 +75,9 @@ pub struct Cluster {
     /// `None` if they were not read, as in a sync or an older capture.
     #[serde(default)]
     pub chart_constraints: Option<scan::Scan<helm::ChartConstraint>>,
+    /// Read only if a kubelet would stop mounting them.
+    #[serde(default)]
+    pub git_repo_volumes: Option<scan::Scan<git_repo::GitRepoUse>>,
     pub admission: Known<Vec<AdmissionHook>>,
     /// Why `admission` lacks the admission policies.
     #[serde(default)]

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::checks::findings;
+use crate::edit_yaml;
 
 fn of_chart(target: &str, kube_version: &str) -> Vec<String> {
     let found = json!([{"release": "cattle-system/ui", "chart": "rancher-2.12.1", "kubeVersion": kube_version}]);
@@ -35,4 +36,51 @@ fn assert_unread_is_unchecked(check: &str, fact: &str) {
 #[test]
 fn helm_releases_that_were_not_read_are_unchecked() {
     assert_unread_is_unchecked("HelmCharts", "chartConstraints");
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Gate {
+    Unset,
+    InConfigMap,
+    OnThisNode,
+    /// On another node, where the pod runs.
+    Elsewhere,
+}
+
+fn of_git_repo(oldest_kubelet: &str, target: &str, gate: Gate) -> Vec<String> {
+    findings("GitRepoVolumes", target, |facts| {
+        facts["cluster"]["nodes"]["Ok"][1]["kubelet"] = oldest_kubelet.into();
+        facts["cluster"]["gitRepoVolumes"]["found"] =
+            json!([{"place": "Pod a/b", "isRunning": gate == Gate::Elsewhere}]);
+        let config = match gate {
+            Gate::InConfigMap => {
+                &mut facts["objects"]["/api/v1/namespaces/kube-system/configmaps/kubelet-config"]["data"]["kubelet"]
+            }
+            Gate::OnThisNode => &mut facts["node"]["files"]["/var/lib/kubelet/config.yaml"],
+            _ => return,
+        };
+        edit_yaml(config, |config| config["featureGates"] = json!({"GitRepoVolumeDriver": true}));
+    })
+}
+
+#[test]
+fn git_repo_volumes_block_a_kubelets_move_to_1_33_unless_the_gate_is_on() {
+    assert_one(&of_git_repo("v1.32.3", "v1.34.3", Gate::Unset), "blocker", "gitRepo volumes of Pod a/b");
+    assert_one(&of_git_repo("v1.32.3", "v1.34.3", Gate::OnThisNode), "warning", "as this one does");
+    assert_eq!(of_git_repo("v1.32.3", "v1.34.3", Gate::InConfigMap), [""; 0]);
+    assert_eq!(of_git_repo("v1.33.4", "v1.35.0", Gate::Elsewhere), [""; 0]);
+}
+
+#[test]
+fn git_repo_volumes_that_work_today_block_1_36_whatever_the_gate() {
+    for gate in [Gate::InConfigMap, Gate::OnThisNode, Gate::Elsewhere] {
+        assert_one(&of_git_repo("v1.33.4", "v1.36.0", gate), "blocker", "Pod a/b");
+    }
+    assert_one(&of_git_repo("v1.32.3", "v1.36.0", Gate::Unset), "blocker", "Pod a/b");
+    assert_one(&of_git_repo("v1.33.4", "v1.36.0", Gate::Unset), "warning", "already off");
+}
+
+#[test]
+fn workloads_that_were_not_read_are_unchecked() {
+    assert_unread_is_unchecked("GitRepoVolumes", "gitRepoVolumes");
 }
