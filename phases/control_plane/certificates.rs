@@ -1,10 +1,14 @@
 //! Decides which certificates are signed again, and which Subject Alternative Names (SANs) they gain.
 
+use crate::checks::Finding;
 use crate::error::{Error, Result};
 use crate::facts::Node;
 use crate::pipeline::{Plan, Upgrade};
-use crate::pki::{LeafState, Renewal, names};
+use crate::pki::{KEYS_CHECK, LeafState, Renewal, names};
 use crate::report::some_of;
+
+const WITHOUT_RENEWAL: &str = "renew them with `kubeadm certs renew`, and run this without renewal: \
+     --certificate-renewal=false, or for a roll `certificateRenewal: false` in --config and no --renew-certs";
 
 /// Adds the renewal steps, and returns their certificates.
 ///
@@ -18,16 +22,22 @@ pub fn plan<'a>(upgrade: &Upgrade, node: &'a Node, plan: &mut Plan) -> Result<Ve
     for state in &node.certificates.leaves {
         let (name, missing) = (&state.leaf.name, missing_names(upgrade, state)?);
         let is_due = may_renew && (all_are_due || state.summary.expires_soon(now));
-        let is_possible = state.renewal == Renewal::Possible;
-        let can_be_issued = may_renew && is_possible;
-        if !missing.is_empty() && !can_be_issued {
-            let reason = if is_possible { "certificate renewal is off" } else { "its CA key is not on this node" };
+        let is_ours = matches!(state.renewal, Renewal::Possible | Renewal::Unsupported(_));
+        let can_be_issued = may_renew && is_ours;
+        let is_wanted = (is_due && !state.summary.outlasts(now, valid_for)) || (may_renew && !missing.is_empty());
+        let unsupported = state.unsupported(&upgrade.config().encryption_algorithm);
+        if let Some(reason) = unsupported.filter(|_| is_wanted) {
+            let blocker =
+                Finding::blocker(KEYS_CHECK, format!("certificates cannot be renewed: {reason}"), WITHOUT_RENEWAL);
+            plan.blockers.extend(Some(blocker).filter(|blocker| !plan.blockers.contains(blocker)));
+        } else if !missing.is_empty() && !can_be_issued {
+            let reason = if is_ours { "certificate renewal is off" } else { "its CA key is not on this node" };
             plan.notes.push(format!("certificate {name}, which lacks {}: {reason}", some_of(&missing)));
         } else if !missing.is_empty() {
             let remaining = state.summary.not_after.duration_since(now);
             plan.steps.push(state.renewal_step(valid_for.max(remaining), missing));
             renewed.push(state);
-        } else if is_due && !is_possible {
+        } else if is_due && !is_ours {
             external.push(name);
         } else if is_due && state.summary.outlasts(now, valid_for) {
             longer.push(name);
@@ -119,6 +129,24 @@ mod tests {
         assert!(external.steps.is_empty() && external.notes[0].contains("lacks 10.1.1.1, lb.example"));
         let error = planned("apiServer: {certSANs: ['https://a']}", Goal::Upgrade, 200, Renewal::Possible).err();
         assert!(error.unwrap().cause.contains("https://a"));
+    }
+
+    #[test]
+    fn an_unsupported_key_blocks_only_a_run_that_would_renew() {
+        let (renewing, key) =
+            (Goal::Sync { renew_certs: true, all_nodes: false }, Renewal::Unsupported("Ed448".into()));
+        for (fields, goal, days, renewal, blockers) in [
+            ("", renewing, 200, key.clone(), 1),
+            ("", Goal::Upgrade, 5, key.clone(), 1),
+            ("apiServer: {certSANs: [new.example]}", Goal::Upgrade, 200, key.clone(), 1),
+            ("encryptionAlgorithm: ML-DSA-65", renewing, 200, Renewal::Possible, 1),
+            ("encryptionAlgorithm: ML-DSA-65", renewing, 200, Renewal::External, 0),
+            ("", Goal::Upgrade, 200, key.clone(), 0),
+            ("", renewing, 3000, key, 0),
+        ] {
+            let plan = planned(fields, goal, days, renewal).unwrap();
+            assert_eq!((plan.blockers.len(), plan.steps.len()), (blockers, 0), "{fields} {goal:?} {days}");
+        }
     }
 
     #[test]

@@ -93,10 +93,10 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Runs the preflight checks. Two things block the upgrade even if preflight is skipped: a danger to etcd's data, and a
-/// merge conflict, because only the operator knows which value is right.
+/// Runs the preflight checks. Even if preflight is skipped, the phases' own blockers count, as does a danger to etcd's
+/// data. So does a merge conflict, because only the operator knows which value is right.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
-    let mut found = checks::etcd_data::findings(&context(upgrade, plan));
+    let mut found = [plan.blockers.clone(), checks::etcd_data::findings(&context(upgrade, plan))].concat();
     for merge in &plan.merges {
         for edit in merge.edits.iter().filter(|edit| edit.outcome == Outcome::Conflict) {
             let fix = "make them agree, or decide with --on-conflict=keep-local or --on-conflict=use-config";

@@ -10,6 +10,7 @@ use crate::engine::{DEFAULT_TIMEOUT, Engine, signals};
 use crate::error::{Error, Result};
 use crate::facts::{self, Facts, Node, cluster};
 use crate::host::cri::Runtime;
+use crate::kubeadm::cluster_config::ClusterConfig;
 use crate::model::{Component, NodeAccess, ObjectRef, Step, paths};
 use crate::phases::{config_fetch, preflight};
 use crate::pki::{self, LeafState, Renewal};
@@ -25,7 +26,8 @@ pub async fn renew(names: &[String]) -> Result<()> {
     let _lock = preflight::lock_host("certs renew").await?;
     let (node, now) = (preflight::read_node().await?, Timestamp::now());
     let chosen = choose(&node, names, now)?;
-    let valid_for = configured_validity().await.unwrap_or(DEFAULT_VALIDITY);
+    let config = stored_config().await;
+    let valid_for = config.as_ref().map_or(DEFAULT_VALIDITY, ClusterConfig::certificate_validity);
     let (longer, chosen): (Vec<_>, Vec<_>) =
         chosen.into_iter().partition(|state| state.summary.outlasts(now, valid_for));
     for state in longer {
@@ -35,6 +37,7 @@ pub async fn renew(names: &[String]) -> Result<()> {
             state.leaf.name
         ));
     }
+    require_supported_keys(&chosen, config.as_ref().map_or("", |config| &config.encryption_algorithm))?;
     if chosen.is_empty() {
         report::result("Nothing to renew.");
         return Ok(());
@@ -87,11 +90,9 @@ fn choose<'a>(node: &'a Node, names: &[String], now: Timestamp) -> Result<Vec<&'
         names.contains(&state.leaf.name) || all && (state.leaf.name != pki::KUBELET || state.summary.not_after <= now)
     };
     let (chosen, external): (Vec<_>, Vec<_>) =
-        leaves(node).filter(is_wanted).partition(|state| state.renewal == Renewal::Possible);
+        leaves(node).filter(is_wanted).partition(|state| state.renewal != Renewal::External);
     for state in external {
-        let reason =
-            if let Renewal::Broken(reason) = &state.renewal { reason } else { "its CA's key is not on this node" };
-        report::warn(format!("{} is left alone: {reason}", state.leaf.name));
+        report::warn(format!("{} is left alone: its CA's key is not on this node", state.leaf.name));
     }
     if chosen.is_empty() {
         return Err(Error::refused("there is no certificate that this node can renew")
@@ -100,10 +101,24 @@ fn choose<'a>(node: &'a Node, names: &[String], now: Timestamp) -> Result<Vec<&'
     Ok(chosen)
 }
 
-async fn configured_validity() -> Option<SignedDuration> {
+/// Refuses before the first renewal if one of them could not be made.
+fn require_supported_keys(chosen: &[&LeafState], encryption_algorithm: &str) -> Result<()> {
+    for state in chosen {
+        let (reason, fix) = match (&state.renewal, state.unsupported(encryption_algorithm)) {
+            (Renewal::Broken(reason), _) => (reason.clone(), "restore that key"),
+            (_, Some(reason)) => (reason, "use `kubeadm certs renew`"),
+            _ => continue,
+        };
+        let cause = format!("[{}] {} cannot be renewed: {reason}", pki::KEYS_CHECK, state.leaf.name);
+        return Err(Error::refused(cause).hint(format!("{fix}, or name only other certificates; nothing was changed")));
+    }
+    Ok(())
+}
+
+async fn stored_config() -> Option<ClusterConfig> {
     let api =
         Api::connect(&KubeconfigRef::at(paths::ADMIN_CONF)).await.ok()?.with_retry_timeout(std::time::Duration::ZERO);
     let wanted = [config_fetch::KUBEADM.0, config_fetch::KUBELET.0].map(ObjectRef::config_map);
     let facts = Facts { objects: cluster::objects(&api, wanted).await.ok()?, ..Facts::default() };
-    Some(config_fetch::settings(&facts, &Default::default()).ok()?.cluster.certificate_validity())
+    Some(config_fetch::settings(&facts, &Default::default()).ok()?.cluster)
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::Upgrade;
+use crate::checks::Finding;
 use crate::facts::Node;
 use crate::kubeadm::merge::{Edit, Policy, Sides, merge};
 use crate::kubeadm::{manifest, rbac};
@@ -18,6 +19,8 @@ pub struct Plan {
     pub merges: Vec<Merge>,
     /// Messages for the operator about what the plan does not change, and why.
     pub notes: Vec<String>,
+    /// What a phase was asked to do and cannot. These stop the run even if preflight is skipped.
+    pub blockers: Vec<Finding>,
     /// Why no stand-in API server is used, if one was asked for or the only API server is replaced.
     pub no_stand_in: Option<String>,
     pub images: BTreeSet<String>,

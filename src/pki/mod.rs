@@ -4,6 +4,7 @@
 //! etcd reads both at each TLS handshake. Replacing only the certificate is one atomic rename, which is safe at any
 //! time and never needs a rollback.
 
+mod algorithms;
 pub mod names;
 mod sign;
 #[cfg(test)]
@@ -27,6 +28,8 @@ use crate::host::Disk;
 use crate::model::{Component, Leaf, LeafFormat, Step, paths};
 
 const EMBEDDED: &str = "client-certificate-data";
+/// The check that refuses a renewal over the kind of a key.
+pub const KEYS_CHECK: &str = "CertificateKeys";
 pub const KUBELET: &str = "kubelet.conf";
 /// A certificate counts as expiring soon when it has less than this left.
 pub const NEAR_EXPIRY: SignedDuration = SignedDuration::from_hours(30 * 24);
@@ -75,6 +78,8 @@ pub enum Renewal {
     /// The CA's key is not on this node, or a different CA issued the certificate.
     External,
     Broken(String),
+    /// Its key or its CA's is of a kind that kubewinch cannot sign with.
+    Unsupported(String),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -97,6 +102,15 @@ impl Summary {
 }
 
 impl LeafState {
+    /// Why a renewal must be refused, under this `encryptionAlgorithm`. An external certificate is only left alone.
+    pub fn unsupported(&self, encryption_algorithm: &str) -> Option<String> {
+        match &self.renewal {
+            Renewal::Unsupported(reason) => Some(reason.clone()),
+            Renewal::Possible => algorithms::unsupported_setting(encryption_algorithm),
+            Renewal::External | Renewal::Broken(_) => None,
+        }
+    }
+
     pub fn renewal_step(&self, valid_for: SignedDuration, added_names: Vec<String>) -> Step {
         Step::RenewCertificate {
             leaf: self.leaf.clone(),
@@ -182,10 +196,19 @@ fn kubeconfig_leaf(disk: &Disk, name: &str, authority: &Path) -> Result<Option<L
 fn state(disk: &Disk, leaf: Leaf, signer: &Result<Option<Signer>>) -> Result<LeafState> {
     let certificate = read(disk, &leaf)?;
     let summary = summarise(&certificate).map_err(|error| error.within(leaf.path.display()))?;
+    let unsupported = |path: &Path, der: Option<Vec<u8>>| {
+        let algorithm = algorithms::unsupported_key(&der?)?;
+        Some(Renewal::Unsupported(algorithms::unsupported(&format!("the key of {}", path.display()), &algorithm)))
+    };
     let renewal = match signer {
-        Ok(Some(signer)) if signer.may_renew(&certificate) => Renewal::Possible,
+        Ok(Some(signer)) if signer.may_renew(&certificate) => unsupported(&leaf.authority, signer.certificate())
+            .or_else(|| unsupported(&leaf.path, Some(certificate)))
+            .unwrap_or(Renewal::Possible),
         Ok(_) => Renewal::External,
-        Err(error) => Renewal::Broken(error.cause.clone()),
+        Err(error) => {
+            let authority = disk.require(&leaf.authority).and_then(|pem| first_certificate(&pem, &leaf.authority));
+            unsupported(&leaf.authority, authority.ok()).unwrap_or_else(|| Renewal::Broken(error.cause.clone()))
+        }
     };
     Ok(LeafState { leaf, summary, renewal })
 }

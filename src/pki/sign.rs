@@ -76,6 +76,11 @@ impl Signer {
         Certificate::from_der(leaf).is_ok_and(|leaf| self.trusted.contains(leaf.tbs_certificate().issuer()))
     }
 
+    /// The CA's own certificate as DER.
+    pub fn certificate(&self) -> Option<Vec<u8>> {
+        self.certificate.to_der().ok()
+    }
+
     /// The new certificate as PEM.
     pub fn reissue(&self, leaf: &[u8], valid_for: SignedDuration, added_names: &[String]) -> Result<String> {
         self.try_reissue(leaf, valid_for, added_names)

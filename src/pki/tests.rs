@@ -45,6 +45,26 @@ impl Fixture {
         ));
     }
 
+    /// Gives a certificate an ML-DSA-65 key, which openssl has only from 3.5. Its signature is then wrong.
+    fn use_ml_dsa(&self, name: &str) {
+        use x509_cert::der::{Any, Decode, Encode};
+        // PKCS #8 with the key as a seed, as in RFC 9881.
+        let head = b"\x30\x34\x02\x01\x00\x30\x0b\x06\x09\x60\x86\x48\x01\x65\x03\x04\x03\x12\x04\x22\x80\x20";
+        let pkcs8 = [&head[..], &[7; 32]].concat();
+        let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&pkcs8.clone().try_into().unwrap()).unwrap();
+        let old = first_certificate(&self.sh(&format!("cat {name}.crt")), name.as_ref()).unwrap();
+        let mut certificate = Vec::<Any>::from_der(&old).unwrap();
+        let mut fields: Vec<Any> = certificate[0].decode_as().unwrap();
+        fields[6] = Any::from_der(&key.public_key().unwrap()).unwrap();
+        certificate[0] = Any::encode_from(&fields).unwrap();
+        for (ending, label, der) in
+            [("key", "PRIVATE KEY", pkcs8), ("crt", "CERTIFICATE", certificate.to_der().unwrap())]
+        {
+            let pem = format!("-----BEGIN {label}-----\n{}\n-----END {label}-----\n", BASE64.encode(der));
+            self.disk.write(format!("{PKI}/{name}.{ending}"), &pem, 0o600).unwrap();
+        }
+    }
+
     fn leaves(&self, local_etcd: bool) -> Vec<LeafState> {
         inventory(&self.disk, PKI.as_ref(), local_etcd).unwrap().leaves
     }
@@ -127,6 +147,22 @@ fn a_ca_key_that_is_damaged_or_does_not_match_is_named() {
         fixture.sh(damage);
         assert!(matches!(fixture.first().renewal, Renewal::Broken(reason) if reason.contains("ca.key")), "{damage}");
     }
+}
+
+#[test]
+fn a_key_that_we_cannot_sign_with_is_named_before_any_renewal() {
+    for name in ["ca", "apiserver"] {
+        let fixture = Fixture::new(EC);
+        fixture.use_ml_dsa(name);
+        let reason = fixture.first().unsupported("RSA-2048").unwrap();
+        assert!(reason.contains(&format!("{name}.crt is ML-DSA-65")), "{reason}");
+        fixture.sh("rm ca.key");
+        assert_eq!(fixture.first().unsupported("ML-DSA-65"), None);
+    }
+    assert!(Fixture::new("ed448").first().unsupported("").unwrap().contains("ca.crt is Ed448"));
+    let usual = Fixture::new(EC).first();
+    let is_refused = ["", "RSA-4096", "ECDSA-P384", "ML-DSA-44"].map(|setting| usual.unsupported(setting).is_some());
+    assert_eq!(is_refused, [false, false, false, true]);
 }
 
 #[test]

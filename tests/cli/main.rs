@@ -4,6 +4,7 @@ mod checks;
 mod credentials;
 mod decisions;
 mod grants;
+mod keys;
 mod limits;
 mod uploads;
 mod workloads;

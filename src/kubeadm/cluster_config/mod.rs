@@ -36,10 +36,10 @@ pub struct ClusterConfig {
     pub api_server: Extras,
     pub controller_manager: Extras,
     pub scheduler: Extras,
+    pub encryption_algorithm: String,
     certificate_validity_period: String,
     _api_version: IgnoredAny,
     _kind: IgnoredAny,
-    _encryption_algorithm: IgnoredAny,
     _ca_certificate_validity_period: IgnoredAny,
     /// The whole document as v1beta4, so that storing it again loses no field.
     #[serde(skip)]
