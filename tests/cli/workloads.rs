@@ -20,6 +20,7 @@ fn a_chart_whose_kube_version_excludes_the_target_is_a_blocker() {
     assert_one(&of_chart("v1.34.3", "< 1.34.0-0"), "blocker", "cattle-system/ui has the chart rancher-2.12.1");
     assert_one(&of_chart("v1.33.5", "1.30 - 1.33.4"), "blocker", "excludes v1.33.5");
     assert_one(&of_chart("v1.35.0", "1.33.x || 1.34.x"), "blocker", "excludes v1.35.0");
+    assert_one(&of_chart("v1.35.0", "1.33.x || 1.35.x"), "blocker", "excludes v1.34.");
     assert_one(&of_chart("v1.34.3", "<1.30"), "warning", "already does v1.33.4");
     assert_one(&of_chart("v1.34.3", "latest"), "unchecked", "is not a version constraint");
     assert_eq!([of_chart("v1.34.3", ">=1.25.0-0"), of_chart("v1.33.4", "<1.30")].concat(), [""; 0]);
