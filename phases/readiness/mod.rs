@@ -96,7 +96,8 @@ pub async fn gather(discovery: &mut Discovery<'_>) -> Result<()> {
 /// Runs the preflight checks. Even if preflight is skipped, the phases' own blockers count, as does a danger to etcd's
 /// data. So does a merge conflict, because only the operator knows which value is right.
 pub fn findings(upgrade: &Upgrade, plan: &Plan) -> Vec<Finding> {
-    let mut found = [plan.blockers.clone(), checks::etcd_data::findings(&context(upgrade, plan))].concat();
+    let mut found = plan.blockers.clone();
+    found.extend(upgrade.node().into_iter().flat_map(|node| checks::etcd_data::findings(node, &plan.steps)));
     for merge in &plan.merges {
         for edit in merge.edits.iter().filter(|edit| edit.outcome == Outcome::Conflict) {
             let fix = "make them agree, or decide with --on-conflict=keep-local or --on-conflict=use-config";

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use serde_json::Value;
 
-use super::{CheckContext, Findings};
+use super::{CheckContext, Findings, Scope};
 use crate::facts::git_repo::{LOCKED_FROM, OFF_FROM, is_affected, oldest_kubelet};
 use crate::report::some_of;
 
@@ -15,7 +15,8 @@ const CLONE: &str = "clone the repository into an emptyDir with an init containe
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     let (oldest, target) =
         (oldest_kubelet(context.facts.nodes(), context.running.minor()), &context.destination.version);
-    let is_at_stake = context.goal.is_upgrade() && is_affected(oldest, target.minor());
+    let is_at_stake =
+        context.goal.is_upgrade() && context.scope == Scope::WholeNode && is_affected(oldest, target.minor());
     let Some(cluster) = context.cluster().filter(|_| is_at_stake) else { return };
     let uses = findings.scanned(&cluster.git_repo_volumes, "pods and workloads");
     if uses.is_empty() {

@@ -30,7 +30,7 @@ use futures::future::try_join_all;
 use self::journal::{Entry, Journal, Progress, State};
 use self::machine::Machine;
 use self::pod_waiter::PodWaiter;
-pub use self::quorum::{ensure_etcd_quorum, require_safe_etcd_start};
+pub use self::quorum::ensure_etcd_quorum;
 use self::swap::Failure;
 use crate::api::WriteMode;
 use crate::error::{Error, Kind, Result};

@@ -27,7 +27,7 @@ use crate::host::cri::{HostMount, ImageCommand, Runtime};
 use crate::host::snapshot::IDENTITY;
 use crate::host::{Disk, binaries, etcd, logs, system};
 use crate::kubeadm::manifest::Manifest;
-use crate::kubeadm::soak;
+use crate::kubeadm::{etcd_data, soak};
 use crate::model::json::JsonExt;
 use crate::model::{Component, NodeAccess, ObjectRef, Version, paths};
 use crate::phases::config_fetch::KUBEADM;
@@ -71,6 +71,8 @@ pub struct Member {
     pub listed: Option<BTreeSet<String>>,
     /// The space on the file system of the data, and on that of the uploads, if that is another.
     pub free_bytes: Vec<u64>,
+    /// Why it must not be started with its present manifest.
+    pub start_error: Option<Error>,
 }
 
 /// How far a restore has come on this node. docs/automation.md describes the format, which is stable.
@@ -159,6 +161,7 @@ async fn member(etcd: &Manifest) -> Result<Member> {
         name: access.name,
         data_folder,
         listed,
+        start_error: etcd_data::require_restartable(etcd, |path| Disk::system().read(path).ok()?).err(),
         free_bytes: spaces.into_iter().map(|(_, free)| free).collect(),
     })
 }

@@ -8,6 +8,7 @@ use crate::checks::{Finding, Severity};
 use crate::cluster::checks::{Findings, NODE_ACCESS};
 use crate::error::Kind;
 use crate::host::snapshot::Contents;
+use crate::kubeadm::etcd_data;
 use crate::model::Version;
 use crate::node::restore::{Member, Survey, tool};
 
@@ -66,6 +67,12 @@ pub fn findings(
         let message = format!("the snapshot has objects under encryption key {key}, which is not configured on");
         let fix = "add it to the EncryptionConfiguration there, after the present keys";
         findings.add("EncryptionKeys", blocker, &nodes(&|survey| !survey.encryption_keys.contains(key)), &message, fix);
+    }
+
+    for (name, error) in
+        reached().filter_map(|(name, survey)| Some((name, survey.member.as_ref()?.start_error.as_ref()?)))
+    {
+        findings.add(etcd_data::CHECK, blocker, &[name], &error.cause, error.hint.as_deref().unwrap_or_default());
     }
 
     let failed = |kind: Kind| -> Vec<_> {

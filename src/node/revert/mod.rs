@@ -14,7 +14,7 @@ use self::edits::Edits;
 use super::inputs::{Action, TakenBack};
 use super::protocol::{ControlPlaneState, InspectRequest, Job, KubeletState, NodeReport};
 use super::{changes, inspect, maintenance, recovery};
-use crate::checks::{Finding, Severity, unrollable_change};
+use crate::checks::{self, Finding, Severity, unrollable_change};
 use crate::engine::files::same_manifest;
 use crate::engine::journal::{Journal, State};
 use crate::engine::machine::{Machine, ThisMachine};
@@ -133,6 +133,7 @@ impl<'a> Reversal<'a> {
         let steps: Vec<_> = snapshot.into_iter().chain(swaps).chain(records).chain(verify).collect();
         let on_disk = |component| self.node.manifest(component).ok();
         self.findings.extend(unrollable_change::of_rollback(&steps, on_disk, self.ignored_checks)?);
+        self.findings.extend(checks::etcd_data::findings(&self.node, &steps));
         Ok(steps)
     }
 
@@ -325,7 +326,7 @@ pub async fn run(job: &Job, upgrade: &TakenBack) -> Result<()> {
     }
     let mut reversal = Reversal::read(&job.node, upgrade, &job.inputs.ignored_checks).await?;
     let mut steps = reversal.steps(job.action).await?;
-    crate::checks::enforce(&reversal.findings)?;
+    checks::enforce(&reversal.findings)?;
     job.previewed.as_ref().map_or(Ok(()), |previewed| changes::require_previewed(&steps, previewed))?;
     for step in &mut steps {
         if let Step::InstallBinaries { binaries, .. } = step {
