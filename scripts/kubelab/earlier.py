@@ -79,7 +79,7 @@ def kubewinch_without_tables_after(last: int) -> Path:
         for stale in HOME.glob("kubewinch-until-*"):
             stale.unlink()
         with tempfile.TemporaryDirectory() as folder:
-            others = ("README.md", "LICENSE", "docs", "scripts", "testdata")
+            others = ("README.md", "CHANGELOG.md", "LICENSE", "docs", "scripts", "testdata")
             run("cp", "-r", *(REPOSITORY / name for name in (*sources, *others)), folder)
             cut_tables(Path(folder, "src/kubeadm"), last)
             build_release(Path(folder), out)

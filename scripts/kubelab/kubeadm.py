@@ -20,9 +20,9 @@ from .layout import (
     pod_subnet,
     released,
 )
-from .packages import kubernetes
+from .packages import debian, kubernetes
 from .prepare import NODE_PROGRAMS, prepare
-from .process import wait_for
+from .process import run, wait_for
 
 INIT_CONFIG = "/root/kubeadm.yaml"
 # The lab's etcd reports an older patch than its tag says.
@@ -78,6 +78,10 @@ def create_node(cluster: Cluster, node: str, version: str) -> None:
             shutil.copy2(parts.require(runtime) / name, upper / "usr/bin")
     if "cri-o" in cluster.parts():
         shutil.copytree(FILES / "cri-o", upper, dirs_exist_ok=True)
+        libraries = "usr/lib/x86_64-linux-gnu"
+        extracted = debian("cri-o", "bookworm", "extract", "libglib2.0-0,libsqlite3-0") / libraries
+        for name in ("libglib-2.0.so.0", "libsqlite3.so.0"):
+            run("install", "-D", extracted / name, upper / libraries / name)
         units = upper / "etc/systemd/system"
         (units / "containerd.service").symlink_to("/dev/null")
         (units / "multi-user.target.wants").mkdir()

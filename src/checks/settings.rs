@@ -50,7 +50,7 @@ impl Source {
     /// Says that a gate is on while another that it needs is off, because of what is set here.
     pub fn breaks_dependency(&self, version: &Version, dependent: &str, needed: &str) -> String {
         let Self { component, place, .. } = self;
-        format!("{component} {version} exits if the feature gate {dependent} is on without {needed}, as {place} has it")
+        format!("{component} {version} exits if the feature gate {dependent} is on without {needed}; see {place}")
     }
 
     /// Whether one process gets the flags of both places.

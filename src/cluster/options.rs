@@ -35,7 +35,7 @@ pub struct Options {
     pub patches: Option<PathBuf>,
     pub reconfigure: bool,
     pub on_conflict: Policy,
-    #[serde(with = "stand_in", default = "stand_in::absent")]
+    #[serde(with = "stand_in", default = "stand_in::absent", skip_serializing_if = "stand_in::is_absent")]
     pub stand_in: Option<bool>,
     pub ignore_preflight_errors: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -64,13 +64,17 @@ pub struct Options {
     pub force: bool,
 }
 
-/// `--stand-in` in a saved plan: true, false or "auto".
+/// `--stand-in` in a saved plan: true or "auto".
 mod stand_in {
     use serde::{Deserialize, Deserializer, Serializer};
 
     /// A plan without the field was made without a stand-in.
     pub fn absent() -> Option<bool> {
         Some(false)
+    }
+
+    pub fn is_absent(flag: &Option<bool>) -> bool {
+        *flag == absent()
     }
 
     pub fn serialize<S: Serializer>(flag: &Option<bool>, out: S) -> Result<S::Ok, S::Error> {

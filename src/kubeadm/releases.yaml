@@ -87,7 +87,7 @@ changes:
   runtime-config-call: {from: 35}
   ipvs-deprecated: {from: 35}
   no-flex-volume: {from: 36}
-  extra-args-last: {from: 36}
+  extra-args-last: {from: 36, backports: {32: 12, 33: 8, 34: 4, 35: 1}}
   explicit-proxy-mode: {from: 37}
   selinux-mount: {from: 37}
   cgroup-v1-may-be-removed: {from: 38}

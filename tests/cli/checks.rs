@@ -429,7 +429,10 @@ fn a_gate_that_another_needs_blocks_from_1_35_unless_that_one_is_off_too() {
     Check::named("FeatureGates").accepts(turn_off);
     check.accepts(|facts| {
         turn_off(facts);
-        start_kubelet_with(facts, &format!("--config={KUBELET_CONFIG} --feature-gates={dependent}=false"));
+        start_kubelet_with(
+            facts,
+            &format!("--config={KUBELET_CONFIG} --feature-gates={dependent}=false,WindowsGracefulNodeShutdown=false"),
+        );
     });
     // Another component's setting does not help.
     check.finds("blocker", "kubelet v1.35.6", |facts| {

@@ -380,6 +380,16 @@ fn the_preview_names_the_image_that_stands_in_for_one_with_no_etcdutl() {
 }
 
 #[test]
+fn a_member_that_would_start_with_force_new_cluster_blocks_a_restore() {
+    let (_, contents) = snapshot();
+    let mut cp1 = survey("cp1", &contents);
+    cp1.member.as_mut().unwrap().start_error = Some(crate::error::Error::refused("it sets --force-new-cluster"));
+    let nodes = Nodes { surveys: [("cp1".into(), Ok(cp1))].into(), ..Nodes::default() };
+    let error = enforce(&checks::findings(&contents, None, &nodes, &["all".into()])).unwrap_err();
+    assert!(error.cause.contains("[EtcdData] it sets --force-new-cluster: cp1"), "{error}");
+}
+
+#[test]
 fn a_later_restore_has_a_higher_revision_whichever_snapshot_it_takes() {
     let now = Timestamp::from_second(1_800_000_000).unwrap();
     let first = 500 + revision_bump(500, now);

@@ -117,3 +117,14 @@ fn a_stored_plan_opens_whole() {
     plan.write(copy.path()).unwrap();
     assert_eq!((SavedPlan::read(copy.path()).unwrap().checksum, &plan.options.target), (plan.checksum.clone(), &new()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_plan_keeps_its_stand_in_setting_and_one_stored_without_it_has_no_stand_in() {
+    let stored = SavedPlan::read(&Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/formats/plan-1.yaml")).unwrap();
+    assert_eq!(stored.options.stand_in, Some(false));
+    for flag in [None, Some(true), Some(false)] {
+        let mut cluster = Simulation::new(1, 0);
+        cluster.options.stand_in = flag;
+        assert_eq!(SavedPlan::read(&cluster.save_plan().await).unwrap().options.stand_in, flag);
+    }
+}
