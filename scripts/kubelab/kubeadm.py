@@ -176,6 +176,7 @@ def roll(cluster: Cluster, version: str, *flags: str) -> None:
         print(cluster.on(host, released(version, "kubeadm"), "upgrade", *action), flush=True)
         action = ["node", *flags]
         evict = ("--ignore-daemonsets", "--delete-emptydir-data", "--timeout=5m")
-        cluster.kubectl("drain", name, *evict)
+        # The last node's new kubelet may still be restarting its API server.
+        wait_for(f"the drain of {name}", partial(cluster.kubectl, "drain", name, *evict))
         replace_kubelet(cluster, name, version)
         wait_for(f"{name} to be uncordoned", partial(cluster.kubectl, "uncordon", name))

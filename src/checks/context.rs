@@ -81,6 +81,12 @@ impl CheckContext<'_> {
         Some(self.node()?.kubelet.settings(&|path| self.file(path)))
     }
 
+    /// The release of the kubelet that starts with the run's files. A sync leaves the kubelet at its version.
+    pub fn kubelet_release(&self) -> Release {
+        let kept = self.node().and_then(|node| node.kubelet.reported.as_ref()).filter(|_| self.goal.is_sync());
+        kept.map_or_else(|| self.destination.clone(), Release::nearest)
+    }
+
     /// What the destination's kubelet starts with. `None` if another run prepares that.
     pub fn new_kubelet(&self) -> Option<Settings> {
         self.kubelet().filter(|_| self.scope != Scope::ControlPlane)

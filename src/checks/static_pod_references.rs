@@ -20,14 +20,15 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
     let drops = |release: &Release, config: &Value| {
         release.has(Change::NoStaticPodReferences) && config["featureGates"][GATE] != false
     };
-    if !drops(context.destination, &kubelet.effective.config) {
+    let release = context.kubelet_release();
+    if !drops(&release, &kubelet.effective.config) {
         return;
     }
     let running = node.kubelet.reported.as_ref().map(Release::nearest);
     let drops_now = running.is_some_and(|running| drops(&running, &node.kubelet_settings().effective.config));
     for (path, pod) in context.static_pods() {
         let Some(field) = reference_in(&pod["spec"]) else { continue };
-        let (name, version) = (pod.text("/metadata/name"), &context.destination.version);
+        let (name, version) = (pod.text("/metadata/name"), &release.version);
         let is_dropped_already = drops_now && context.file(path) == node.file(path);
         findings.add(
             if is_dropped_already { Severity::Warning } else { Severity::Blocker },

@@ -19,13 +19,14 @@ pub fn check(context: &CheckContext, findings: &mut Findings) {
         }
     }
     if let Some(kubelet) = context.new_kubelet().filter(|_| !node.system.cgroup_v2) {
-        let (version, fix) = (&context.destination.version, "boot with systemd.unified_cgroup_hierarchy=1");
-        if context.destination.has(Change::FailCgroupV1) && kubelet.effective.config["failCgroupV1"] != false {
+        let release = context.kubelet_release();
+        let (version, fix) = (&release.version, "boot with systemd.unified_cgroup_hierarchy=1");
+        if release.has(Change::FailCgroupV1) && kubelet.effective.config["failCgroupV1"] != false {
             findings.block(
                 format!("this host uses cgroup v1, on which kubelet {version} refuses to start"),
                 format!("{fix}, or set failCgroupV1: false in ConfigMap kubelet-config"),
             );
-        } else if context.destination.has(Change::CgroupV1MayBeRemoved) {
+        } else if release.has(Change::CgroupV1MayBeRemoved) {
             findings
                 .warn(format!("this host uses cgroup v1, which kubelet {version} may no longer support at all"), fix);
         }

@@ -328,6 +328,7 @@ impl NodeTasks<'_> {
             // If the connection is lost, the job may still be running, so the node keeps its marks.
             let could_clear_marks = std::mem::replace(&mut progress.can_clear_marks, false);
             let result = context.transport.submit(&node.info.host, job, status).await?;
+            result.warnings.iter().for_each(|warning| context.reporter.warn(&format!("{}: {warning}", node.name())));
             let Some(error) = result.error else { return Ok(()) };
             progress.can_clear_marks = match action {
                 Action::Kubelet => could_clear_marks && result.kubelet_is_intact,

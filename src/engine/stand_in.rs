@@ -8,6 +8,7 @@ use super::machine::Machine;
 use super::pod_waiter::PodWaiter;
 use crate::error::{Error, Result};
 use crate::facts::probe;
+use crate::kubeadm::manifest::Manifest;
 use crate::model::{Component, Step};
 use crate::report;
 
@@ -17,12 +18,12 @@ pub(super) const REMOVAL_AT_BOOT: &str = "/etc/tmpfiles.d/kubewinch-stand-in.con
 
 /// Starts the stand-in, and sends new connections to it once it is ready. The real server is not touched.
 ///
-/// With `of_present`, the stand-in is optional. The step then fails only if the new manifest is at fault, which shows in
-/// that a stand-in of the present one works.
+/// With `of_present`, the stand-in is optional. The step then fails only if the real server would fail too: if a stand-in
+/// of the present manifest works, or if both exit over a file that the real server reads.
 pub(super) async fn start(waiter: &PodWaiter<'_>, manifest: &str, of_present: Option<&str>) -> Result<()> {
     let machine = waiter.machine;
     let stop = |error: Error| {
-        Err(error.hint("the old API server has not been stopped; fix the cause, or pass --stand-in=false"))
+        Err(error.hint("the old API server has not been stopped; fix the cause. Only if the stand-in alone is at fault, pass --stand-in=false"))
     };
     let error = match start_pod(waiter, manifest).await {
         Ok(()) => match redirect_and_prove(machine).await {
@@ -31,14 +32,24 @@ pub(super) async fn start(waiter: &PodWaiter<'_>, manifest: &str, of_present: Op
         },
         Err(error) => match of_present.filter(|present| *present != manifest) {
             Some(present) if start_pod(waiter, present).await.is_ok() => return stop(error),
+            _ if blames_a_shared_file(&error, &probe::manifest(machine.disk(), Component::ApiServer)?) => {
+                return stop(error);
+            }
             _ => error,
         },
     };
     if of_present.is_none() {
         return stop(error);
     }
-    report::warn(format!("no stand-in works on this node, so the swap runs without one: {error}"));
+    report::warn_of_deviation(format!("no stand-in works on this node, so the swap runs without one: {error}"));
     remove(machine).await
+}
+
+/// Whether the stand-in gave up over a file of the real server, such as an audit policy. That server read the file when
+/// it started, so it runs on after a bad edit, but neither it nor its undo could start again.
+pub(super) fn blames_a_shared_file(crash: &Error, real: &Manifest) -> bool {
+    let mut reasons = crash.cause.lines().filter(|line| line.contains("command failed") || line.contains("Error:"));
+    reasons.any(|reason| real.file_flags().iter().any(|(_, path)| reason.contains(path)))
 }
 
 async fn redirect_and_prove(machine: &dyn Machine) -> Result<()> {

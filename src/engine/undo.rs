@@ -90,7 +90,7 @@ async fn without_unsafe_etcd_rollback(machine: &dyn Machine, mut step: Step) -> 
                 before: Some(text),
                 after: Some(pod.after.clone()),
             }),
-            None => report::warn(format!("the new etcd stays, because {reason}")),
+            None => report::warn_of_deviation(format!("the new etcd stays, because {reason}")),
         }
         pods.retain(|pod| pod.component != Component::Etcd && pod.before != pod.after);
     }

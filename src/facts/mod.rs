@@ -30,7 +30,6 @@ use serde_json::Value;
 pub use self::kubelet::Kubelet;
 use crate::error::{Error, Result};
 use crate::kubeadm::generated::Generated;
-use crate::kubeadm::host_ports::HostPort;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::soak;
 use crate::model::{Component, EtcdAccess, EtcdMember, ObjectRef, Version, paths};
@@ -153,7 +152,7 @@ pub struct Node {
     pub health_problems: BTreeMap<Component, HealthProblem>,
     pub etcd: Option<Etcd>,
     /// The pods here, other than static ones, that declare host ports. `None` on a worker.
-    pub host_ports: Option<Known<Vec<(String, Vec<HostPort>)>>>,
+    pub host_ports: Option<Known<Vec<pods::PodPorts>>>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

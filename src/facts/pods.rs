@@ -10,6 +10,9 @@ use crate::kubeadm::host_ports::HostPort;
 
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
+/// A description of a pod, and its host ports.
+pub type PodPorts = (String, Vec<HostPort>);
+
 /// Lists the node's pods that have not ended.
 pub async fn on_node(api: &Api, node: &str) -> Result<Vec<Pod>> {
     let fields = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
@@ -17,7 +20,7 @@ pub async fn on_node(api: &Api, node: &str) -> Result<Vec<Pod>> {
 }
 
 /// Describes each pod that declares host ports, with those ports. Static pods are known from their files instead.
-pub fn host_ports(pods: &[Pod]) -> Vec<(String, Vec<HostPort>)> {
+pub fn host_ports(pods: &[Pod]) -> Vec<PodPorts> {
     let describe = |pod: &Pod| {
         let owner = pod.owner_references().first().map(|owner| format!(" of {} {}", owner.kind, owner.name));
         let name = format!("{}/{}{}", pod.namespace().unwrap_or_default(), pod.name_any(), owner.unwrap_or_default());

@@ -20,9 +20,10 @@ pub fn config_file(etcd: &Manifest) -> Option<PathBuf> {
 /// Refuses a manifest that would start etcd with `--force-new-cluster`. `read` returns the text of a file on the host.
 pub fn require_restartable(etcd: &Manifest, read: impl Fn(&Path) -> Option<String>) -> Result<()> {
     let refuse = |place: String| {
-        let cause = format!("{place} sets --{FORCE_NEW_CLUSTER}, so a restart of etcd would remove every other member");
-        Err(Error::refused(cause)
-            .hint("remove it there and from etcd.local in the ClusterConfiguration; it is for one start"))
+        let cause = format!("etcd would restart with --{FORCE_NEW_CLUSTER}, which removes every other member");
+        Err(Error::refused(cause).hint(format!(
+            "it is for one start: remove it from {place}, from patches, and from etcd.local in the ClusterConfiguration"
+        )))
     };
     let container = etcd.container();
     let words = container.items("/command").iter().chain(container.items("/args")).map(|word| word.text("").to_owned());
@@ -36,10 +37,11 @@ pub fn require_restartable(etcd: &Manifest, read: impl Fn(&Path) -> Option<Strin
     let Some(path) = config_file(etcd) else { return Ok(()) };
     let name = path.display().to_string();
     let unknown = || Error::refused(format!("etcd's --config-file {name} cannot be read")).hint("restore that file");
-    match yaml::parse(&read(&path).ok_or_else(unknown)?, &name)?.get(FORCE_NEW_CLUSTER) {
-        Some(value) if *value != false && !value.is_null() => refuse(name),
-        _ => Ok(()),
-    }
+    let settings = yaml::parse(&read(&path).ok_or_else(unknown)?, &name)?;
+    // Go matches a field's name without regard to case.
+    let mut given =
+        settings.as_object().into_iter().flatten().filter(|(key, _)| key.eq_ignore_ascii_case(FORCE_NEW_CLUSTER));
+    if given.any(|(_, value)| *value != false && !value.is_null()) { refuse(name) } else { Ok(()) }
 }
 
 /// Whether a word, a variable or a shell script turns the setting on, as a flag or as `ETCD_FORCE_NEW_CLUSTER`.
@@ -53,11 +55,14 @@ fn forces_new_cluster(text: &str) -> bool {
 /// Refuses a new manifest with which etcd would look for its database or its write-ahead log in another place.
 pub fn require_same_storage(old: &Manifest, new: &Manifest) -> Result<()> {
     let places = |etcd: &Manifest| {
+        let on_host = |inside: &str| {
+            Some(etcd.host_path(inside)?.join(etcd.mount_of(inside)?.text("/subPathExpr")).components().collect())
+        };
         let data = etcd.flag("data-dir").unwrap_or_default();
         let log = etcd.flag("wal-dir").filter(|folder| !folder.is_empty()).unwrap_or(format!("{data}/member/wal"));
         [
-            ("database (--data-dir)", etcd.host_path(&format!("{data}/member/snap"))),
-            ("write-ahead log (--wal-dir)", etcd.host_path(&log)),
+            ("database (--data-dir)", on_host(&format!("{data}/member/snap"))),
+            ("write-ahead log (--wal-dir)", on_host(&log)),
             ("settings (--config-file)", config_file(etcd)),
         ]
     };
@@ -110,7 +115,7 @@ mod tests {
             assert_eq!(is_refused(etcd(&[], json!([variable])), ""), is_on, "{variable}");
         }
         let with_file = || etcd(&["--config-file=/data/etcd.yaml"], Value::Null);
-        assert!(is_refused(with_file(), "force-new-cluster: true"));
+        assert!(is_refused(with_file(), "Force-New-Cluster: true"));
         assert!(!is_refused(with_file(), "# force-new-cluster: true\nforce-new-cluster: false"));
         assert!(require_restartable(&with_file(), |_| None).unwrap_err().cause.contains("/var/lib/etcd/etcd.yaml"));
     }

@@ -150,7 +150,7 @@ pub async fn work() -> Result<()> {
     let journal = Journal::load(&Disk::system());
     let kubelet_is_intact =
         journal.is_ok_and(|journal| journal.is_none_or(|journal| !journal.is_kubelet_half_upgraded()));
-    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact })
+    unit::store_result(&JobResult { id: job.id, error, kubelet_is_intact, warnings: report::take_deviations() })
 }
 
 /// Stages the planned version if the installed kubelet is of another, as after an `on-node` hook that upgraded its

@@ -4,9 +4,12 @@
 use crate::checks::{self, Finding, Scope, Severity};
 use crate::error::Result;
 use crate::facts::Facts;
+use crate::kubeadm::release::Release;
 use crate::model::{Component, Step, Version};
 use crate::phases::{self, config_fetch, readiness};
 use crate::pipeline::{Plan, Request, Upgrade};
+
+const CHECK: &str = "LaterHop";
 
 /// Returns the blockers that are not among `known`, the findings of the first hop.
 pub fn findings(first: &Upgrade, plan: &Plan, known: &[Finding]) -> Vec<Finding> {
@@ -20,9 +23,11 @@ pub fn findings(first: &Upgrade, plan: &Plan, known: &[Finding]) -> Vec<Finding>
         let (steps, findings) = match plan_hop(&request, &facts, &hop) {
             Ok(planned) => planned,
             Err(error) => {
-                let (message, fix) = (format!("the hop to {hop} could not be planned: {error}"), error.hint);
-                let finding = Finding::blocker(checks::COMPONENT_FLAGS, message, fix.unwrap_or_default());
-                found.push(finding.with_severity(Severity::Unchecked));
+                // A release that is not in the tables can be planned only once its kubeadm is at hand.
+                let is_known = Release::find(&hop).is_some() || facts.generated.contains_key(&hop);
+                let (message, fix) = (format!("the hop to {hop} cannot be planned: {error}"), error.hint);
+                let finding = Finding::blocker(CHECK, message, fix.unwrap_or_else(|| "go one minor at a time".into()));
+                found.push(finding.with_severity(if is_known { Severity::Blocker } else { Severity::Unchecked }));
                 break;
             }
         };

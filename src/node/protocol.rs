@@ -237,6 +237,8 @@ pub struct JobResult {
     pub error: Option<Error>,
     /// After a failure: the kubelet was not changed, or has been put back.
     pub kubelet_is_intact: bool,
+    /// What the job did differently from its plan.
+    pub warnings: Vec<String>,
 }
 
 /// One phase of a restore on one control plane. Every control plane finishes a phase before any begins the next.

@@ -9,6 +9,7 @@ mod footer;
 mod progress;
 pub mod table;
 
+use std::cell::RefCell;
 use std::fmt::Display;
 use std::io::{self, BufRead, Write};
 use std::sync::atomic::{AtomicU8, Ordering};
@@ -22,6 +23,7 @@ use crate::model::Version;
 use crate::redact;
 
 static VERBOSITY: AtomicU8 = AtomicU8::new(0);
+thread_local!(static DEVIATIONS: RefCell<Vec<String>> = RefCell::default());
 
 pub fn set_verbosity(level: u8) {
     VERBOSITY.store(level, Ordering::Relaxed);
@@ -58,6 +60,16 @@ pub fn detail(text: impl Display) {
 
 pub fn warn(text: impl Display) {
     tell(style("warning:").yellow().bold(), text);
+}
+
+/// Warns that a run does something other than its plan said. In a roll's job, the coordinator repeats it.
+pub fn warn_of_deviation(text: String) {
+    warn(&text);
+    DEVIATIONS.with_borrow_mut(|all| all.push(text));
+}
+
+pub fn take_deviations() -> Vec<String> {
+    DEVIATIONS.take()
 }
 
 pub fn error(error: &Error) {

@@ -298,7 +298,7 @@ impl Transport for FakeTransport {
         self.on(host, |node| self.begin(node, &job))?;
         tokio::time::sleep(Duration::from_millis(300)).await;
         let error = self.on(host, |node| self.finish(node, &job))?;
-        Ok(JobResult { id: job.id, error, kubelet_is_intact: true })
+        Ok(JobResult { id: job.id, error, kubelet_is_intact: true, warnings: Vec::new() })
     }
 
     /// A hook and a reboot fail the test unless the node is cordoned and has no pod of a ReplicaSet.

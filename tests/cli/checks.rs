@@ -528,3 +528,13 @@ fn what_blocks_only_a_later_hop_is_found_before_the_first() {
     let repeated = findings("ComponentFlags", "v1.36.3", |facts| add_flag(facts, "kube-scheduler", "--no-such-flag"));
     assert_eq!(repeated.iter().filter(|one| one.contains("--no-such-flag")).count(), 1, "{repeated:#?}");
 }
+
+#[test]
+fn a_patch_that_does_not_fit_a_later_hops_manifest_blocks() {
+    // kubeadm 1.36 no longer mounts the FlexVolume folder.
+    let patch = json!([{"op": "test", "path": "/spec/volumes/2/name", "value": "flexvolume-dir"}]);
+    let patches = crate::patches("kube-controller-manager+json.json", &patch);
+    let found = |version| findings("LaterHop", &format!("{version} --patches {}", patches.path().display()), |_| {});
+    assert!(found("v1.35.6").is_empty());
+    assert!(found("v1.36.3")[0].starts_with("blocker: the hop to v1.36.3"));
+}

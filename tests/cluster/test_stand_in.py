@@ -88,9 +88,17 @@ def test_usual_swap_runs_where_no_connection_reaches_the_stand_in(fresh: Lab) ->
 def test_usual_swap_runs_where_a_stand_in_of_the_present_manifest_fails_too(fresh: Lab) -> None:
     # A folder in the place of the stand-in's audit log makes every stand-in exit.
     fresh.on("cp1", "mkdir", AUDIT_LOG.replace("api.log", "stand-in-api.log"))
-    assert "the swap runs without one" in fresh.kubewinch(*APPLY).succeeded().stderr
+    assert "the swap runs without one" in fresh.start_roll().wait().succeeded().stderr
     fresh.assert_runs(NEW)
     wait_until_no_stand_in_is_left(fresh)
+
+
+def test_server_that_could_not_start_again_is_left_running(fresh: Lab) -> None:
+    before = fresh.on("cp1", "pidof", "kube-apiserver")
+    fresh.write("/etc/audit/policy.yaml", "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: 7\n")
+    assert "/etc/audit/policy.yaml" in fresh.kubewinch(*APPLY).failed(FAILED, within=180)
+    wait_until_no_stand_in_is_left(fresh)
+    assert fresh.on("cp1", "pidof", "kube-apiserver") == before
 
 
 def test_controllers_that_cannot_start_are_found_before_any_change(fresh: Lab) -> None:

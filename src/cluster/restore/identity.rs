@@ -22,12 +22,17 @@ pub fn public_keys(pem: &str) -> BTreeSet<Vec<u8>> {
         .collect()
 }
 
+/// While a CA is rotated, one bundle holds the other. One key in common is not enough: it may be a company's root.
+fn are_of_one_cluster(one: &BTreeSet<Vec<u8>>, other: &BTreeSet<Vec<u8>>) -> bool {
+    !one.is_disjoint(other) && (one.is_subset(other) || other.is_subset(one))
+}
+
 /// Finds control planes whose CA is not the kubeconfig's. This cannot be ignored.
 pub fn other_cluster(nodes: &Nodes) -> Option<Finding> {
     let expected = public_keys(&nodes.expected_authorities);
-    let strangers = nodes
-        .reached()
-        .filter(|(_, survey)| !expected.is_empty() && expected.is_disjoint(&public_keys(&survey.authorities)));
+    let strangers = nodes.reached().filter(|(_, survey)| {
+        !expected.is_empty() && !are_of_one_cluster(&expected, &public_keys(&survey.authorities))
+    });
     let names = some_of(strangers.map(|(host, _)| &host.name));
     let message = format!("the kubeconfig is another cluster's: its CA is not that of: {names}");
     let fix = "check --kubeconfig, --context and --node-addresses; behind a proxy with its own CA, use admin.conf";
@@ -47,4 +52,13 @@ pub fn access_findings(nodes: &Nodes, ignored: &[String]) -> Vec<Finding> {
         .as_ref()
         .filter(|error| error.is_authentication() || (error.is_forbidden() && nodes.api_serves_on_a_node()));
     unknown.into_iter().chain(rejection.map(|error| api_access::finding(error, ignored))).collect()
+}
+
+#[cfg(test)]
+#[test]
+fn two_clusters_under_one_root_are_told_apart_and_a_rotation_is_not() {
+    let keys = |names: &str| names.split_whitespace().map(|name| name.as_bytes().to_vec()).collect();
+    let are_one = |one, other| are_of_one_cluster(&keys(one), &keys(other));
+    assert!(are_one("old", "old new") && are_one("old new", "new"));
+    assert!(!are_one("prod root", "staging root") && !are_one("prod", ""));
 }

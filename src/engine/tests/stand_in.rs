@@ -170,6 +170,7 @@ async fn by_default_a_stand_in_stops_the_run_only_if_one_of_the_present_manifest
         let (machine, mut journal) = start_with_optional_stand_in(BAD_FLAG, present_flag);
         let outcome = run(&machine, &mut journal).await;
         assert_eq!((outcome.is_ok(), tags(&machine)[1].as_str()), (present_flag == BAD_FLAG, ends_at));
+        assert_eq!(crate::report::take_deviations().len(), usize::from(outcome.is_ok()));
         assert_nothing_is_left(&machine);
     }
 }
@@ -198,4 +199,18 @@ async fn after_a_kill_at_any_call_of_giving_up_the_stand_in_a_rerun_finishes() {
         assert_eq!(tags(&machine)[1], "v1.34.3");
         assert_nothing_is_left(&machine);
     }
+}
+
+#[test]
+fn a_stand_in_that_exits_over_a_file_of_the_real_server_is_told_from_one_with_a_fault_of_its_own() {
+    let command = ["kube-apiserver", "--audit-policy-file=/etc/audit/policy.yaml", "--client-ca-file=/pki/ca.crt"];
+    let pod = serde_json::json!({"spec": {"containers": [{"name": "kube-apiserver", "command": command}]}});
+    let real = crate::kubeadm::manifest::Manifest::of(Component::ApiServer, pod);
+    let blames = |reason: &str| {
+        let log =
+            format!("  I0102 Loaded a new CA Bundle /pki/ca.crt\n  E0102 run.go:72] \"command failed\" err={reason}");
+        crate::engine::stand_in::blames_a_shared_file(&crate::error::Error::failed(log), &real)
+    };
+    assert!(blames("loading audit policy file: failed decoding: from file /etc/audit/policy.yaml"));
+    assert!(!blames("ensureLogFile: open /var/log/audit/stand-in-api.log: is a directory"));
 }

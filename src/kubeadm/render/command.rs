@@ -10,9 +10,9 @@ use crate::kubeadm::release::Change;
 use crate::model::{Component, Image, paths};
 
 /// The flags that kubeadm gives etcd up to 3.5, each with the one that replaces it in 3.6.
-const RENAMED_ETCD_FLAGS: [((&str, &str), (&str, &str)); 2] = [
-    (("experimental-initial-corrupt-check", "true"), ("feature-gates", "InitialCorruptCheck=true")),
-    (("experimental-watch-progress-notify-interval", "5s"), ("watch-progress-notify-interval", "5s")),
+const RENAMED_ETCD_FLAGS: [[(&str, &str); 2]; 2] = [
+    [("experimental-initial-corrupt-check", "true"), ("feature-gates", "InitialCorruptCheck=true")],
+    [("experimental-watch-progress-notify-interval", "5s"), ("watch-progress-notify-interval", "5s")],
 ];
 
 #[derive(Default)]
@@ -78,7 +78,7 @@ impl Renderer<'_> {
                 .set(&format!("{prefix}client-cert-auth"), true);
         }
         let takes_gates = self.etcd_needs_feature_gates().unwrap_or(self.release.has(Change::EtcdFeatureGates));
-        for (name, value) in RENAMED_ETCD_FLAGS.map(|(old, new)| if takes_gates { new } else { old }) {
+        for (name, value) in RENAMED_ETCD_FLAGS.map(|[old, new]| if takes_gates { new } else { old }) {
             flags.set(name, value);
         }
     }
@@ -87,7 +87,7 @@ impl Renderer<'_> {
     pub(super) fn respell_etcd_flags(&self, pod: &mut Value) {
         let Some(needs_gates) = self.etcd_needs_feature_gates() else { return };
         let Some(Value::Array(words)) = pod.pointer_mut("/spec/containers/0/command") else { return };
-        for (old, new) in RENAMED_ETCD_FLAGS {
+        for [old, new] in RENAMED_ETCD_FLAGS {
             let (from, to) = if needs_gates { (old, new) } else { (new, old) };
             let is_extra_arg = |name| self.config.extra_arg(Component::Etcd, name).is_some();
             let stock = words.iter().position(|word| *word == format!("--{}={}", from.0, from.1));
