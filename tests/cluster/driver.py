@@ -22,6 +22,7 @@ from kubelab.base import Base
 from kubelab.cluster import Cluster
 from kubelab.layout import API_PORT, address, released
 from kubelab.process import attempt, wait_for
+from kubelab.vm import VirtualMachine
 from kubelab.workstation import roll_flags
 
 MANIFESTS = "/etc/kubernetes/manifests"
@@ -127,6 +128,19 @@ class Lab(Cluster):
         if self.shared != base:
             self.fresh(base)
             self.shared = base
+
+    @contextmanager
+    def virtual_machine(self, base: Base) -> Iterator[VirtualMachine]:
+        """Runs the virtual machine in place of this cluster."""
+        self.stop_sharing()
+        self.down()
+        machine = VirtualMachine()
+        try:
+            base.start(machine)
+            machine.install(self.binary, "kubewinch")
+            yield machine
+        finally:
+            machine.down()
 
     def stop_sharing(self) -> None:
         self.shared = None
@@ -359,3 +373,9 @@ class Lab(Cluster):
 
 def kubeadm_document(kind: str, api: str = "v1beta4", **fields: object) -> dict[str, object]:
     return {"apiVersion": f"kubeadm.k8s.io/{api}", "kind": kind, **fields}
+
+
+def daemon_set(name: str, pod: object) -> dict[str, object]:
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod}
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": {"name": name}, "spec": spec}

@@ -89,6 +89,7 @@ def test_minor_goes_back_with_force_and_keeps_its_etcd(fresh: Lab) -> None:
     # The new controller manager has made ServiceAccounts for its new controllers.
     expected = rf"{COUNTERS}|etcd|before-rollback|ServiceAccount kube-system/\S+-controller$"
     assert left_over(lab, before, expected) == []
+    assert "No drift" in lab.cluster("sync", "--check").wait().succeeded().stdout
 
 
 def test_rollback_killed_in_each_phase_is_finished_and_the_upgrade_can_follow(fresh: Lab) -> None:

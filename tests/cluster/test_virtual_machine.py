@@ -20,14 +20,8 @@ pytestmark = pytest.mark.vm
 @pytest.fixture(scope="module")
 def vm(lab: Lab) -> Iterator[VirtualMachine]:
     """Each test needs it at the old version, so the one that ends at the new version is last."""
-    lab.down()
-    machine = VirtualMachine()
-    try:
-        VIRTUAL_MACHINE.start(machine)
-        machine.install(lab.binary, "kubewinch")
+    with lab.virtual_machine(VIRTUAL_MACHINE) as machine:
         yield machine
-    finally:
-        machine.down()
 
 
 def kubewinch(vm: VirtualMachine, *argv: str) -> int:

@@ -24,15 +24,9 @@ APPLY = ("kubewinch", "upgrade", "apply", f"v{V1_35}", "--yes")
 
 @pytest.fixture
 def vm(lab: Lab) -> Iterator[VirtualMachine]:
-    lab.down()
-    machine = VirtualMachine()
-    try:
-        VM_AT_1_34.start(machine)
-        machine.install(lab.binary, "kubewinch")
+    with lab.virtual_machine(VM_AT_1_34) as machine:
         assert machine.on(NODE, "stat", "-fc%T", "/sys/fs/cgroup").strip() == "cgroup2fs"
         yield machine
-    finally:
-        machine.down()
 
 
 def served_version(vm: VirtualMachine) -> str:
