@@ -21,6 +21,7 @@ fn node_of(fixture: &Fixture) -> Node {
         .extend(Component::ALL.iter().filter_map(|one| Some((one.manifest(), yaml::to_string(fixture.pod(*one)?)))));
     node.missing.extend(CA_FOLDERS.iter().filter(|folder| !fixture.site.ca_folders.contains(**folder)).map(Into::into));
     node.missing.extend((!fixture.site.has_ca_key).then(|| Path::new(&fixture.config.certificates_dir).join("ca.key")));
+    node.system.own_addresses.extend(super::configured_addresses(&fixture.config));
     node
 }
 

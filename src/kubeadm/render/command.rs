@@ -83,7 +83,7 @@ impl Renderer<'_> {
         }
     }
 
-    /// Respells the flags in a pod from kubeadm that the pinned etcd would reject. From 1.37 kubeadm no longer does so.
+    /// Respells the flags in a pod from kubeadm that the pinned etcd would reject. From 1.36 kubeadm no longer does so.
     pub(super) fn respell_etcd_flags(&self, pod: &mut Value) {
         let Some(needs_gates) = self.etcd_needs_feature_gates() else { return };
         let Some(Value::Array(words)) = pod.pointer_mut("/spec/containers/0/command") else { return };

@@ -39,12 +39,24 @@ fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("testdata/render")
 }
 
+fn command_of_old_etcd(pod: &mut Value) -> Option<&mut Value> {
+    let is_old = ["etcd:3.4.", "etcd:3.5."].iter().any(|tag| pod.text("/spec/containers/0/image").contains(tag));
+    pod.pointer_mut("/spec/containers/0/command").filter(|_| is_old)
+}
+
 impl Fixture {
     pub fn load(name: &str, version: &str) -> Option<Self> {
         let folder = root().join(name);
         let read = |file: &str| fs::read_to_string(folder.join(file)).ok();
         let release = release(version);
-        let recorded = yaml::parse_all(&read(&format!("{version}.yaml"))?, name).unwrap();
+        let mut recorded = yaml::parse_all(&read(&format!("{version}.yaml"))?, name).unwrap();
+        // From 1.36 kubeadm gives a pinned etcd 3.5 flags on which it exits. The last kubeadm that did not is right.
+        if let Some(command) =
+            recorded.iter_mut().find_map(command_of_old_etcd).filter(|_| release.version.minor() > 35)
+        {
+            let mut earlier = yaml::parse_all(&read("v1.35.6.yaml")?, name).unwrap();
+            *command = earlier.iter_mut().find_map(command_of_old_etcd)?.take();
+        }
         let config_text = read("v1beta4.yaml").filter(|_| release.has(Change::V1beta4)).or(read("v1beta3.yaml"))?;
         let source = Source { name, text: &config_text };
         let (config, unknown) = ClusterConfig::parse(&yaml::parse(&config_text, name).unwrap(), source).unwrap();
