@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from bases import HA_WITH_WORKERS, MINORS, NEW, OLD, SUFFIX, THREE_BEHIND, WORKERS
-from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, Lab
+from driver import APPLY, FAILED, KUBELET_CONFIG, NO_STAND_IN, REFUSED, Lab
 from kubelab.kubeadm import LAB_ETCD, create_node, join
 from kubelab.layout import address
 from kubelab.probe import probe
@@ -196,7 +196,7 @@ def test_drain_with_nowhere_to_go_is_foreseen_and_explained(fresh: Lab) -> None:
 def test_failed_control_plane_and_lagging_addons_are_told(fresh: Lab) -> None:
     flag = {"op": "add", "path": "/spec/containers/0/command/-", "value": "--audit-log-mode=odd"}
     patches = fresh.patches("kube-apiserver+json.json", [flag])
-    failed = fresh.start_roll(patches, "--v=1").wait()
+    failed = fresh.start_roll(patches, NO_STAND_IN, "--v=1").wait()
     assert "patches/kube-apiserver+json.json" in failed.stdout
     assert "undo: " in failed.stderr
     hint = failed.failed(FAILED, within=ROLL_LIMIT_S).splitlines()[-1]
