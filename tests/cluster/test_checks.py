@@ -90,7 +90,7 @@ def test_kubelet_flag_that_a_later_release_rejects(shared: Lab) -> None:
         assert "/etc/default/kubelet" in found(shared, "ComponentFlags", "blocker", "1.35.0")
     is_v1 = not shared.on("cp1", "stat", "-fc", "%T", "/sys/fs/cgroup").startswith("cgroup2")
     assert ("cgroup v1" in found(shared, "SystemVerification", "blocker", "1.35.0")) == is_v1
-    assert "partial" in found(shared, "ComponentFlags", "unchecked", "1.35.0")
+    assert "partial" in found(shared, "ComponentFlags", "unchecked", "1.37.0")
 
 
 def test_shared_resolv_conf_that_this_node_lacks(shared: Lab) -> None:
