@@ -44,8 +44,8 @@ def test_offline_plan_finds_the_next_minor(shared: Lab) -> None:
 
 
 def test_plan_shows_the_path_over_several_minors(shared: Lab) -> None:
-    plan = shared.kubewinch("upgrade", "plan", "v1.36.0").succeeded().stdout
-    for expected in ("v1.34.", "v1.35.", "v1.36.0", "untried"):
+    plan = shared.kubewinch("upgrade", "plan", "v1.37.0").succeeded().stdout
+    for expected in ("v1.34.", "v1.35.", "v1.36.", "v1.37.0 (untried)"):
         assert expected in plan
 
 
