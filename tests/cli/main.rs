@@ -6,6 +6,7 @@ mod decisions;
 mod grants;
 mod keys;
 mod limits;
+mod startup;
 mod uploads;
 mod workloads;
 

@@ -68,7 +68,8 @@ def test_node_recovers_unaided_and_nothing_stays(vm: VirtualMachine, fault: str)
         return served_version(vm) in manifest and bool(vm.kubectl(*note, "--request-timeout=20s"))
 
     # The probe is not used, because its TLS handshakes would take most of the guest's CPU.
-    dice, written = random.Random(fault), []
+    dice = random.Random(fault)
+    written: list[str] = []
     for paths, longest in (STARTING, SWAPPING, CONTROLLERS):
         written.append(f"configmap/before-fault-{len(written)}")
         vm.kubectl("create", *written[-1].split("/"))
