@@ -33,13 +33,14 @@ pub fn plan(upgrade: &Upgrade, plan: &mut Plan) -> Result<()> {
             plan.notes.push(format!("{}, which {manager} manages; upgrade it there", addon.name()));
             continue;
         }
-        // Merges the workload even if it is not updated yet, so that a conflict or a missing image already stops the
-        // upgrade of the first control plane.
+        // Merges the workload even if it is not updated yet, so that a conflict, a missing image or a refused pod
+        // already stops the upgrade of the first control plane.
         let wanted = workload(upgrade, addon, live, plan)?;
         let image = addon.container(&wanted).text("/image");
         if image != addon.container(live).text("/image") {
             plan.images.insert(image.to_owned());
         }
+        plan.addon_pods.extend(addons::new_pod(live, &wanted).map(|pod| (addon, pod)));
         if servers == Verdict::Passed {
             let minor_changes =
                 tag_version(addon, live).is_none_or(|old| old.minor() != upgrade.target.version.minor());

@@ -152,6 +152,7 @@ fn context<'a>(upgrade: &'a Upgrade, plan: &'a Plan) -> CheckContext<'a> {
         destination,
         steps: &plan.steps,
         images: &plan.images,
+        addon_pods: &plan.addon_pods,
         versions: request.versions,
         scope: request.scope,
         allow: request.allow,
@@ -212,9 +213,11 @@ pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
     let dry_runs = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
-    let errors = join_all(dry_runs).await.into_iter().filter_map(Result::err);
+    let (written, of_pods) = tokio::join!(join_all(dry_runs), checks::addon_pods::try_pods(api, &plan.addon_pods));
+    let errors = written.into_iter().filter_map(Result::err);
     errors
         .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))
+        .chain(of_pods)
         .collect()
 }
 

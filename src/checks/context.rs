@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::facts::kubelet::Settings;
 use crate::facts::{Cluster, Facts, Node};
+use crate::kubeadm::addons::Addon;
 use crate::kubeadm::manifest::Manifest;
 use crate::kubeadm::release::Release;
 use crate::model::{Component, Step, Version, Versions};
@@ -23,6 +24,8 @@ pub struct CheckContext<'a> {
     pub destination: &'a Release,
     pub steps: &'a [Step],
     pub images: &'a BTreeSet<String>,
+    /// A new pod of each add-on whose pods this upgrade replaces.
+    pub addon_pods: &'a [(Addon, Value)],
     pub versions: Versions,
     pub scope: Scope,
     pub allow: Allowances,

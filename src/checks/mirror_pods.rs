@@ -6,14 +6,19 @@ use crate::model::json::JsonExt;
 use crate::model::{Component, ObjectRef};
 
 pub fn check(context: &CheckContext, findings: &mut Findings) {
-    let Some(namespace) = context.facts.object(&ObjectRef::namespace("kube-system")) else { return };
-    let level = namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"].text("");
-    if matches!(level, "baseline" | "restricted") && Component::ALL.iter().any(|component| context.swaps(*component)) {
+    if let Some(level) = restrictive_level(context)
+        && Component::ALL.iter().any(|component| context.swaps(*component))
+    {
         findings.warn(
-            format!(
-                "kube-system enforces Pod Security level {level}, which rejects the new mirror and kube-proxy pods"
-            ),
+            format!("kube-system enforces Pod Security level {level}, which rejects the new mirror pods"),
             "label kube-system pod-security.kubernetes.io/enforce=privileged",
         );
     }
+}
+
+/// The Pod Security level that kube-system's label enforces, unless it allows every pod.
+pub fn restrictive_level<'a>(context: &CheckContext<'a>) -> Option<&'a str> {
+    let namespace = context.facts.object(&ObjectRef::namespace("kube-system"))?;
+    let level = namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"].text("");
+    matches!(level, "baseline" | "restricted").then_some(level)
 }

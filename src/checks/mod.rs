@@ -1,5 +1,6 @@
 //! Named checks, one in each file. Each is a pure function of the facts and of the steps that are planned.
 
+pub mod addon_pods;
 mod admission_plugins;
 mod admission_webhooks;
 mod advertise_address;
@@ -48,6 +49,7 @@ pub use self::context::{Allowances, CheckContext, Scope};
 use crate::error::{Error, Result};
 use crate::report;
 
+const ADDON_PODS: &str = "AddonPods";
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
 const ADMISSION_PLUGINS: &str = "AdmissionPlugins";
 const COMPONENT_FILES: &str = "ComponentFiles";
@@ -106,6 +108,7 @@ const CHECKS: &[(&str, Check)] = &[
     ("HelmCharts", helm_charts::check),
     (ADMISSION_WEBHOOKS, admission_webhooks::check),
     (DISRUPTION_BUDGETS, disruption_budgets::check),
+    (ADDON_PODS, addon_pods::check),
     ("MirrorPods", mirror_pods::check),
     ("SystemVerification", system_verification::check),
     ("ContainerRuntimeVersion", container_runtime::check),

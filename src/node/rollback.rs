@@ -4,7 +4,7 @@ use super::host::ThisHost;
 use super::recovery::{lease_lock, reachable_api, require_api_access, run_under_lease};
 use super::revert::old_release::Downgrade;
 use crate::api::Api;
-use crate::checks::{mention_and_enforce, unrollable_change};
+use crate::checks::{addon_pods, mention_and_enforce, unrollable_change};
 use crate::engine::journal::{Entry, Journal, Progress, State};
 use crate::engine::machine::ThisMachine;
 use crate::engine::undo;
@@ -77,6 +77,9 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
         match downgrade.of_kube_proxy(&api).await {
             Ok(findings) => mention_and_enforce(&findings)?,
             Err(error) => report::warn(format!("kube-proxy's settings were not checked: {error}")),
+        }
+        if !options.dry_run {
+            mention_and_enforce(&addon_pods::try_rollback(&api, &steps, &options.ignored_checks).await)?;
         }
     }
     let way = if from == to { format!("within {to}") } else { format!("from {to} to {from}") };

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::Upgrade;
 use crate::checks::Finding;
 use crate::facts::Node;
+use crate::kubeadm::addons::Addon;
 use crate::kubeadm::merge::{Edit, Policy, Sides, merge};
 use crate::kubeadm::{manifest, rbac};
 use crate::model::{ObjectRef, Step};
@@ -24,6 +25,8 @@ pub struct Plan {
     /// Why no stand-in API server is used, if one was asked for or the only API server is replaced.
     pub no_stand_in: Option<String>,
     pub images: BTreeSet<String>,
+    /// A new pod of each add-on whose pods are replaced, by this run or by that of the last control plane.
+    pub addon_pods: Vec<(Addon, Value)>,
 }
 
 /// One file or object in which local edits were found.

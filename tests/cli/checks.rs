@@ -346,13 +346,32 @@ fn a_webhook_blocks_only_if_it_is_down_and_matches_a_planned_write() {
 fn a_blocked_budget_and_pod_security_warn() {
     let budgets = json!({"Ok": [{"name": "default/db", "pods": [["db-0", "w1"]]}]});
     Check::named("DisruptionBudgets").finds("warning", "db-0 on w1", set("/cluster/blockedBudgets", budgets));
-    let enforce = |level: &'static str| {
-        move |facts: &mut Value| {
-            facts["objects"][NAMESPACE]["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = level.into();
-        }
-    };
     Check::named("MirrorPods").finds("warning", "baseline", enforce("baseline"));
     Check::named("MirrorPods").accepts(enforce("privileged"));
+}
+
+fn enforce(level: &'static str) -> impl FnOnce(&mut Value) {
+    move |facts| facts["objects"][NAMESPACE]["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] = level.into()
+}
+
+#[test]
+fn pod_security_that_would_leave_a_node_without_kube_proxy_blocks() {
+    let check = Check::named("AddonPods");
+    check.finds("blocker", "rejects kube-proxy's new pods", enforce("baseline"));
+    check.finds("blocker", "restricted", enforce("restricted"));
+    check.accepts(enforce("privileged"));
+    check.finds("blocker", "kube-proxy", |facts| {
+        enforce("baseline")(facts);
+        add_api_server(facts, json!({"Ok": "v1.33.4"}));
+    });
+    check.finds("unchecked", "exempts", |facts| {
+        enforce("baseline")(facts);
+        add_flag(facts, "kube-apiserver", "--admission-control-config-file=/etc/kubernetes/pki/admission.yaml");
+    });
+    check.accepts(|facts| {
+        enforce("baseline")(facts);
+        facts["objects"].as_object_mut().unwrap().retain(|path, _| !path.ends_with("/daemonsets/kube-proxy"));
+    });
 }
 
 #[test]

@@ -6,10 +6,10 @@ import signal
 import time
 
 import certificates
-from bases import NEW, THREE_BEHIND
+from bases import NEW, OLD, THREE_BEHIND
 from driver import APPLY, MANIFESTS, PKI, REFUSED, Lab
 from kubelab.kubeadm import node_names
-from kubelab.process import wait_for
+from kubelab.process import attempt, wait_for
 from observe import nothing_changes
 
 LINK = "../../../srv/kube-scheduler.yaml"
@@ -57,13 +57,50 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
     addresses = re.compile(r"--(advertise-address|etcd-servers)=")
     before = list(filter(addresses.match, fresh.container("kube-apiserver")["command"]))
 
-    assert "[MirrorPods]" in fresh.kubewinch(*APPLY).succeeded().stderr
+    with nothing_changes(fresh):
+        assert "[AddonPods]" in fresh.kubewinch(*APPLY).failed(REFUSED)
+    result = fresh.kubewinch(*APPLY, "--skip-phases=addon/kube-proxy").succeeded()
+    assert "[MirrorPods]" in result.stderr
     fresh.assert_runs(NEW)
     assert list(filter(addresses.match, fresh.container("kube-apiserver")["command"])) == before
     assert fresh.on("cp1", "readlink", f"{MANIFESTS}/kube-scheduler.yaml") == f"{LINK}\n"
     assert "ok" in fresh.kubectl(
         "get", "--raw", f"/api/v1/nodes/{node_names(fresh)[1]}/proxy/healthz"
     )
+
+
+def test_policy_that_refuses_kube_proxys_pods_stops_an_upgrade_and_a_rollback(fresh: Lab) -> None:
+    """The policy is about pods, so the DaemonSet's own update passes."""
+
+    def ban(version: str) -> None:
+        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+        image = f"kube-proxy:v{version}"
+        allowed = f"!object.spec.containers.exists(c, c.image.endsWith('{image}'))"
+        policy = {
+            "matchConstraints": {"resourceRules": [rule | {"resources": ["pods"]}]},
+            "validations": [{"expression": allowed}],
+        }
+        binding = {"policyName": "images", "validationActions": ["Deny"]}
+        head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "images"}}
+        fresh.apply(
+            head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
+            head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
+        )
+        create = fresh.kubectl_argv("run", "trial", f"--image={image}", "--dry-run=server")
+        wait_for("the policy to act", lambda: attempt(*create).returncode)
+
+    def refusal(*arguments: str) -> str:
+        with nothing_changes(fresh):
+            return fresh.kubewinch(*arguments).failed(REFUSED)
+
+    refused = re.compile(r"\[AddonPods\] kube-proxy .*ValidatingAdmissionPolicy 'images'")
+    ban(NEW)
+    assert refused.search(refusal(*APPLY))
+    ban(OLD)
+    fresh.kubewinch(*APPLY).succeeded()
+    fresh.kubectl("rollout", "status", "-n", "kube-system", "ds/kube-proxy", "--timeout=2m")
+    fresh.settle()
+    assert refused.search(refusal("upgrade", "rollback", "--yes", "--force"))
 
 
 def test_upgrade_succeeds_with_slow_etcd_and_a_hung_load_balancer(fresh: Lab) -> None:

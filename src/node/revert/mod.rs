@@ -359,6 +359,10 @@ pub async fn run(host: &dyn Host, job: &Job, rollback: &Rollback) -> Result<()> 
     }
     let mut reversal = Reversal::read(host, &job.node, rollback, &job.inputs.ignored_checks).await?;
     let mut steps = reversal.steps(job.action).await?;
+    if job.action == Action::Addons && !steps.is_empty() {
+        let api = reversal.machine.api().await?;
+        reversal.findings.extend(checks::addon_pods::try_rollback(&api, &steps, reversal.ignored_checks).await);
+    }
     checks::enforce(&reversal.findings)?;
     job.previewed.as_ref().map_or(Ok(()), |previewed| changes::require_previewed(&steps, previewed))?;
     for step in &mut steps {

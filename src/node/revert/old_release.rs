@@ -71,6 +71,7 @@ impl Downgrade<'_> {
             destination: &old,
             steps: self.steps,
             images: &BTreeSet::new(),
+            addon_pods: &[],
             versions: Versions::Upgraded,
             scope,
             allow: Allowances::default(),
