@@ -222,7 +222,7 @@ async fn await_dns(waiter: &PodWaiter<'_>) -> Result<()> {
             return Err(Error::failed(crash));
         }
         if !poll.wait(&rollout.to_string()).await? {
-            return Err(poll.timed_out(&rollout.to_string()));
+            return Err(poll.timed_out(&rollout.with_unready_pods(&api).await?));
         }
     }
     Ok(())

@@ -14,6 +14,7 @@ use crate::error::Result;
 use crate::host::logs;
 use crate::kubeadm::addons::Addon;
 use crate::model::json::JsonExt;
+use crate::report::some_of;
 
 /// An add-on's pods, as its controller counts them.
 pub struct Rollout {
@@ -63,11 +64,25 @@ impl Rollout {
         self.is_current && self.updated.min(self.available) >= self.wanted && self.present <= self.updated
     }
 
+    fn is_new(&self, pod: &Pod) -> bool {
+        pod.spec.iter().flat_map(|spec| &spec.containers).any(|one| one.image.as_ref() == Some(&self.image))
+    }
+
+    /// The counts, and the new pods that are not ready, with their nodes. The fault is often a node's.
+    pub async fn with_unready_pods(&self, api: &Api) -> Result<String> {
+        let describe = |pod: Pod| {
+            let node = pod.spec.as_ref()?.node_name.as_deref().unwrap_or("no node");
+            (self.is_new(&pod) && !pod_status::is_ready(&pod))
+                .then(|| format!("{} on {node} ({})", pod.name_any(), pod_status::reason(&pod, Timestamp::now())))
+        };
+        let pods = pods_of(api, self.addon, describe).await?;
+        Ok(if pods.is_empty() { self.to_string() } else { format!("{self}; see {}", some_of(pods)) })
+    }
+
     /// Describes a pod of the new image that keeps crashing, with its last log lines.
     pub async fn crash(&self, api: &Api) -> Result<Option<String>> {
         let name_if_crashing = |pod: Pod| {
-            let is_new = pod.spec.as_ref()?.containers.iter().any(|one| one.image.as_ref() == Some(&self.image));
-            (is_new && pod_status::is_crash_looping(&pod, Timestamp::now()))
+            (self.is_new(&pod) && pod_status::is_crash_looping(&pod, Timestamp::now()))
                 .then(|| (pod.name_any(), crash_log_path(&pod)))
         };
         let Some((name, path)) = pods_of(api, self.addon, name_if_crashing).await?.pop() else { return Ok(None) };

@@ -26,6 +26,8 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
     fresh.edit_pod("kube-apiserver", lambda pod: pod["metadata"].pop("annotations"))
     fresh.settle()
     fresh.kubectl("label", "namespace/kube-system", "pod-security.kubernetes.io/enforce=baseline")
+    # The lab's pod network runs over the default route, where a CNI plugin has routes of its own.
+    fresh.on("cp1", "ip", "route", "add", "10.244.0.0/16", "via", "10.77.0.1")
     fresh.on("cp1", "ip", "route", "del", "default")
     client = f"{PKI}/apiserver-kubelet-client"
     subject = (
@@ -115,9 +117,12 @@ def test_upgrade_succeeds_with_slow_etcd_and_a_hung_load_balancer(fresh: Lab) ->
             time.sleep(4)
             fresh.on("cp1", "pkill", "-CONT", "-x", "etcd")
             time.sleep(1)
-        run.wait().succeeded()
+        # Every change is made by then. CoreDNS's new pods need the worker's kubelet, which needs
+        # the balancer.
+        run.run_until(lambda: run.printed("update DaemonSet kube-system/kube-proxy"))
     finally:
         os.kill(balancer, signal.SIGCONT)
+    run.wait().succeeded()
     fresh.assert_runs(NEW)
     assert fresh.stored_config()["kubernetesVersion"] == f"v{NEW}"
 

@@ -128,9 +128,8 @@ pub async fn must_await_dns(api: &Api) -> Result<bool> {
 /// Returns what was last seen, if the time ran out.
 async fn await_rollout(api: &Api, addon: Addon, poll: &Poll<'_>) -> Result<Option<String>> {
     while let Some(rollout) = Rollout::of(api, addon).await?.filter(|rollout| !rollout.is_complete()) {
-        let state = rollout.to_string();
-        if !poll.wait(&state).await? {
-            return Ok(Some(state));
+        if !poll.wait(&rollout.to_string()).await? {
+            return rollout.with_unready_pods(api).await.map(Some);
         }
     }
     Ok(None)

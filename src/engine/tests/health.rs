@@ -93,6 +93,25 @@ async fn a_coredns_that_does_not_roll_out_is_put_back_and_the_control_plane_stay
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_coredns_that_does_not_roll_out_is_reported_with_the_pod_and_node_that_hold_it_up() {
+    let (machine, mut journal) = start();
+    machine.server.edit(&Addon::CoreDns.workload(), &json!({"status": {"availableReplicas": 0}}));
+    for (name, tag, ready) in [("stuck", "v1.12.1", "False"), ("fine", "v1.12.1", "True"), ("old", "v1.12.0", "False")]
+    {
+        let containers = json!([{"name": "coredns", "image": format!("registry.k8s.io/coredns/coredns:{tag}")}]);
+        machine.server.put(json!({
+            "apiVersion": "v1", "kind": "Pod",
+            "metadata": {"name": name, "namespace": "kube-system", "labels": {"k8s-app": "kube-dns"}},
+            "spec": {"nodeName": "w1", "containers": containers},
+            "status": {"conditions": [{"type": "Ready", "status": ready}]},
+        }));
+    }
+    journal.baseline = [Signal::CoreDnsRollout].into();
+    let error = run(&machine, &mut journal).await.unwrap_err();
+    assert!(error.cause.ends_with("; see stuck on w1 (not ready)"), "{error}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn only_the_named_static_pod_is_restarted() {
     let (machine, _) = start();
     machine.other_containers.replace(
