@@ -170,13 +170,19 @@ def node_names(cluster: Cluster) -> list[str]:
 
 def roll(cluster: Cluster, version: str, *flags: str) -> None:
     """Kubernetes' documented upgrade of a whole cluster with kubeadm, one node at a time."""
-    action = ["apply", f"v{version}", "--yes", *flags]
-    for name in node_names(cluster):
-        host = name.split(".")[0]
-        print(cluster.on(host, released(version, "kubeadm"), "upgrade", *action), flush=True)
-        action = ["node", *flags]
+
+    def upgrade(name: str, *action: str) -> bool:
+        kubeadm = released(version, "kubeadm")
+        print(cluster.on(name.split(".")[0], kubeadm, "upgrade", *action, *flags), flush=True)
+        return True
+
+    names = node_names(cluster)
+    upgrade(names[0], "apply", f"v{version}", "--yes")
+    for name in names:
+        # Each call is retried, since the last node's new kubelet may be restarting its API server.
+        if name != names[0]:
+            wait_for(f"kubeadm on {name}", partial(upgrade, name, "node"))
         evict = ("--ignore-daemonsets", "--delete-emptydir-data", "--timeout=5m")
-        # The last node's new kubelet may still be restarting its API server.
         wait_for(f"the drain of {name}", partial(cluster.kubectl, "drain", name, *evict))
         replace_kubelet(cluster, name, version)
         wait_for(f"{name} to be uncordoned", partial(cluster.kubectl, "uncordon", name))
