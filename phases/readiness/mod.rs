@@ -26,7 +26,7 @@ use crate::kubeadm::release::Release;
 use crate::kubeadm::render::CA_FOLDERS;
 use crate::kubeadm::{kubelet_config, patches, rbac};
 use crate::model::{ObjectRef, Versions};
-use crate::pipeline::{Command, Discovery, Host, Plan, Request, Upgrade};
+use crate::pipeline::{Command, Discovery, Host, Plan, Request, Upgrade, addon_trial};
 use crate::report::{self, Task, edits};
 
 /// How long a workstation tries to open a TCP connection to one API server. Often it can reach only the load balancer.
@@ -213,7 +213,7 @@ pub async fn pull_images(request: &Request, cri_socket: &str, images: &BTreeSet<
 
 async fn try_writes(plan: &Plan, api: &Api) -> Vec<Finding> {
     let dry_runs = plan.steps.iter().map(|step| objects::put(api, step, WriteMode::Probe));
-    let (written, of_pods) = tokio::join!(join_all(dry_runs), checks::addon_pods::try_pods(api, &plan.addon_pods));
+    let (written, of_pods) = tokio::join!(join_all(dry_runs), addon_trial::try_pods(api, &plan.addon_pods));
     let errors = written.into_iter().filter_map(Result::err);
     errors
         .map(|error| Finding::blocker(checks::ADMISSION_WEBHOOKS, error, "fix or lift what refuses this write"))

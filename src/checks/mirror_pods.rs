@@ -5,13 +5,15 @@ use super::{CheckContext, Findings};
 use crate::model::json::JsonExt;
 use crate::model::{Component, ObjectRef};
 
+pub const ALLOW_PRIVILEGED_PODS: &str = "label kube-system pod-security.kubernetes.io/enforce=privileged";
+
 pub fn check(context: &CheckContext, findings: &mut Findings) {
     if let Some(level) = restrictive_level(context)
         && Component::ALL.iter().any(|component| context.swaps(*component))
     {
         findings.warn(
             format!("kube-system enforces Pod Security level {level}, which rejects the new mirror pods"),
-            "label kube-system pod-security.kubernetes.io/enforce=privileged",
+            ALLOW_PRIVILEGED_PODS,
         );
     }
 }

@@ -1,6 +1,6 @@
 //! Named checks, one in each file. Each is a pure function of the facts and of the steps that are planned.
 
-pub mod addon_pods;
+mod addon_pods;
 mod admission_plugins;
 mod admission_webhooks;
 mod advertise_address;
@@ -49,7 +49,7 @@ pub use self::context::{Allowances, CheckContext, Scope};
 use crate::error::{Error, Result};
 use crate::report;
 
-const ADDON_PODS: &str = "AddonPods";
+pub const ADDON_PODS: &str = "AddonPods";
 pub const ADMISSION_WEBHOOKS: &str = "AdmissionWebhooks";
 const ADMISSION_PLUGINS: &str = "AdmissionPlugins";
 const COMPONENT_FILES: &str = "ComponentFiles";

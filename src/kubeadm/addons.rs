@@ -178,14 +178,15 @@ pub fn manager(object: &Value) -> Option<String> {
 
 /// A pod like those that the workload's controller creates after this change. `None` if it replaces no pod.
 pub fn new_pod(before: &Value, after: &Value) -> Option<Value> {
-    let mut pod = after.pointer("/spec/template").filter(|new| **new != before["spec"]["template"])?.clone();
+    let template = after.pointer("/spec/template").filter(|new| **new != before["spec"]["template"])?;
     let name = after.text("/metadata/name");
     // Some policies refuse a pod that has no controller. Admission does not look the owner up.
     let kind = if after["kind"] == "DaemonSet" { "DaemonSet" } else { "ReplicaSet" };
     let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": "dry-run", "controller": true});
-    let metadata = json!({"name": format!("{name}-dry-run"), "namespace": after["metadata"]["namespace"], "ownerReferences": [owner]});
-    json_patch::merge(&mut pod, &json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata}));
-    Some(pod)
+    let (labels, annotations) = (&template["metadata"]["labels"], &template["metadata"]["annotations"]);
+    let metadata = json!({"labels": labels, "annotations": annotations, "ownerReferences": [owner]});
+    let pod = ObjectRef::new("v1", "Pod", after.text("/metadata/namespace"), &format!("{name}-dry-run"));
+    Some(pod.with(json!({"metadata": metadata, "spec": template["spec"]})))
 }
 
 pub fn set_image(rendered: &mut Value, image: &str) {

@@ -4,7 +4,7 @@ use super::host::ThisHost;
 use super::recovery::{lease_lock, reachable_api, require_api_access, run_under_lease};
 use super::revert::old_release::Downgrade;
 use crate::api::Api;
-use crate::checks::{addon_pods, mention_and_enforce, unrollable_change};
+use crate::checks::{mention_and_enforce, unrollable_change};
 use crate::engine::journal::{Entry, Journal, Progress, State};
 use crate::engine::machine::ThisMachine;
 use crate::engine::undo;
@@ -14,7 +14,7 @@ use crate::host::Disk;
 use crate::host::system::{self, KubeletUnit};
 use crate::model::{Component, Step, Verdict, Version};
 use crate::phases::preflight;
-use crate::pipeline::Request;
+use crate::pipeline::{Request, addon_trial};
 use crate::report::{self, some_of};
 
 pub struct RollbackOptions {
@@ -79,7 +79,8 @@ pub async fn rollback(options: RollbackOptions) -> Result<()> {
             Err(error) => report::warn(format!("kube-proxy's settings were not checked: {error}")),
         }
         if !options.dry_run {
-            mention_and_enforce(&addon_pods::try_rollback(&api, &steps, &options.ignored_checks).await)?;
+            let addon_pods = addon_trial::new_pods(&steps);
+            mention_and_enforce(&addon_trial::try_for_rollback(&api, &addon_pods, &options.ignored_checks).await)?;
         }
     }
     let way = if from == to { format!("within {to}") } else { format!("from {to} to {from}") };

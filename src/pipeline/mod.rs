@@ -1,5 +1,6 @@
 //! Runs the phases. Gathering phases read facts into a `Discovery`, and planning phases add steps to a `Plan`.
 
+pub mod addon_trial;
 mod host;
 pub mod inputs;
 mod plan;

@@ -89,9 +89,9 @@ async fn await_renewal(api: &Api, component: Component, first: Timestamp, status
 /// Fails if CoreDNS does not finish rolling out, because a drain would evict the old pods that still serve.
 pub async fn await_dns(api: &Api, timeout: Duration, status: Status<'_>) -> Result<()> {
     let poll = signals::poll(timeout, status);
-    let Some(state) = await_rollout(api, Addon::CoreDns, &poll).await? else { return Ok(()) };
+    let Some(rollout) = await_rollout(api, Addon::CoreDns, &poll).await? else { return Ok(()) };
     Err(poll
-        .timed_out(&state)
+        .timed_out(&rollout.with_unready_pods(api).await?)
         .hint("see why its new pods fail; to keep the old release, pin dns.imageTag in kubeadm-config"))
 }
 
@@ -108,9 +108,8 @@ pub async fn let_dns_settle(api: &Api, status: Status<'_>) -> Result<()> {
 
 /// Fails only if a new pod crashes, and only if kube-proxy `was_healthy` before.
 pub async fn await_proxy(api: &Api, was_healthy: bool, status: Status<'_>) -> Result<()> {
-    if await_rollout(api, Addon::KubeProxy, &signals::poll(PROXY_TIMEOUT, status)).await?.is_some()
+    if let Some(rollout) = await_rollout(api, Addon::KubeProxy, &signals::poll(PROXY_TIMEOUT, status)).await?
         && was_healthy
-        && let Some(rollout) = Rollout::of(api, Addon::KubeProxy).await?
         && let Some(crash) = rollout.crash(api).await?
     {
         return Err(Error::failed(format!("kube-proxy does not roll out: {crash}"))
@@ -126,10 +125,10 @@ pub async fn must_await_dns(api: &Api) -> Result<bool> {
 }
 
 /// Returns what was last seen, if the time ran out.
-async fn await_rollout(api: &Api, addon: Addon, poll: &Poll<'_>) -> Result<Option<String>> {
+async fn await_rollout(api: &Api, addon: Addon, poll: &Poll<'_>) -> Result<Option<Rollout>> {
     while let Some(rollout) = Rollout::of(api, addon).await?.filter(|rollout| !rollout.is_complete()) {
         if !poll.wait(&rollout.to_string()).await? {
-            return rollout.with_unready_pods(api).await.map(Some);
+            return Ok(Some(rollout));
         }
     }
     Ok(None)

@@ -32,7 +32,7 @@ use crate::kubeadm::{meaning, soak};
 use crate::model::{Component, EtcdMember, Image, NodeAccess, ObjectRef, PodSwap, Step, Version, paths};
 use crate::phases::config_fetch::KUBEADM;
 use crate::phases::{node_identity, preflight};
-use crate::pipeline::Host;
+use crate::pipeline::{Host, addon_trial};
 
 pub const CHECK: &str = "WayBack";
 
@@ -359,9 +359,10 @@ pub async fn run(host: &dyn Host, job: &Job, rollback: &Rollback) -> Result<()> 
     }
     let mut reversal = Reversal::read(host, &job.node, rollback, &job.inputs.ignored_checks).await?;
     let mut steps = reversal.steps(job.action).await?;
-    if job.action == Action::Addons && !steps.is_empty() {
+    let addon_pods = addon_trial::new_pods(&steps);
+    if !addon_pods.is_empty() {
         let api = reversal.machine.api().await?;
-        reversal.findings.extend(checks::addon_pods::try_rollback(&api, &steps, reversal.ignored_checks).await);
+        reversal.findings.extend(addon_trial::try_for_rollback(&api, &addon_pods, reversal.ignored_checks).await);
     }
     checks::enforce(&reversal.findings)?;
     job.previewed.as_ref().map_or(Ok(()), |previewed| changes::require_previewed(&steps, previewed))?;
