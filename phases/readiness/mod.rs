@@ -182,8 +182,7 @@ pub async fn prepare(host: &dyn Host, upgrade: &Upgrade<'_>, plan: &Plan, api: &
 }
 
 fn waive_if_ignored(finding: Finding, request: &Request) -> Finding {
-    let is_ignored = checks::is_ignored(&finding.check, &request.ignored_checks)
-        || request.selection.skipped.contains(&"preflight".into());
+    let is_ignored = checks::is_ignored(&finding.check, &request.ignored_checks) || request.waives_preflight();
     let severity = if is_ignored { finding.severity.max(Severity::Warning) } else { finding.severity };
     finding.with_severity(severity)
 }

@@ -64,6 +64,11 @@ impl Rollout {
         self.is_current && self.updated.min(self.available) >= self.wanted && self.present <= self.updated
     }
 
+    /// Whether the controller has deleted an old pod and has not managed to create any new one.
+    pub fn lacks_new_pods(&self) -> bool {
+        self.is_current && self.updated == 0 && self.present < self.wanted
+    }
+
     fn is_new(&self, pod: &Pod) -> bool {
         pod.spec.iter().flat_map(|spec| &spec.containers).any(|one| one.image.as_ref() == Some(&self.image))
     }

@@ -76,9 +76,23 @@ impl JobPolicy {
         request.etcd_upgrade &= self.versions != Versions::Emulated;
         // Each node is checked again by its first job.
         let is_first = action == Action::ControlPlane || request.command == Command::Node;
+        request.was_checked_earlier = !is_first && request.selection.runs("preflight");
         let runs = |phase: &str| self.phases.get(phase) == Some(&action) || (phase == "preflight" && is_first);
         let others = phases::ORDER.iter().map(|phase| phase.name).filter(|phase| !runs(phase));
         request.selection.skipped.extend(others.map(str::to_owned));
         request
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn a_failed_pull_or_a_refused_pod_stops_every_job_unless_the_operator_has_skipped_preflight() {
+    for action in [Action::ControlPlane, Action::Addons, Action::Kubelet, Action::StoreConfig] {
+        for skipped in [None, Some("preflight".to_owned())] {
+            let mut request = Request { command: Command::Apply, ..Request::default() };
+            request.selection.skipped.extend(skipped.clone());
+            let request = JobPolicy::default().for_job(action, request);
+            assert_eq!(request.waives_preflight(), skipped.is_some(), "{action:?}");
+        }
     }
 }

@@ -89,10 +89,17 @@ pub struct Request {
     pub kubelet_was_replaced: bool,
     /// Set by a roll, which upgrades every API server before the add-ons and need not look at mirror pods for that.
     pub api_servers_are_upgraded: bool,
+    /// Set for a roll's job that leaves out preflight only because it is not the node's first job.
+    pub was_checked_earlier: bool,
 }
 
 impl Request {
     pub const DEFAULT_KEEP_BACKUPS: u16 = 3;
+
+    /// Whether the operator has skipped preflight, so that what fails just before the changes is only a warning.
+    pub fn waives_preflight(&self) -> bool {
+        self.selection.skipped.contains(&"preflight".into()) && !self.was_checked_earlier
+    }
 
     /// A request with the settings of the command's section in the `--config` file, and no flags yet.
     pub fn from_file(command: Command, file: ConfigFile) -> Self {

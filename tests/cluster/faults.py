@@ -103,3 +103,22 @@ def altered_kubeadm(path: Path) -> Path:
     path.write_bytes(binary)
     path.chmod(0o755)
     return path
+
+
+def ban_kube_proxy(lab: Lab, version: str) -> None:
+    """Refuses that release's pods. The policy is about pods, so the DaemonSet's update passes."""
+    rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
+    image = f"kube-proxy:v{version}"
+    allowed = f"!object.spec.containers.exists(c, c.image.endsWith('{image}'))"
+    policy = {
+        "matchConstraints": {"resourceRules": [rule | {"resources": ["pods"]}]},
+        "validations": [{"expression": allowed}],
+    }
+    binding = {"policyName": "images", "validationActions": ["Deny"]}
+    head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "images"}}
+    lab.apply(
+        head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
+        head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
+    )
+    create = lab.kubectl_argv("run", "trial", f"--image={image}", "--dry-run=server")
+    wait_for("the policy to act", lambda: attempt(*create).returncode)

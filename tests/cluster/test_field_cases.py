@@ -8,8 +8,9 @@ import time
 import certificates
 from bases import NEW, OLD, THREE_BEHIND
 from driver import APPLY, MANIFESTS, PKI, REFUSED, Lab
+from faults import ban_kube_proxy
 from kubelab.kubeadm import node_names
-from kubelab.process import attempt, wait_for
+from kubelab.process import wait_for
 from observe import nothing_changes
 
 LINK = "../../../srv/kube-scheduler.yaml"
@@ -72,33 +73,14 @@ def test_refused_mirror_pods_no_default_route_and_a_linked_manifest(fresh: Lab) 
 
 
 def test_policy_that_refuses_kube_proxys_pods_stops_an_upgrade_and_a_rollback(fresh: Lab) -> None:
-    """The policy is about pods, so the DaemonSet's own update passes."""
-
-    def ban(version: str) -> None:
-        rule = {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"]}
-        image = f"kube-proxy:v{version}"
-        allowed = f"!object.spec.containers.exists(c, c.image.endsWith('{image}'))"
-        policy = {
-            "matchConstraints": {"resourceRules": [rule | {"resources": ["pods"]}]},
-            "validations": [{"expression": allowed}],
-        }
-        binding = {"policyName": "images", "validationActions": ["Deny"]}
-        head = {"apiVersion": "admissionregistration.k8s.io/v1", "metadata": {"name": "images"}}
-        fresh.apply(
-            head | {"kind": "ValidatingAdmissionPolicy", "spec": policy},
-            head | {"kind": "ValidatingAdmissionPolicyBinding", "spec": binding},
-        )
-        create = fresh.kubectl_argv("run", "trial", f"--image={image}", "--dry-run=server")
-        wait_for("the policy to act", lambda: attempt(*create).returncode)
-
     def refusal(*arguments: str) -> str:
         with nothing_changes(fresh):
             return fresh.kubewinch(*arguments).failed(REFUSED)
 
     refused = re.compile(r"\[AddonPods\] kube-proxy .*ValidatingAdmissionPolicy 'images'")
-    ban(NEW)
+    ban_kube_proxy(fresh, NEW)
     assert refused.search(refusal(*APPLY))
-    ban(OLD)
+    ban_kube_proxy(fresh, OLD)
     fresh.kubewinch(*APPLY).succeeded()
     fresh.kubectl("rollout", "status", "-n", "kube-system", "ds/kube-proxy", "--timeout=2m")
     fresh.settle()

@@ -73,10 +73,18 @@ def test_one_command_upgrades_patches_and_reboots_six_nodes(lab: Lab) -> None:
     assert (report.lost_writes, report.longest_write_s <= 2, calls.missed) == (0, True, [])
     assert set(lab.kubelets().values()) == {NEW}
     assert lab.marks() == {}
+    context = lab.kubectl("config", "current-context").strip()
+    server = lab.kubectl("config", "view", "--minify", "-ojsonpath={..server}")
+    uid = lab.kubectl("get", "namespace/kube-system", "-ojsonpath={.metadata.uid}")
+    shared = {
+        "CLUSTER": f"{context} ({server})",
+        "CLUSTER_UID": uid,
+        "RUN": lab.roll_status()["run"],
+    }
     for node, role in (("cp2", "control-plane"), ("w3", "worker")):
-        values = {"FROM": f"v{OLD}", "NODE": node, "ROLE": role, "RUN": lab.roll_status()["run"]}
+        values = shared | {"FROM": f"v{OLD}", "TO": f"v{NEW}", "NODE": node, "ROLE": role}
         expected = [f"KUBEWINCH_{name}={value}" for name, value in values.items()]
-        assert lab.on(node, "cat", "/root/hook").split() == [*expected, f"KUBEWINCH_TO=v{NEW}"]
+        assert sorted(lab.on(node, "cat", "/root/hook").splitlines()) == sorted(expected)
 
 
 def test_failing_hook_hanging_hook_and_dead_node_each_stop_the_roll(fresh: Lab) -> None:

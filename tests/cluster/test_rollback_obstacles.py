@@ -7,6 +7,7 @@ import yaml
 
 from bases import NEW, OLD, SUFFIX
 from driver import APPLY, FAILED, KUBELET_CONFIG, REFUSED, STATE_DIR, Lab, Result
+from faults import ban_kube_proxy
 from kubelab.process import wait_for
 from kubelab.workstation import deploy
 from observe import nothing_changes
@@ -51,6 +52,34 @@ def test_settings_of_the_new_minor_and_an_unreadable_journal_block_the_preview(f
     roll_back(lab, *waived).succeeded()
     journal.write_text(journal.read_text()[:1000])
     assert f"{journal.name} is damaged" in roll_back(lab, *waived).failed(REFUSED, within=60)
+
+
+def test_roll_and_rollback_stop_before_a_kube_proxy_whose_pods_are_refused(fresh: Lab) -> None:
+    lab, refused = fresh, re.compile(r"(?s)AddonPods.*kube-proxy .*Policy 'images'")
+
+    def proxies() -> str:
+        pods = ("get", "pods", "-n", "kube-system", "--selector=k8s-app=kube-proxy")
+        return lab.kubectl(*pods, "-o", "name")
+
+    before = proxies()
+    ban_kube_proxy(lab, NEW)
+    assert refused.search(lab.start_roll().wait().failed(FAILED, REFUSED, within=ROLL_LIMIT_S))
+    assert proxies() == before
+    unchecked = lab.start_roll("--ignore-preflight-errors=AddonPods").wait()
+    assert "kube-proxy does not roll out" in unchecked.failed(FAILED, within=ROLL_LIMIT_S)
+    assert set(lab.kubelets().values()) == {OLD}
+    ban_kube_proxy(lab, OLD)
+    lab.kubectl("rollout", "status", "-n", "kube-system", "ds/kube-proxy", "--timeout=3m")
+    lab.start_roll().wait().succeeded()
+
+    before = proxies()
+    assert refused.search(roll_back(lab).failed(FAILED, REFUSED, within=ROLL_LIMIT_S))
+    assert proxies() == before
+    lab.kubectl("delete", "validatingadmissionpolicybinding/images")
+    roll_back(lab).succeeded()
+    assert set(lab.kubelets().values()) == {OLD}
+    (proxy,) = lab.get("ds/kube-proxy")["spec"]["template"]["spec"]["containers"]
+    assert proxy["image"].endswith(f":v{OLD}")
 
 
 def budget(lab: Lab, name: str) -> tuple[int, int]:

@@ -163,7 +163,8 @@ impl<'a> Executor<'a> {
                 if !is_cordoned && inventory.must_await_dns && monitor.guards(&Signal::CoreDnsRollout.to_string()) {
                     controllers::await_dns(api, timeout, status).await?;
                 }
-                controllers::await_proxy(api, monitor.guards(controllers::KUBE_PROXY), status).await?;
+                let was_healthy = monitor.guards(controllers::KUBE_PROXY);
+                controllers::await_proxy(api, was_healthy, &context.options.health.accepted, status).await?;
             }
             if plan.restarts_control_plane_after(batch) {
                 controllers::let_dns_settle(api, status).await?;

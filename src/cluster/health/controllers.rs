@@ -8,6 +8,7 @@ use futures::future::try_join_all;
 use jiff::{SignedDuration, Timestamp};
 use k8s_openapi::api::coordination::v1::Lease;
 
+use super::observation::is_accepted;
 use crate::api::{Api, typed};
 use crate::engine::signals;
 use crate::error::{Error, Result};
@@ -106,16 +107,19 @@ pub async fn let_dns_settle(api: &Api, status: Status<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Fails only if a new pod crashes, and only if kube-proxy `was_healthy` before.
-pub async fn await_proxy(api: &Api, was_healthy: bool, status: Status<'_>) -> Result<()> {
-    if let Some(rollout) = await_rollout(api, Addon::KubeProxy, &signals::poll(PROXY_TIMEOUT, status)).await?
-        && was_healthy
-        && let Some(crash) = rollout.crash(api).await?
-    {
-        return Err(Error::failed(format!("kube-proxy does not roll out: {crash}"))
-            .hint(format!("fix the cause, or pass --accept-unhealthy={KUBE_PROXY}, and run the same command")));
-    }
-    Ok(())
+/// Fails if no new pod can be created, or if one crashes although kube-proxy `was_healthy` before.
+pub async fn await_proxy(api: &Api, was_healthy: bool, accepted: &[String], status: Status<'_>) -> Result<()> {
+    let unfinished = await_rollout(api, Addon::KubeProxy, &signals::poll(PROXY_TIMEOUT, status)).await?;
+    let Some(rollout) = unfinished.filter(|_| !is_accepted(KUBE_PROXY, accepted)) else { return Ok(()) };
+    let cause = if rollout.lacks_new_pods() {
+        "a node has lost its pod and no new one is created; see the DaemonSet's events".to_owned()
+    } else if was_healthy && let Some(crash) = rollout.crash(api).await? {
+        crash
+    } else {
+        return Ok(());
+    };
+    Err(Error::failed(format!("kube-proxy does not roll out: {cause}"))
+        .hint(format!("fix the cause, or pass --accept-unhealthy={KUBE_PROXY}, and run the same command")))
 }
 
 /// False if CoreDNS lacked pods before the roll, which the roll cannot fix, unless its old pods are all that serve.
@@ -200,6 +204,20 @@ mod tests {
             let waiter = async { let_dns_settle(&server.api(), &|_| {}).await.map(|()| began.elapsed().as_secs()) };
             assert_eq!(tokio::join!(waiter, kubelet).0, Ok(waited));
         }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_kube_proxy_that_gets_no_new_pod_stops_the_roll_and_a_slow_one_does_not() {
+        let outcome = async |present: u64, updated: u64, accepted: &[String]| {
+            let status = json!({"desiredNumberScheduled": 9, "currentNumberScheduled": present,
+                "updatedNumberScheduled": updated, "numberAvailable": 8});
+            let server = FakeServer::holding([Addon::KubeProxy.workload().with(json!({"status": status}))]);
+            await_proxy(&server.api(), false, accepted, &|_| {}).await
+        };
+        assert!(outcome(8, 0, &[]).await.unwrap_err().cause.contains("no new one is created"));
+        assert_eq!(outcome(8, 0, &[KUBE_PROXY.into()]).await, Ok(()));
+        assert_eq!(outcome(9, 0, &[]).await, Ok(()), "an old pod is still stopping");
+        assert_eq!(outcome(8, 3, &[]).await, Ok(()), "the rollout is between two pods");
     }
 
     #[tokio::test(start_paused = true)]
