@@ -5,6 +5,7 @@
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
+use std::time::Duration;
 
 use crate::api::Api;
 use crate::api::lease::LeaseLock;
@@ -14,6 +15,10 @@ use crate::kubeadm::short_digest;
 use crate::model::ObjectRef;
 use crate::model::json::JsonExt;
 use crate::report::Task;
+
+/// The socket outlives a run for a moment: while the process exits, or in a child between its fork and its exec.
+const BIND_ATTEMPTS: usize = 100;
+const BIND_PAUSE: Duration = Duration::from_millis(20);
 
 pub struct ClusterLock {
     sockets: Vec<UnixListener>,
@@ -43,10 +48,15 @@ impl ClusterLock {
     /// Locks the cluster by another name too. Its UID excludes a run whose kubeconfig names another server.
     pub fn add_name(&mut self, name: &str) -> Result<()> {
         let address = SocketAddr::from_abstract_name(format!("kubewinch {}", short_digest(name)));
-        let socket = address.and_then(|address| UnixListener::bind_addr(&address)).map_err(|_| {
-            Error::refused(format!("another roll or restore of this cluster is running on {}", system::host_name()))
-        });
-        socket.map(|socket| self.sockets.push(socket)).map_err(|error| error.hint("wait for it to end"))
+        for _ in 0..BIND_ATTEMPTS {
+            if let Some(socket) = address.as_ref().ok().and_then(|address| UnixListener::bind_addr(address).ok()) {
+                self.sockets.push(socket);
+                return Ok(());
+            }
+            std::thread::sleep(BIND_PAUSE);
+        }
+        Err(Error::refused(format!("another roll or restore of this cluster is running on {}", system::host_name()))
+            .hint("wait for it to end"))
     }
 
     pub async fn take_lease(&self, api: &Api, control_plane_is_healthy: bool) -> Result<()> {
@@ -54,4 +64,17 @@ impl ClusterLock {
         self.lease.wait_until_free(api, control_plane_is_healthy, &|status| task.status(status)).await?;
         self.lease.acquire(api).await
     }
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_lock_whose_holder_is_about_to_end_is_taken_and_one_that_stays_held_is_refused() {
+    let api = crate::api::fake::FakeServer::default().api().trusting("");
+    let held = ClusterLock::on_workstation(&api, "roll").unwrap().sockets;
+    assert!(ClusterLock::on_workstation(&api, "roll").is_err());
+    std::thread::spawn(move || {
+        std::thread::sleep(Duration::from_millis(50));
+        drop(held);
+    });
+    assert!(ClusterLock::on_workstation(&api, "roll").is_ok());
 }
